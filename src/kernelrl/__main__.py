@@ -1,0 +1,3 @@
+from kernelrl.cli import main
+
+main()

@@ -1,0 +1,87 @@
+"""Write files atomically, and keep arrays with a versioned JSON header in one zip file."""
+
+import json
+import os
+import secrets
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, Any, TypeVar
+
+import numpy as np
+
+from kernelrl.checks import Array
+from kernelrl.errors import InputError
+
+__all__ = ["PathLike", "read_archive", "replacing", "write_archive"]
+
+PathLike = str | os.PathLike[str]
+T = TypeVar("T")
+
+FORMAT_VERSION = 1
+MAX_UNPACKED_BYTES = 2**31
+_HEADER = "header.json"
+_DAMAGE = (
+    *(zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError, MemoryError),
+    *(ValueError, LookupError, TypeError, AttributeError, ArithmeticError),
+)
+
+
+@contextmanager
+def replacing(path: PathLike) -> Iterator[IO[bytes]]:
+    """Yield a file that replaces `path` once it is whole. After any failure the old one stands."""
+    target = Path(path).resolve()
+    draft = target.parent / f".{secrets.token_hex(8)}.partial"
+    try:
+        with draft.open("xb") as file:
+            try:
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+                file.close()
+                if target.is_file():
+                    draft.chmod(target.stat().st_mode)
+                draft.replace(target)
+            finally:
+                draft.unlink(missing_ok=True)
+    except OSError as error:
+        raise InputError(f"Cannot write {path}: {error.strerror}.") from error
+
+
+def write_archive(
+    path: PathLike, kind: str, header: Mapping[str, Any], arrays: Mapping[str, Array]
+) -> None:
+    """Save a JSON header and numeric arrays. `kind` tells `read_archive` what they make."""
+    stamped = {"format": "kernelrl", "version": FORMAT_VERSION, "kind": kind, **header}
+    with replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
+        archive.writestr(zipfile.ZipInfo(_HEADER), json.dumps(stamped, indent=1, allow_nan=False))
+        for name, array in arrays.items():
+            with archive.open(f"{name}.npy", "w") as member:
+                np.lib.format.write_array(member, np.asarray(array), allow_pickle=False)
+
+
+def read_archive(path: PathLike, build: Callable[[dict[str, Any], dict[str, Array]], T]) -> T:
+    """Return `build(header, arrays)`. Whatever goes wrong in either is reported as damage."""
+    if not Path(path).is_file():
+        raise InputError(f"There is no file {path}.")
+    try:
+        with zipfile.ZipFile(path) as archive:
+            if sum(member.file_size for member in archive.infolist()) > MAX_UNPACKED_BYTES:
+                raise ValueError(f"it unpacks to more than {MAX_UNPACKED_BYTES >> 30} GiB")
+            header = json.loads(archive.read(_HEADER))
+            if header["version"] <= FORMAT_VERSION:
+                names = [name for name in archive.namelist() if name != _HEADER]
+                arrays = {
+                    name.removesuffix(".npy"): np.lib.format.read_array(archive.open(name))
+                    for name in names
+                }
+                return build(header, arrays)
+    except _DAMAGE as error:
+        cause = f"{error} is missing" if isinstance(error, KeyError) else error
+        raise InputError(f"{path} is damaged or is not a kernelrl file: {cause}") from error
+    raise InputError(
+        f"{path} has format version {header['version']}, and this kernelrl reads up to version "
+        f"{FORMAT_VERSION}. Upgrade kernelrl."
+    )

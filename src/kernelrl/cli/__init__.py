@@ -1,0 +1,32 @@
+"""The command line: each command parses its options, calls the public API and prints.
+
+Command modules import the rest of kernelrl inside their functions, so that --help is quick.
+"""
+
+import sys
+
+import typer
+
+from kernelrl.errors import InputError
+
+__all__ = ["app", "main"]
+
+app = typer.Typer(
+    help="Good, safe controllers from a simulator, a log or equations.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+for _command in ():
+    app.command()(_command)
+
+
+def main() -> None:
+    """Run a command. Bad input gives one message and exit status 2."""
+    try:
+        app()
+    except InputError as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(2)

@@ -1,0 +1,1 @@
+"""The engine: fused kernel sums, neighbour search and Bellman sweeps."""

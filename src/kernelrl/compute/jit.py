@@ -1,0 +1,62 @@
+"""How loops are compiled: without the GIL, cached on disk, and once for each kernel formula."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+import numba
+from numba.core import event
+from numba.extending import register_jitable
+
+__all__ = ["Loop", "compiled", "on_compile", "scalar", "specialised", "vectorised"]
+
+Loop = Callable[..., Any]
+
+_OPTIONS: dict[str, Any] = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
+# Sums may be reordered and fused, which vector instructions need. Infinities keep their meaning.
+_REORDER = {"reassoc", "contract", "nsz", "arcp"}
+
+
+def compiled(function: Loop) -> Loop:
+    """Compile a loop with strict floating-point arithmetic."""
+    return numba.njit(cache=True, **_OPTIONS)(function)
+
+
+def vectorised(function: Loop) -> Loop:
+    """Compile a loop whose sums may be reordered, so that it runs on vector instructions."""
+    return numba.njit(cache=True, fastmath=_REORDER, **_OPTIONS)(function)
+
+
+def scalar(function: Loop) -> Loop:
+    """Let compiled loops, on the CPU or the GPU, inline a formula. Python can still call it."""
+    options = {"forceinline": True, "error_model": "numpy", "fastmath": {"contract"}}
+    return register_jitable(**options)(function)
+
+
+def specialised(build: Callable[[Loop], Loop]) -> Callable[[Loop], Loop]:
+    """Turn `build(formula) -> loop` into a function that compiles the loop once per formula."""
+
+    @cache
+    def for_formula(formula: Loop) -> Loop:
+        loop = build(formula)
+        # The name keys the disk cache and the machine-code symbol, so it must tell formulas apart.
+        loop.__qualname__ = f"{build.__name__}_{formula.__qualname__.replace('.', '_')}"
+        return vectorised(loop)
+
+    return for_formula
+
+
+@contextmanager
+def on_compile(notify: Callable[[], None]) -> Iterator[None]:
+    """Call `notify` whenever a loop is compiled because the disk cache lacks it."""
+
+    class Listener(event.Listener):
+        def on_start(self, event: Any) -> None:
+            notify()
+
+        def on_end(self, event: Any) -> None:
+            pass
+
+    with event.install_listener("numba:compile", Listener()):
+        yield

@@ -1,0 +1,1 @@
+"""Transitions, and the ways to get them: from logs and from simulators."""

@@ -1,0 +1,162 @@
+"""The samples that every learner takes."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from kernelrl.checks import Array, Floats, as_floats, as_rows, same_length
+from kernelrl.errors import InputError
+
+__all__ = ["Transitions", "as_periods"]
+
+_PER_SAMPLE = "states actions rewards next_states terminated truncated episodes rows".split()  # noqa: SIM905
+_SHARED = ("names", "action_names", "periods", "continuous", "forbid")
+
+
+class Transitions:
+    """Samples (state, action, reward, next state), one row each, in the user's own units.
+
+    Args:
+        states, next_states: (n, d) numbers.
+        actions: (n,) numbers or text, or (n, k) numbers.
+        rewards: (n,) numbers.
+        terminated: the task ended, so nothing follows. It wins over `truncated`.
+        truncated: the recording ended, but the task would have gone on.
+        episodes: a label for each row's episode. Without it, an episode runs for as long as each
+            state is the next state of the row before and no flag is set.
+        names, action_names: what the columns are called.
+        periods: the period of each state column that is an angle, as a mapping from names or
+            positions, or as a sequence with None or 0 for the other columns.
+        continuous: whether actions between the logged ones are possible. None decides from the
+            number of different values.
+        forbid: for an action, an expression of the state names that is true where it is forbidden.
+        rows: where each sample stands in its source, for explanations.
+    """
+
+    def __init__(
+        self,
+        states: ArrayLike,
+        actions: ArrayLike,
+        rewards: ArrayLike,
+        next_states: ArrayLike,
+        terminated: ArrayLike | None = None,
+        truncated: ArrayLike | None = None,
+        episodes: ArrayLike | None = None,
+        *,
+        names: Sequence[str] | None = None,
+        action_names: Sequence[str] | None = None,
+        periods: Mapping[Any, float] | Sequence[float | None] | Floats | None = None,
+        continuous: bool | None = None,
+        forbid: Mapping[Any, str] | None = None,
+        rows: ArrayLike | None = None,
+    ) -> None:
+        self.states = as_rows(states, "states")
+        n, d = self.states.shape
+        self.actions = _as_actions(actions)
+        self.rewards = as_rows(rewards, "rewards", 1)[:, 0]
+        self.next_states = as_rows(next_states, "next_states", d)
+        self.terminated = _as_flags(terminated, "terminated", n)
+        self.truncated = _as_flags(truncated, "truncated", n)
+        self.rows = np.arange(n) if rows is None else np.ravel(rows)
+        self.episodes: Array = self.rows if episodes is None else np.ravel(episodes)
+        same_length(**{field: getattr(self, field) for field in _PER_SAMPLE[:6]})
+        same_length(states=self.states, rows=self.rows, episodes=self.episodes)
+        self.truncated &= ~self.terminated
+        if episodes is None:
+            self.episodes = self._episodes_by_continuity()
+        components = self.actions.reshape(n, -1).shape[1]
+        self.names = _as_names(names, "names", "state", d)
+        self.action_names = _as_names(action_names, "action_names", "action", components)
+        self.periods = as_periods(periods, self.names)
+        self.continuous = continuous
+        self.forbid = dict(forbid or {})
+
+    def __len__(self) -> int:
+        return len(self.states)
+
+    def __getitem__(self, index: slice | ArrayLike) -> "Transitions":
+        """Return the rows that a slice, a mask or an array of positions selects."""
+        rows: Any = index if isinstance(index, slice) else np.atleast_1d(index)
+        return self._with({field: getattr(self, field)[rows] for field in _PER_SAMPLE})
+
+    def __repr__(self) -> str:
+        return f"<Transitions: {len(self):,} samples of {', '.join(self.names)}>"
+
+    @staticmethod
+    def concatenate(parts: Sequence["Transitions"]) -> "Transitions":
+        """Join parts end to end. Episodes of different parts stay different episodes."""
+        labels = [np.unique(part.episodes, return_inverse=True)[1] for part in parts]
+        offsets = np.cumsum([0] + [label.max() + 1 for label in labels[:-1]])
+        columns = {field: [getattr(part, field) for part in parts] for field in _PER_SAMPLE}
+        columns["episodes"] = [label + at for label, at in zip(labels, offsets, strict=True)]
+        return parts[0]._with({field: np.concatenate(arrays) for field, arrays in columns.items()})
+
+    def _with(self, columns: dict[str, Any]) -> "Transitions":
+        return Transitions(**columns, **{field: getattr(self, field) for field in _SHARED})
+
+    def _episodes_by_continuity(self) -> Array:
+        jumps = (self.states[1:] != self.next_states[:-1]).any(axis=1)
+        breaks = jumps | self.terminated[:-1] | self.truncated[:-1]
+        return np.concatenate([[0], np.cumsum(breaks)])
+
+
+def as_periods(periods: Any, names: Sequence[str]) -> Floats:
+    """Return one period for each named dimension, with 0 where it is not periodic."""
+    if periods is None:
+        periods = {}
+    if isinstance(periods, Mapping):
+        unknown = [key for key in periods if key not in names and key not in range(len(names))]
+        if unknown:
+            raise InputError(f"periods names {unknown[0]!r}, which is not in {list(names)}.")
+        periods = [periods.get(name, periods.get(i)) for i, name in enumerate(names)]
+    result = as_floats([period or 0.0 for period in np.ravel(periods)], "periods")
+    if len(result) != len(names) or (result < 0).any():
+        raise InputError(
+            f"periods needs one entry for each of {len(names)} dimensions: a positive period, or "
+            f"None. It is {result.tolist()}."
+        )
+    return result
+
+
+def _as_actions(actions: ArrayLike) -> Array:
+    """Keep text as text and whole numbers as integers; a single column becomes flat."""
+    try:
+        array = np.asarray(actions)
+    except ValueError as error:
+        raise InputError(f"actions must have the same shape in every row: {error}") from None
+    if array.dtype == object:
+        texts = [isinstance(action, str) for action in array.flat]
+        if any(texts) and not all(texts):
+            raise InputError(f"actions holds text, but row {texts.index(False)} is not text.")
+        array = array.astype(str) if any(texts) else as_floats(array.tolist(), "actions")
+    if array.dtype.kind in "US":
+        if array.ndim == 0 or array.size != len(array):
+            raise InputError("Text actions must have one label per row.")
+        return array.astype(str).ravel()
+    numbers = as_rows(array, "actions")
+    whole = (numbers == np.round(numbers)).all() and np.abs(numbers).max() < 2**53
+    result = numbers.astype(np.int64) if whole else numbers
+    return result[:, 0] if result.shape[1] == 1 else result
+
+
+def _as_flags(flags: ArrayLike | None, name: str, n: int) -> Array:
+    if flags is None:
+        return np.zeros(n, dtype=bool)
+    numbers = as_rows(flags, name, 1)[:, 0]
+    other = np.flatnonzero((numbers != 0) & (numbers != 1))
+    if len(other):
+        raise InputError(
+            f"{name} must be true or false, but row {other[0]} is {numbers[other[0]]}."
+        )
+    return numbers == 1
+
+
+def _as_names(names: Sequence[str] | None, option: str, stem: str, count: int) -> tuple[str, ...]:
+    if names is None:
+        return (stem,) if count == 1 else tuple(f"{stem}_{i}" for i in range(count))
+    result = (names,) if isinstance(names, str) else tuple(map(str, names))
+    if len(result) != count:
+        raise InputError(f"{option} has {len(result)} entries for {count} columns.")
+    return result
