@@ -1,0 +1,138 @@
+"""Radial kernels with a width for each dimension, and periodic dimensions.
+
+A kernel is a function of the squared scaled distance q = Σ_i ((x_i - y_i) / width_i)². In a
+dimension of period P the difference is the chord (P / π) sin(π (x_i - y_i) / P), which keeps the
+kernel positive definite where the wrapped difference would not.
+
+To add a kernel, subclass `Kernel` and write its `formula`.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any, ClassVar, Self
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from kernelrl.checks import Floats, as_floats, as_rows, same_length
+from kernelrl.compute.jit import Loop, scalar
+from kernelrl.compute.sums import kernel_matrix, kernel_sums
+from kernelrl.errors import InputError
+
+__all__ = ["Exponential", "Gaussian", "Kernel", "Matern52"]
+
+_LARGEST = 1e100  # scaled coordinates stop here, so that squared distances stay finite
+
+
+class Kernel:
+    """The base of all kernels.
+
+    Args:
+        width: a positive number, or one for each dimension.
+        periods: None, or for each dimension its period, with None or 0 where it has none.
+    """
+
+    #: Maps q to (factor, exponent), with k = factor * exp(exponent) and k = 1 at q = 0. It may use
+    #: arithmetic and math.sqrt, and is compiled for numbers, vector registers and the GPU.
+    formula: ClassVar[Loop]
+
+    def __init__(
+        self, width: ArrayLike = 1.0, periods: Sequence[float | None] | Floats | None = None
+    ) -> None:
+        self.width, self.periods = width, periods
+        self.scales(max(np.size(width), np.size(np.array(periods, dtype=object))))
+
+    def __call__(self, X: ArrayLike, Y: ArrayLike | None = None) -> Floats:
+        """Return the matrix k(X[i], Y[j]) for X (n, d) and Y (m, d), which defaults to X."""
+        return kernel_matrix(type(self).formula, *self._embed_both(X, X if Y is None else Y))
+
+    def apply(
+        self, X: ArrayLike, Y: ArrayLike, weights: ArrayLike, *, normalize: bool = False
+    ) -> Floats:
+        """Return k(X, Y) @ weights, for weights (m,) or (m, c), without storing the matrix.
+
+        With `normalize` each row of the matrix sums to 1, however far X is from Y.
+        """
+        points, centres = self._embed_both(X, Y)
+        columns = as_rows(weights, "weights")
+        same_length(Y=centres, weights=columns)
+        sums = kernel_sums(type(self).formula, points, centres, columns, normalize)
+        return sums[:, 0] if np.ndim(weights) == 1 else sums
+
+    def scales(self, dimensions: int) -> tuple[Floats, Floats]:
+        """Return the widths and the periods (0 for none), one of each for each dimension."""
+        widths = as_floats(self.width, "width")
+        given = [0.0] * dimensions if self.periods is None else np.ravel(np.array(self.periods))
+        periods = as_floats([period or 0.0 for period in given], "periods")
+        if (widths <= 0).any() or (periods < 0).any():
+            raise InputError(f"Widths and periods must be positive, but the kernel is {self!r}.")
+        if widths.shape not in ((), (1,), (dimensions,)) or len(periods) != dimensions:
+            raise InputError(
+                f"{self!r} does not fit states of {dimensions} dimensions: give one width or one "
+                "for each dimension, and a period or None for each."
+            )
+        return np.broadcast_to(widths, dimensions), periods
+
+    def embed(self, states: Floats) -> Floats:
+        """Return points whose squared Euclidean distances are q.
+
+        A periodic dimension becomes a circle: its own column holds the cosine, and a column after
+        the d original ones holds the sine.
+        """
+        widths, periods = self.scales(states.shape[1])
+        with np.errstate(over="ignore"):
+            points = states / widths
+        angular = np.flatnonzero(periods)
+        if len(angular):
+            angles = np.mod(states[:, angular], periods[angular]) * (2 * np.pi / periods[angular])
+            radii = periods[angular] / (2 * np.pi * widths[angular])
+            points[:, angular] = radii * np.cos(angles)
+            points = np.hstack([points, radii * np.sin(angles)])
+        return np.ascontiguousarray(np.clip(points, -_LARGEST, _LARGEST, out=points))
+
+    def get_params(self, deep: bool = True) -> dict[str, Any]:
+        """Return the constructor's arguments, as scikit-learn expects."""
+        return {"width": self.width, "periods": self.periods}
+
+    def set_params(self, **params: Any) -> Self:
+        """Change the constructor's arguments, as scikit-learn expects."""
+        if unknown := params.keys() - self.get_params().keys():
+            raise InputError(f"A kernel has a width and periods, not {', '.join(sorted(unknown))}.")
+        vars(self).update(params)
+        return self
+
+    def __repr__(self) -> str:
+        periods = "" if self.periods is None else f", periods={self.periods}"
+        return f"{type(self).__name__}({self.width}{periods})"
+
+    def _embed_both(self, X: ArrayLike, Y: ArrayLike) -> tuple[Floats, Floats]:
+        points = as_rows(X, "X")
+        return self.embed(points), self.embed(as_rows(Y, "Y", points.shape[1]))
+
+
+class Gaussian(Kernel):
+    """exp(-|x - y|² / (2 width²))."""
+
+    @staticmethod
+    @scalar
+    def formula(q: float) -> tuple[float, float]:
+        return 1.0, -0.5 * q
+
+
+class Exponential(Kernel):
+    """exp(-|x - y| / width)."""
+
+    @staticmethod
+    @scalar
+    def formula(q: float) -> tuple[float, float]:
+        return 1.0, -1.0 * math.sqrt(q)
+
+
+class Matern52(Kernel):
+    """(1 + a + a² / 3) exp(-a), with a = √5 |x - y| / width."""
+
+    @staticmethod
+    @scalar
+    def formula(q: float) -> tuple[float, float]:
+        a = math.sqrt(5.0 * q)
+        return 1.0 + a + (5.0 / 3.0) * q, -1.0 * a
