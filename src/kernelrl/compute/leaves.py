@@ -35,7 +35,7 @@ def split_into_leaves(points: Floats) -> tuple[Array, Floats, Floats]:
 
 @scalar
 def _select(start: int, stop: int, middle: int, keys: Floats, order: Array) -> None:
-    """Quickselect without branches: afterwards no key before `middle` is above one from there on."""
+    """Quickselect without branches: no key before `middle` ends up above one from there on."""
     while start < middle < stop:
         step = (stop - start) // 4
         a, b, c = keys[start + step], keys[start + 2 * step], keys[start + 3 * step]

@@ -97,7 +97,7 @@ def _take_nearest(distances: Floats, first: int, packs: int, bound: float) -> in
 def search(
     start: int, stop: int, tree: Tree, queries: Floats, squared: Floats, indices: Array
 ) -> None:
-    """Fill these rows of `squared` and `indices` with the nearest points. Compiled loops may call it."""
+    """Fill these rows of `squared` and `indices`. Other compiled loops may call this."""
     leaves, order, leaf_boxes, group_boxes = tree
     last = squared.shape[1] - 1
     work = np.empty((2 + len(group_boxes)) * LANES)  # distances to points, leaves, then groups

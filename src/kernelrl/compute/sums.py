@@ -41,7 +41,7 @@ _TILE_BYTES = 24_576  # of centres, to stay in the first-level cache while the r
 def kernel_sums(
     formula: Loop, points: Floats, centres: Floats, weights: Floats, normalise: bool = False
 ) -> Floats:
-    """Return K @ weights for weights (m, c). With `normalise`, each row of K is scaled to sum to 1."""
+    """Return K @ weights for weights (m, c). With `normalise`, each row of K sums to 1."""
     blocks = packed(centres, FAR)
     if normalise:
         weights = np.column_stack([weights, np.ones(len(weights))])

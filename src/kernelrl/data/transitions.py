@@ -54,7 +54,7 @@ class Transitions:
     ) -> None:
         self.states = as_rows(states, "states")
         n, d = self.states.shape
-        self.actions = _as_actions(actions)
+        self.actions = _as_actions(actions, continuous)
         self.rewards = as_rows(rewards, "rewards", 1)[:, 0]
         self.next_states = as_rows(next_states, "next_states", d)
         self.terminated = _as_flags(terminated, "terminated", n)
@@ -120,8 +120,8 @@ def as_periods(periods: Any, names: Sequence[str]) -> Floats:
     return result
 
 
-def _as_actions(actions: ArrayLike) -> Array:
-    """Keep text as text and whole numbers as integers; a single column becomes flat."""
+def _as_actions(actions: ArrayLike, continuous: bool | None) -> Array:
+    """Keep text as text and whole numbers as integers, and the shape that `env.step` takes."""
     try:
         array = np.asarray(actions)
     except ValueError as error:
@@ -137,8 +137,9 @@ def _as_actions(actions: ArrayLike) -> Array:
         return array.astype(str).ravel()
     numbers = as_rows(array, "actions")
     whole = (numbers == np.round(numbers)).all() and np.abs(numbers).max() < 2**53
-    result = numbers.astype(np.int64) if whole else numbers
-    return result[:, 0] if result.shape[1] == 1 else result
+    if whole and not (continuous and array.dtype.kind == "f"):
+        return numbers.astype(np.int64).reshape(-1 if numbers.shape[1] == 1 else array.shape)
+    return numbers.reshape(array.shape)
 
 
 def _as_flags(flags: ArrayLike | None, name: str, n: int) -> Array:
