@@ -1,5 +1,16 @@
 from . import envs as envs
 from . import kernels as kernels
+from . import rkhs as rkhs
 from .data.transitions import Transitions as Transitions
 from .errors import ConvergenceWarning as ConvergenceWarning
 from .errors import InputError as InputError
+from .loading import load as load
+from .policy.policy import Policy as Policy
+from .rkhs.methods import CTGP as CTGP
+from .rkhs.methods import CTKF as CTKF
+from .rkhs.methods import DTKF as DTKF
+from .rkhs.methods import GPTD as GPTD
+from .rkhs.methods import EmbeddedMDP as EmbeddedMDP
+from .rkhs.methods import ResidualGradient as ResidualGradient
+from .smoothing.kbrl import KBRL as KBRL
+from .smoothing.kbsf import KBSF as KBSF

@@ -31,6 +31,7 @@ __all__ = [
     "kernel_matrix",
     "kernel_sums",
     "normalised_weights",
+    "shifted_matrix",
 ]
 
 #: Where padding lies: further than any point, yet with a finite squared distance.
@@ -57,13 +58,21 @@ def kernel_matrix(
     formula: Loop, points: Floats, centres: Floats, normalise: bool = False
 ) -> Floats:
     """Return K (n, m). With `normalise`, each row sums to 1."""
-    blocks = packed(centres, FAR)
-    out = np.empty((len(points), len(centres)))
-    shifts = _shifts(formula, points, blocks, normalise)
-    over_rows(_matrix_rows(formula), len(points), _row_cost(centres), points, blocks, shifts, out)
+    out = shifted_matrix(formula, points, centres, normalise)[1]
     if normalise:
         out /= out.sum(axis=1, keepdims=True)
     return out
+
+
+def shifted_matrix(
+    formula: Loop, points: Floats, centres: Floats, shift: bool = True
+) -> tuple[Floats, Floats]:
+    """Return each row's largest exponent e (or 0, without `shift`), and K / exp(e)."""
+    blocks = packed(centres, FAR)
+    out = np.empty((len(points), len(centres)))
+    shifts = _shifts(formula, points, blocks, shift)
+    over_rows(_matrix_rows(formula), len(points), _row_cost(centres), points, blocks, shifts, out)
+    return shifts, out
 
 
 def normalised_weights(formula: Loop, squared: Floats) -> Floats:

@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 from kernelrl.checks import Array, Floats, as_floats, as_rows, same_length
 from kernelrl.errors import InputError
 
-__all__ = ["Transitions", "as_periods"]
+__all__ = ["Transitions", "as_periods", "as_transitions"]
 
 _PER_SAMPLE = "states actions rewards next_states terminated truncated episodes rows".split()  # noqa: SIM905
 _SHARED = ("names", "action_names", "periods", "continuous", "forbid")
@@ -100,6 +100,16 @@ class Transitions:
         jumps = (self.states[1:] != self.next_states[:-1]).any(axis=1)
         breaks = jumps | self.terminated[:-1] | self.truncated[:-1]
         return np.concatenate([[0], np.cumsum(breaks)])
+
+
+def as_transitions(data: object) -> Transitions:
+    """Return `data` if it is a `Transitions`, and otherwise say how to make one."""
+    if not isinstance(data, Transitions):
+        raise InputError(
+            f"Expected Transitions, not {type(data).__name__}. Build them from arrays with "
+            "kernelrl.Transitions, or from a log with kernelrl.read_transitions."
+        )
+    return data
 
 
 def as_periods(periods: Any, names: Sequence[str]) -> Floats:

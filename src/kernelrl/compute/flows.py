@@ -1,0 +1,87 @@
+"""Add up, for each representative, the samples that count it among their nearest."""
+
+import math
+
+import numpy as np
+
+from kernelrl.checks import Array, Floats
+from kernelrl.compute.jit import Loop, compiled, specialised
+from kernelrl.compute.threads import over_rows
+
+__all__ = ["sparse_flows"]
+
+
+def sparse_flows(
+    formula: Loop,
+    sources: tuple[Floats, Array],
+    rewards: Floats,
+    targets: tuple[Floats, Array],
+    size: int,
+) -> tuple[Floats, tuple[Floats, Array, Array]]:
+    """Return iKBSF's sums over samples t, for each of `size` representatives i.
+
+    `sources` holds squared distances and indices (n, mu), which give k[i, t]; `targets` holds
+    weights and indices (n, mu_bar), which give D[t, j]. The first result has the rows (shift, Σ k,
+    Σ k r), where k is divided by exp(shift) and the shift is -inf without samples. The second is
+    Σ k D as (weights, columns, row starts), padded with zeros.
+    """
+    counts = np.bincount(sources[1].ravel(), minlength=size)
+    firsts = np.concatenate([[0], np.cumsum(counts)])
+    starts = np.concatenate([[0], np.cumsum(np.minimum(counts * targets[1].shape[1], size))])
+    samples, squared = _group(*sources, firsts)
+    sums = np.zeros((3, size))
+    flows = np.zeros(starts[-1]), np.zeros(starts[-1], np.int32), starts
+    cost = len(samples) / size * (10.0 + targets[1].shape[1])
+    arguments = firsts, samples, squared, rewards, targets, sums, flows
+    over_rows(_add_rows(formula), size, cost, *arguments)
+    return sums, flows
+
+
+@compiled
+def _group(squared: Floats, indices: Array, firsts: Array) -> tuple[Array, Floats]:
+    places = firsts.copy()
+    samples, distances = np.empty(indices.size, np.uint32), np.empty(indices.size)
+    for t in range(len(indices)):
+        for j in range(indices.shape[1]):
+            place = places[indices[t, j]]
+            places[indices[t, j]] = place + 1
+            samples[place], distances[place] = t, squared[t, j]
+    return samples, distances
+
+
+@specialised
+def _add_rows(formula: Loop) -> Loop:
+    def loop(
+        start: int,
+        stop: int,
+        firsts: Array,
+        samples: Array,
+        squared: Floats,
+        rewards: Floats,
+        targets: tuple[Floats, Array],
+        sums: Floats,
+        flows: tuple[Floats, Array, Array],
+    ) -> None:
+        shares, ends = targets
+        weights, columns, starts = flows
+        row = np.zeros(sums.shape[1])
+        for i in range(start, stop):
+            shift = -np.inf
+            for entry in range(firsts[i], firsts[i + 1]):
+                shift = max(shift, formula(squared[entry])[1])
+            mass = reward = 0.0
+            for entry in range(firsts[i], firsts[i + 1]):
+                factor, exponent = formula(squared[entry])
+                weight, t = factor * math.exp(exponent - shift), samples[entry]
+                mass += weight
+                reward += weight * rewards[t]
+                for j in range(ends.shape[1]):
+                    row[np.uint64(ends[t, j])] += weight * shares[t, j]
+            sums[0, i], sums[1, i], sums[2, i] = shift, mass, reward
+            place = starts[i]
+            for j in range(len(row) if mass else 0):
+                if row[j]:
+                    weights[place], columns[place], row[j] = row[j], j, 0.0
+                    place += 1
+
+    return loop

@@ -1,0 +1,79 @@
+"""Choose representative points: by k-means, by k-centres, at random, or by growing a set."""
+
+import numpy as np
+
+from kernelrl.checks import Array, Floats
+from kernelrl.compute.jit import compiled
+from kernelrl.compute.lanes import LANES, at_most, lesser, load, lowest_bit, packed, smallest, store
+from kernelrl.compute.neighbors import Neighbors
+from kernelrl.compute.sums import block_distances
+
+__all__ = ["far_from_all", "k_centres", "k_means", "random_distinct"]
+
+_SAMPLES_PER_MEAN = 100  # more than these barely move a mean
+
+
+def random_distinct(points: Floats, count: int, rng: np.random.Generator) -> Array:
+    """Return the positions of up to `count` different points, drawn at random."""
+    order = rng.permutation(len(points))
+    for drawn in (order[: 2 * count], order):
+        firsts = np.sort(np.unique(points[drawn], axis=0, return_index=True)[1])
+        if len(firsts) >= count:
+            break
+    return drawn[firsts[:count]]
+
+
+def k_centres(points: Floats, count: int, first: int = 0) -> Array:
+    """Return the positions of up to `count` points, each the furthest from those before it.
+
+    The largest distance to a centre is then within twice the least possible (Gonzalez 1985).
+    """
+    blocks = packed(points, 0.0)
+    gaps = np.zeros(len(blocks) * LANES)
+    gaps[: len(points)] = np.inf
+    return _traverse(points, blocks, gaps, count, first)
+
+
+def k_means(points: Floats, count: int, rng: np.random.Generator, rounds: int = 12) -> Floats:
+    """Return up to `count` different means, by Lloyd's algorithm from a random draw."""
+    if len(points) > _SAMPLES_PER_MEAN * count:
+        points = points[rng.choice(len(points), _SAMPLES_PER_MEAN * count, replace=False)]
+    means = points[random_distinct(points, count, rng)]
+    for _ in range(rounds):
+        labels = Neighbors(means).query(points, 1)[1][:, 0]
+        sizes = np.bincount(labels, minlength=len(means))[:, None]
+        sums = np.column_stack([np.bincount(labels, column, len(means)) for column in points.T])
+        means = np.where(sizes > 0, sums / np.maximum(sizes, 1), means)
+    return means
+
+
+def far_from_all(points: Floats, centres: Floats, distance: float, most: int) -> Array:
+    """Return the points that, taken in order, are beyond `distance` from every centre so far."""
+    waiting = np.flatnonzero(Neighbors(centres).query(points, 1)[0][:, 0] > distance**2)
+    taken: list[int] = []
+    while len(waiting) and len(taken) < most:
+        batch, waiting = waiting[:256], waiting[256:]
+        known = len(taken)
+        while len(batch) and len(taken) < most:
+            taken.append(batch[0])
+            batch = batch[((points[batch] - points[batch[0]]) ** 2).sum(axis=1) > distance**2]
+        gaps = Neighbors(points[taken[known:]]).query(points[waiting], 1)[0][:, 0]
+        waiting = waiting[gaps > distance**2]
+    return np.array(taken, dtype=int)
+
+
+@compiled
+def _traverse(points: Floats, blocks: Floats, gaps: Floats, count: int, first: int) -> Array:
+    chosen = np.empty(count, np.int64)
+    for size in range(count):
+        chosen[size], widest = first, 0.0
+        for block in range(len(blocks)):
+            squared = block_distances(points, chosen[size], blocks, block)
+            squared = lesser(squared, load(gaps, block * LANES))
+            store(gaps, block * LANES, squared)
+            if at_most(squared, widest) != (1 << LANES) - 1:
+                widest = -smallest(0.0 - squared)
+                first = block * LANES + lowest_bit(at_most(widest, squared))
+        if widest == 0.0:
+            return chosen[: size + 1]
+    return chosen

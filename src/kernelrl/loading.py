@@ -1,0 +1,21 @@
+"""Open any file that kernelrl saved."""
+
+from typing import Any
+
+from kernelrl.archive import PathLike, read_archive
+from kernelrl.checks import Array
+
+__all__ = ["load"]
+
+
+def load(path: PathLike) -> Any:
+    """Return the `Policy` or `Controller` in a file. Nothing in the file is executed."""
+    return read_archive(path, _restore)
+
+
+def _restore(header: dict[str, Any], arrays: dict[str, Array]) -> Any:
+    if header["kind"] == "policy":
+        from kernelrl.policy.files import restore_policy
+
+        return restore_policy(header, arrays)
+    raise ValueError(f"it holds a {header['kind']!r}, which is unknown")

@@ -1,0 +1,90 @@
+"""A policy as a JSON tree whose arrays are stored beside it; docs/file-format.md describes it."""
+
+from dataclasses import fields, is_dataclass
+from typing import Any
+
+import numpy as np
+
+from kernelrl import kernels
+from kernelrl.archive import PathLike, write_archive
+from kernelrl.checks import Array, as_discount, as_floats
+from kernelrl.data.transitions import Transitions
+from kernelrl.errors import InputError
+from kernelrl.policy.actions import ActionSet, Component
+from kernelrl.policy.evidence import Evidence
+from kernelrl.policy.policy import Policy
+from kernelrl.policy.smoother import Projection, Smoother
+
+__all__ = ["restore_policy", "save_policy"]
+
+_KERNELS = {name: getattr(kernels, name) for name in kernels.__all__ if name != "Kernel"}
+_EXPERIENCE = "states", "actions", "rewards", "next_states", "terminated", "truncated", "episodes"
+
+
+def save_policy(policy: Policy, path: PathLike) -> None:
+    arrays: dict[str, Array] = {}
+
+    def describe(value: Any, place: str) -> Any:
+        if isinstance(value, np.ndarray):
+            arrays[place] = value
+            return place
+        if isinstance(value, type):
+            if value not in _KERNELS.values():
+                raise InputError(f"Only policies on the kernels {list(_KERNELS)} can be saved.")
+            return value.__name__
+        if isinstance(value, tuple):
+            return [describe(item, f"{place}.{i}") for i, item in enumerate(value)]
+        if is_dataclass(value) or isinstance(value, Transitions):
+            names = [f.name for f in fields(value)] if is_dataclass(value) else _EXPERIENCE
+            return {name: describe(getattr(value, name), f"{place}.{name}") for name in names}
+        return value
+
+    write_archive(path, "policy", {"policy": describe(policy, "policy")}, arrays)
+
+
+def restore_policy(header: dict[str, Any], arrays: dict[str, Array]) -> Policy:
+    """Rebuild a policy. Each part checks its shapes, since compiled loops do not."""
+
+    def numbers(place: str | None) -> Any:
+        return None if place is None else as_floats(arrays[place], place)
+
+    def stored(place: str | None) -> Any:
+        return None if place is None else arrays[place]
+
+    def projection(tree: dict[str, Any]) -> Projection:
+        return Projection(**{name: numbers(place) for name, place in tree.items()})
+
+    def smoother(tree: dict[str, Any]) -> Smoother:
+        parts = (numbers(tree[name]) for name in ("centres", "table", "linear"))
+        neighbors = tree["neighbors"] and int(tree["neighbors"])
+        return Smoother(
+            _KERNELS[tree["kernel"]], projection(tree["projection"]), *parts, neighbors=neighbors
+        )
+
+    tree = header["policy"]
+    actions, evidence, experience = tree["action_set"], tree["evidence"], tree["experience"]
+    components = (Component(arrays[c["values"]], c["continuous"]) for c in actions["components"])
+    policy = Policy(
+        scores=tuple(map(smoother, tree["scores"])),
+        critic=tree["critic"] and smoother(tree["critic"]),
+        action_set=ActionSet(tuple(components), tuple(actions["shape"]), actions["dtype"]),
+        evidence=Evidence(
+            numbers(evidence["states"]),
+            projection(evidence["projection"]),
+            stored(evidence["rows"]),
+            numbers(evidence["actions"]),
+            numbers(evidence["rewards"]),
+        ),
+        discount=as_discount(tree["discount"]),
+        names=tuple(map(str, tree["names"])),
+        action_names=tuple(map(str, tree["action_names"])),
+        forbid=tuple((int(position), str(text)) for position, text in tree["forbid"]),
+        layout=tree["layout"],
+        info=dict(tree["info"]),
+        episode_hashes=stored(tree["episode_hashes"]),
+        experience=experience and Transitions(**{n: arrays[p] for n, p in experience.items()}),
+    )
+    state = policy.evidence.states[:1]
+    policy.rules.mask(state)
+    policy.action_set.decode(np.zeros((1, policy.action_set.width)))
+    return policy

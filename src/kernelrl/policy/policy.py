@@ -1,0 +1,168 @@
+"""The policy: a map from states to actions, with its values and its support."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from kernelrl.archive import PathLike
+from kernelrl.checks import Array, Floats, as_queries
+from kernelrl.data.spaces import Layout, flatten
+from kernelrl.data.transitions import Transitions
+from kernelrl.errors import InputError
+from kernelrl.policy.actions import ActionSet
+from kernelrl.policy.evidence import Evidence
+from kernelrl.policy.rules import Rules
+from kernelrl.policy.smoother import Smoother
+
+__all__ = ["Policy"]
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class Policy:
+    """Call it with a state (d,) for one action, or with states (n, d) for n actions.
+
+    Attributes:
+        scores: smoothers whose outputs, side by side, are the scores of `action_set`.
+        critic: gives the value, then for each value of each action component what choosing it
+            once adds. None means that the scores are themselves the action values.
+        forbid: pairs of an action's position and an expression that is true where it is forbidden.
+        layout: how structured observations are flattened, if they are.
+        info: how the policy was learnt, as plain JSON.
+        episode_hashes: identify the episodes that it was learnt from.
+        experience: what `train` saw, so that it can resume.
+    """
+
+    scores: tuple[Smoother, ...]
+    action_set: ActionSet
+    evidence: Evidence
+    discount: float
+    names: tuple[str, ...]
+    action_names: tuple[str, ...]
+    critic: Smoother | None = None
+    forbid: tuple[tuple[int, str], ...] = ()
+    layout: Layout | None = None
+    info: dict[str, Any] = field(default_factory=dict)
+    episode_hashes: Array | None = None
+    experience: Transitions | None = None
+
+    def __post_init__(self) -> None:
+        parts = [*self.scores, self.evidence, *filter(None, [self.critic])]
+        marks = sum(len(component.values) for component in self.action_set.components)
+        if (
+            any(len(part.projection.periods) != len(self.names) for part in parts)
+            or sum(part.table.shape[1] for part in self.scores) != self.action_set.width
+            or not (
+                self.critic.table.shape[1] == 1 + marks if self.critic else self.action_set.is_list
+            )
+        ):
+            raise InputError("The parts of a policy do not fit together.")
+
+    def __call__(self, states: Any) -> Any:
+        rows, single = self._rows(states)
+        actions = self.action_set.decode(self.allowed_scores(rows))
+        if not single:
+            return actions
+        return actions[0] if self.action_set.shape else actions.item()
+
+    def predict(
+        self,
+        observation: Any,
+        state: Any = None,
+        episode_start: Any = None,
+        deterministic: bool = True,
+    ) -> tuple[Array, None]:
+        """Return (actions, None), as stable-baselines3's models do. The policy has no memory."""
+        return np.asarray(self(observation)), None
+
+    @property
+    def actions(self) -> Array:
+        """The actions that the columns of `q_values` stand for; a grid, if continuous."""
+        return self.action_set.listed()
+
+    def value(self, states: Any) -> Any:
+        """Return the discounted return that the policy expects from each state."""
+        rows, single = self._rows(states)
+        values = self.critic(rows)[:, 0] if self.critic else self.allowed_scores(rows).max(axis=1)
+        return values[0] if single else values
+
+    def q_values(self, states: Any) -> Floats:
+        """Return the value of taking each of `actions` once and then following the policy.
+
+        No action is shown above the one that the policy takes, and a forbidden one has -inf.
+        """
+        rows, single = self._rows(states)
+        scores = self.allowed_scores(rows)
+        q_values = self._criticise(self.critic(rows), scores) if self.critic else scores
+        return q_values[0] if single else q_values
+
+    def support(self, states: Any) -> Any:
+        """Return 0 far from anything that the policy learnt from, up to 1 at its samples."""
+        rows, single = self._rows(states)
+        support = self.evidence.support(rows)
+        return support[0] if single else support
+
+    def save(self, path: PathLike) -> None:
+        """Write one file of arrays and JSON, atomically. `kernelrl.load` reads it."""
+        from kernelrl.policy.files import save_policy
+
+        save_policy(self, path)
+
+    def allowed_scores(self, rows: Floats) -> Floats:
+        """Return the action scores of checked states (n, d), with -inf for forbidden actions."""
+        if len(self.scores) == 1:
+            scores = self.scores[0](rows)
+        else:
+            scores = np.hstack([part(rows) for part in self.scores])
+        if self.forbid:
+            scores[self.rules.forbidden(rows)] = -np.inf
+        return scores
+
+    @cached_property
+    def rules(self) -> Rules:
+        return Rules(self.forbid, self.names, self.action_set.width)
+
+    def __repr__(self) -> str:
+        return f"<Policy: {', '.join(self.names)} -> {', '.join(self.action_names)}>"
+
+    def _rows(self, states: Any) -> tuple[Floats, bool]:
+        if hasattr(states, "columns") and set(self.names) <= set(states.columns):
+            states = states[list(self.names)]
+        elif self.layout and _is_structured(self.layout, states):
+            return flatten(self.layout, states)
+        elif isinstance(states, Mapping) and set(self.names) <= states.keys():
+            states = np.transpose([states[name] for name in self.names])
+        return as_queries(states, len(self.names))
+
+    def _criticise(self, critique: Floats, scores: Floats) -> Floats:
+        """Add up the components' gains, each measured from the policy's own choice."""
+        action_set, first = self.action_set, 1
+        q_values = critique[:, :1]
+        pairs = zip(
+            action_set.components, action_set.spans, action_set.combinations().T, strict=True
+        )
+        for component, span, picks in pairs:
+            gains = critique[:, first : first + len(component.values)]
+            first += len(component.values)
+            if not component.continuous:
+                chosen = scores[:, span].argmax(axis=1)[:, None]
+                gains = gains - np.take_along_axis(gains, chosen, axis=1)
+                gains = np.minimum(gains, -4 * np.spacing(np.abs(critique[:, :1])))
+                gains[np.isinf(scores[:, span])] = -np.inf
+                np.put_along_axis(gains, chosen, 0.0, axis=1)
+            q_values = q_values + (gains - gains.max(axis=1, keepdims=True))[:, picks]
+        return q_values
+
+
+def _is_structured(layout: Layout, states: Any) -> bool:
+    """Tell an environment's own observation from states that are already flat."""
+    if "parts" in layout:
+        return isinstance(states, Mapping | tuple)
+    if "classes" in layout:
+        return np.ndim(states) == 0 or (
+            np.ndim(states) == 1 and np.asarray(states).dtype.kind == "i"
+        )
+    rank = len(layout["shape"])
+    return np.ndim(states) <= 1 if rank == 0 else list(np.shape(states)[-rank:]) == layout["shape"]

@@ -1,0 +1,105 @@
+"""What the smoothing estimators share: checks, and acting through their policy."""
+
+from typing import Any
+
+import numpy as np
+from sklearn.base import BaseEstimator
+from sklearn.utils.validation import check_is_fitted
+
+from kernelrl.checks import Array, Floats, as_discount
+from kernelrl.data.transitions import Transitions, as_transitions
+from kernelrl.errors import InputError
+from kernelrl.kernels import Kernel
+from kernelrl.mdp import Solution
+from kernelrl.policy.actions import MAX_SCORES, ActionSet
+from kernelrl.policy.evidence import Evidence
+from kernelrl.policy.policy import Policy
+from kernelrl.policy.rules import Rules, positions_of
+from kernelrl.policy.smoother import Smoother
+
+__all__ = ["SmoothingEstimator", "as_kernel", "by_action", "without_forbidden"]
+
+
+class SmoothingEstimator(BaseEstimator):
+    """After fitting, `policy_` acts, and its finite MDP was solved to within `bound_`."""
+
+    discount: float
+
+    def fit(self, data: Transitions, y: None = None) -> Any:
+        raise NotImplementedError
+
+    def q_values(self, states: Any) -> Floats:
+        """Return the action values (n, A). The columns are `actions_`, which are sorted."""
+        return self._policy().q_values(states)
+
+    def predict(self, states: Any) -> Any:
+        """Return the greedy action in each state."""
+        return self._policy()(states)
+
+    def score(self, data: Transitions, y: None = None) -> float:
+        """Return minus the mean squared temporal-difference error on held-out transitions."""
+        data, policy = as_transitions(data), self._policy()
+        taken = policy.action_set.encode(data.actions) > 0
+        ahead = np.where(data.terminated, 0.0, policy.value(data.next_states))
+        errors = policy.q_values(data.states) - (data.rewards + self.discount * ahead)[:, None]
+        return -float(np.mean(errors[taken & np.isfinite(errors)] ** 2))
+
+    def _policy(self) -> Policy:
+        check_is_fitted(self, "policy_")
+        return self.policy_
+
+    def _publish(
+        self,
+        solution: Solution,
+        scores: tuple[Smoother, ...],
+        states: Floats,
+        actions: Array,
+        like: Transitions,
+    ) -> None:
+        self.actions_ = actions
+        self.bound_, self.converged_ = solution.bound, solution.converged
+        action_set = ActionSet.listing(actions)
+        self.policy_ = Policy(
+            scores=scores,
+            action_set=action_set,
+            evidence=Evidence(states, scores[0].projection),
+            discount=as_discount(self.discount),
+            names=like.names,
+            action_names=like.action_names,
+            forbid=positions_of(like.forbid, action_set),
+            info={"method": type(self).__name__, "error_bound": solution.bound},
+        )
+
+
+def as_kernel(kernel: object, name: str) -> Kernel:
+    if not isinstance(kernel, Kernel):
+        raise InputError(f"{name} must be a kernel such as kernels.Gaussian(0.1), not {kernel!r}.")
+    return kernel
+
+
+def by_action(actions: Array) -> tuple[Array, list[Array]]:
+    """Return the different actions, sorted, and the rows that took each."""
+    axis = None if actions.ndim == 1 else 0
+    distinct = np.unique(actions[:1000], axis=axis)  # usually all of them, at far less cost
+
+    def rows_of(action: Array) -> Array:
+        return np.flatnonzero(
+            actions == action if axis is None else (actions == action).all(axis=1)
+        )
+
+    rows = [rows_of(action) for action in distinct[:MAX_SCORES]]
+    if sum(map(len, rows)) == len(actions):
+        return distinct, rows
+    distinct = np.unique(actions, axis=axis)
+    if len(distinct) > MAX_SCORES:
+        raise InputError(
+            f"The data have {len(distinct):,} different actions, and smoothing takes at most "
+            f"{MAX_SCORES}. Round them to a few values, or use kernelrl.fit."
+        )
+    return distinct, [rows_of(action) for action in distinct]
+
+
+def without_forbidden(rewards: Floats, states: Floats, actions: Array, like: Transitions) -> Floats:
+    """Return an MDP's rewards (S, A) with -inf where the data's rules forbid the action."""
+    pairs = positions_of(like.forbid, ActionSet.listing(actions))
+    return np.where(Rules(pairs, like.names, len(actions)).forbidden(states), -np.inf, rewards)

@@ -1,0 +1,198 @@
+"""Kernel-based stochastic factorisation, batch and incremental (Barreto et al. 2016)."""
+
+from dataclasses import replace
+from typing import Any, Literal, Self
+
+import numpy as np
+from numpy.typing import ArrayLike
+from scipy import sparse
+
+from kernelrl.checks import Array, Floats, as_count, as_discount, as_rows
+from kernelrl.compute.neighbors import Neighbors
+from kernelrl.compute.placement import far_from_all
+from kernelrl.compute.sweeps import SparseRows
+from kernelrl.data.transitions import Transitions, as_transitions
+from kernelrl.errors import InputError
+from kernelrl.kernels import Kernel
+from kernelrl.mdp import Matrix, solve_mdp
+from kernelrl.policy.smoother import Smoother
+from kernelrl.smoothing.base import SmoothingEstimator, as_kernel, by_action, without_forbidden
+from kernelrl.smoothing.kbrl import sample_smoothers
+from kernelrl.smoothing.representatives import choose_representatives
+from kernelrl.smoothing.statistics import Basis
+
+__all__ = ["KBSF"]
+
+MAX_DENSE_ENTRIES = 2 * 10**8
+
+
+class KBSF(SmoothingEstimator):
+    """Compress KBRL's model onto m representatives, and solve that small MDP for Qbar.
+
+    `statistics` gives the model. A representative with no sample of an action, which the paper
+    leaves open, borrows the row of the nearest representative that has one.
+
+    Args:
+        representatives: the states (m, d), or how many to place among the first data's end states.
+        kernel: k, between representatives and the samples' start states.
+        representative_kernel: kbar, between states and representatives. None takes `kernel`.
+        neighbors: None for the dense form, or (mu, mu_bar) for a sparse one.
+        additive: let every sample feed its mu nearest representatives, so that more samples always
+            mean less noise. Otherwise each representative keeps its mu nearest samples.
+        placement: how a number of representatives is placed.
+        grow: an end state further than this many of kbar's widths from all representatives becomes
+            one, up to `max_representatives`. None keeps them fixed.
+        act: "representatives" averages Qbar's rows with kbar. "samples" puts max_a (D Qbar) into
+            KBRL's formula, and so has to keep the samples.
+        tol, max_iter: as in `mdp.solve_mdp`.
+
+    After fitting, `q_` (m, A) is Qbar at `representatives_`.
+    """
+
+    def __init__(
+        self,
+        representatives: ArrayLike | int,
+        kernel: Kernel,
+        representative_kernel: Kernel | None = None,
+        discount: float = 0.99,
+        neighbors: tuple[int, int] | None = None,
+        *,
+        additive: bool = False,
+        placement: Literal["k-means", "k-centres", "random"] = "k-means",
+        grow: float | None = None,
+        max_representatives: int = 5000,
+        act: Literal["representatives", "samples"] = "representatives",
+        tol: float = 1e-10,
+        max_iter: int = 2000,
+        seed: int = 0,
+    ) -> None:
+        self.representatives, self.kernel = representatives, kernel
+        self.representative_kernel, self.discount = representative_kernel, discount
+        self.neighbors, self.additive, self.placement = neighbors, additive, placement
+        self.grow, self.max_representatives, self.act = grow, max_representatives, act
+        self.tol, self.max_iter, self.seed = tol, max_iter, seed
+
+    def fit(self, data: Transitions, y: None = None) -> Self:
+        """Start afresh from these transitions."""
+        for name in [name for name in vars(self) if name.endswith("_") and name[0] != "_"]:
+            delattr(self, name)
+        return self.partial_fit(data)
+
+    def partial_fit(self, data: Transitions, y: None = None, *, solve: bool = True) -> Self:
+        """Fold transitions in and forget them (iKBSF). Without `solve`, keep the policy for now."""
+        data = as_transitions(data)
+        as_discount(self.discount)
+        first = not hasattr(self, "basis_")
+        basis = self._first_basis(data) if first else self.basis_
+        like = data[:1] if first else self._matching(data)
+        statistics: dict[Any, Any] = {} if first else dict(self.statistics_)
+        if self.grow is not None:
+            basis = self._grown(basis, data.next_states[~data.terminated])
+            statistics = {action: known.grown(len(basis)) for action, known in statistics.items()}
+        actions, rows = by_action(data.actions)
+        keys = [tuple(action) if actions.ndim > 1 else action for action in actions.tolist()]
+        _check_size(basis, len({*statistics, *keys}))
+        for key, taken in zip(keys, rows, strict=True):
+            statistics[key] = basis.summarise(data, taken, statistics.get(key))
+        self.basis_: Basis = basis
+        self.statistics_: dict[Any, Any] = dict(sorted(statistics.items()))
+        self.representatives_ = basis.representatives
+        self._like: Transitions = like
+        kept = [] if first else self._samples
+        self._samples: list[Transitions] = [*kept, data] if self.act == "samples" else []
+        return self.solve() if solve else self
+
+    def solve(self) -> Self:
+        """Solve the MDP of all the transitions so far, starting from the last solution."""
+        basis, actions = self.basis_, np.array(list(self.statistics_))
+        transitions, rewards = _assemble(basis, list(self.statistics_.values()))
+        allowed = without_forbidden(rewards, basis.representatives, actions, self._like)
+        last = self.q_.max(axis=1) if hasattr(self, "q_") else np.zeros(1)
+        solution = solve_mdp(
+            transitions,
+            allowed,
+            self.discount,
+            tol=self.tol,
+            max_iter=as_count(self.max_iter, "max_iter"),
+            start=np.pad(last, (0, len(basis) - len(last)), "mean"),
+        )
+        ahead = (transitions @ solution.values).reshape(rewards.shape)
+        self.q_: Floats = rewards + self.discount * ahead
+        mu, mu_bar = basis.neighbors or (None, None)
+        average = Smoother.of(basis.representative_kernel, basis.representatives, self.q_, mu_bar)
+        scores: tuple[Smoother, ...] = (average,)
+        if self.act == "samples":
+            data = Transitions.concatenate(self._samples)
+            ahead = without_forbidden(average(data.next_states), data.next_states, actions, data)
+            targets = data.rewards + self.discount * ahead.max(axis=1) * ~data.terminated
+            scores = sample_smoothers(basis.kernel, data, by_action(data.actions)[1], targets, mu)
+        self._publish(solution, scores, basis.representatives, actions, self._like)
+        return self
+
+    def _first_basis(self, data: Transitions) -> Basis:
+        kernel = as_kernel(self.kernel, "kernel")
+        end_kernel = as_kernel(self.representative_kernel or kernel, "representative_kernel")
+        if self.act not in ("representatives", "samples"):
+            raise InputError(f"act must be 'representatives' or 'samples', not {self.act!r}.")
+        neighbors = None
+        if self.neighbors is not None or self.additive:
+            if np.shape(self.neighbors) != (2,):  # type: ignore[arg-type]
+                raise InputError(f"neighbors must be a pair (mu, mu_bar), not {self.neighbors!r}.")
+            mu, mu_bar = (as_count(count, "neighbors") for count in self.neighbors or ())
+            neighbors = mu, mu_bar
+        if np.ndim(self.representatives) == 0:
+            count = as_count(self.representatives, "representatives")
+            rng = np.random.default_rng(self.seed)
+            states = choose_representatives(
+                data.next_states, count, self.placement, end_kernel, rng
+            )
+        else:
+            states = as_rows(self.representatives, "representatives", data.states.shape[1]).copy()
+        return Basis(states, kernel, end_kernel, neighbors, self.additive)
+
+    def _matching(self, data: Transitions) -> Transitions:
+        def form(part: Transitions) -> tuple[Any, ...]:
+            return part.states.shape[1], part.actions.shape[1:], part.actions.dtype.kind == "U"
+
+        if form(data) != form(self._like):
+            raise InputError("These states or actions differ in form from the earlier ones.")
+        return self._like
+
+    def _grown(self, basis: Basis, ends: Floats) -> Basis:
+        if self.grow is None or not self.grow > 0:
+            raise InputError(f"grow must be a positive distance or None, not {self.grow!r}.")
+        embed = basis.representative_kernel.embed
+        room = as_count(self.max_representatives, "max_representatives") - len(basis)
+        added = far_from_all(embed(ends), embed(basis.representatives), self.grow, room)
+        if not len(added):
+            return basis
+        return replace(basis, representatives=np.vstack([basis.representatives, ends[added]]))
+
+
+def _check_size(basis: Basis, actions: int) -> None:
+    if basis.neighbors is None and actions * len(basis) ** 2 > MAX_DENSE_ENTRIES:
+        raise InputError(
+            f"Dense KBSF with {len(basis):,} representatives and {actions} actions would hold more "
+            f"than {MAX_DENSE_ENTRIES:.0e} numbers. Pass neighbors=(8, 6) for the sparse form."
+        )
+
+
+def _assemble(basis: Basis, statistics: list[Any]) -> tuple[Matrix, Floats]:
+    """Return the transition matrix, with row i * A + a, and the rewards (m, A)."""
+    m = len(basis)
+    filled, rewards, flows = zip(*(known.model(basis) for known in statistics), strict=True)
+    rows = np.column_stack([a * m + _lenders(basis, mask) for a, mask in enumerate(filled)])
+    if basis.neighbors is None:
+        return np.vstack(flows)[rows.ravel()], np.concatenate(rewards)[rows]
+    stacked = sparse.vstack(flows, format="csr")
+    matrix = SparseRows(stacked.indptr, stacked.indices, stacked.data)
+    return matrix[rows.ravel()], np.concatenate(rewards)[rows]
+
+
+def _lenders(basis: Basis, filled: Array) -> Array:
+    """Return for each representative itself or, if its row is empty, the nearest with a row."""
+    lenders, full = np.arange(len(basis)), np.flatnonzero(filled)
+    if len(full) < len(basis):
+        nearest = Neighbors(basis.centres[full]).query(basis.centres[~filled], 1)[1]
+        lenders[~filled] = full[nearest[:, 0]]
+    return lenders
