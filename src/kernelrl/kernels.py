@@ -4,7 +4,8 @@ A kernel is a function of the squared scaled distance q = Σ_i ((x_i - y_i) / wi
 dimension of period P the difference is the chord (P / π) sin(π (x_i - y_i) / P), which keeps the
 kernel positive definite where the wrapped difference would not.
 
-To add a kernel, subclass `Kernel` and write its `formula`.
+To add a kernel, subclass `Kernel` and write its `formula`. If it has four continuous derivatives,
+write its `derivatives` too, and it also serves for gradients and for continuous time.
 """
 
 import math
@@ -14,7 +15,7 @@ from typing import Any, ClassVar, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
-from kernelrl.checks import Floats, as_floats, as_rows, same_length
+from kernelrl.checks import Array, Floats, as_floats, as_rows, same_length
 from kernelrl.compute.jit import Loop, scalar
 from kernelrl.compute.sums import kernel_matrix, kernel_sums
 from kernelrl.errors import InputError
@@ -35,6 +36,9 @@ class Kernel:
     #: Maps q to (factor, exponent), with k = factor * exp(exponent) and k = 1 at q = 0. It may use
     #: arithmetic and math.sqrt, and is compiled for numbers, vector registers and the GPU.
     formula: ClassVar[Loop]
+    #: Maps q to four factors, with (2 d/dq)^n k = factor_n * exp(exponent) for n = 1 to 4. They
+    #: must be finite at q = 0. None for a kernel that is not that smooth.
+    derivatives: ClassVar[Loop | None] = None
 
     def __init__(
         self, width: ArrayLike = 1.0, periods: Sequence[float | None] | Floats | None = None
@@ -90,6 +94,21 @@ class Kernel:
             points = np.hstack([points, radii * np.sin(angles)])
         return np.ascontiguousarray(np.clip(points, -_LARGEST, _LARGEST, out=points))
 
+    def embed_derivatives(self, states: Floats) -> tuple[Array, Floats, Floats]:
+        """Return the dimension behind each column of `embed`, and the column's two derivatives."""
+        widths, periods = self.scales(states.shape[1])
+        angular = np.flatnonzero(periods)
+        sources = np.concatenate([np.arange(len(widths)), angular])
+        first = np.tile(1 / widths[sources], (len(states), 1))
+        second = np.zeros_like(first)
+        if len(angular):
+            points, rates = self.embed(states), 2 * np.pi / periods[angular]
+            cosines, sines = points[:, angular], points[:, len(widths) :]
+            first[:, angular], first[:, len(widths) :] = -rates * sines, rates * cosines
+            second[:, angular] = -(rates**2) * cosines
+            second[:, len(widths) :] = -(rates**2) * sines
+        return sources, first, second
+
     def get_params(self, deep: bool = True) -> dict[str, Any]:
         """Return the constructor's arguments, as scikit-learn expects."""
         return {"width": self.width, "periods": self.periods}
@@ -118,6 +137,11 @@ class Gaussian(Kernel):
     def formula(q: float) -> tuple[float, float]:
         return 1.0, -0.5 * q
 
+    @staticmethod
+    @scalar
+    def derivatives(q: float) -> tuple[float, float, float, float]:
+        return -1.0, 1.0, -1.0, 1.0
+
 
 class Exponential(Kernel):
     """exp(-|x - y| / width)."""
@@ -136,3 +160,10 @@ class Matern52(Kernel):
     def formula(q: float) -> tuple[float, float]:
         a = math.sqrt(5.0 * q)
         return 1.0 + a + (5.0 / 3.0) * q, -1.0 * a
+
+    @staticmethod
+    @scalar
+    def derivatives(q: float) -> tuple[float, float, float, float]:
+        a = math.sqrt(5.0 * q)
+        r = 1.0 / (a + 1e-30)  # the last two only ever multiply terms that vanish faster
+        return (-5 / 3) * (1.0 + a), 25 / 3, (-125 / 3) * r, (625 / 3) * (1.0 + r) * r * r
