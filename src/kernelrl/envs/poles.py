@@ -20,8 +20,8 @@ from kernelrl.errors import InputError
 
 __all__ = ["Poles"]
 
-_MASSES = np.array([0.1, 0.01, 0.03])
-_HALF_LENGTHS = np.array([0.5, 0.05, 0.15])
+_MASSES = np.array([0.1, 0.01, 0.05])
+_HALF_LENGTHS = np.array([0.5, 0.05, 0.25])
 _CART_MASS = 1.0
 _GRAVITY = -9.8
 _CART_FRICTION = 5e-4
