@@ -12,5 +12,8 @@ from .rkhs.methods import DTKF as DTKF
 from .rkhs.methods import GPTD as GPTD
 from .rkhs.methods import EmbeddedMDP as EmbeddedMDP
 from .rkhs.methods import ResidualGradient as ResidualGradient
+from .smoothing.bounds import error_bounds as error_bounds
 from .smoothing.kbrl import KBRL as KBRL
 from .smoothing.kbsf import KBSF as KBSF
+from .systems.system import System as System
+from .systems.system import read_system as read_system
