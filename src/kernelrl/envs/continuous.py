@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 from gymnasium.spaces import Box
+from numpy.random import Generator
 from numpy.typing import ArrayLike
 
 from kernelrl.checks import Array, Floats
@@ -87,7 +88,7 @@ class MountainCar(ContinuousTimeTask):
         super().__init__([0.0, 0.0], [1.0, 1.0], _CAR_CONTROL_LIMIT, interval, duration)
         self._substeps = _pieces(self.interval, 0.25)
 
-    def draw_starts(self, count: int, rng: np.random.Generator) -> Floats:
+    def draw_starts(self, count: int, rng: Generator) -> Floats:
         return self.observe(rng.uniform([-0.6, 0.0], [-0.4, 0.0], (count, 2)))
 
     def observe(self, states: Floats) -> Floats:
@@ -108,12 +109,7 @@ class MountainCar(ContinuousTimeTask):
         return self.embed(states)[:, 1] + 0.05
 
     def simulate(
-        self,
-        states: Floats,
-        actions: Floats,
-        rng: np.random.Generator,
-        rewards: Floats,
-        ended: Array,
+        self, states: Floats, actions: Floats, rng: Generator, rewards: Floats, ended: Array
     ) -> None:
         _drive(states, actions, self.interval, self._substeps, rewards, ended)
 
@@ -132,7 +128,7 @@ class Pendulum(ContinuousTimeTask):
         super().__init__([-math.pi, -20.0], [math.pi, 20.0], _TORQUE_LIMIT, interval, duration)
         self._substeps = _pieces(self.interval, 0.01)
 
-    def draw_starts(self, count: int, rng: np.random.Generator) -> Floats:
+    def draw_starts(self, count: int, rng: Generator) -> Floats:
         return np.radians(rng.uniform([-30.0, 0.0], [30.0, 0.0], (count, 2)))
 
     def drift(self, states: Floats, controls: Floats) -> Floats:
@@ -143,12 +139,7 @@ class Pendulum(ContinuousTimeTask):
         return _pendulum_cost_rate(*states.T, np.ravel(controls))
 
     def simulate(
-        self,
-        states: Floats,
-        actions: Floats,
-        rng: np.random.Generator,
-        rewards: Floats,
-        ended: Array,
+        self, states: Floats, actions: Floats, rng: Generator, rewards: Floats, ended: Array
     ) -> None:
         noise = rng.standard_normal((len(states), self._substeps, 2))
         _swing(states, actions, self.interval, noise, rewards, ended)

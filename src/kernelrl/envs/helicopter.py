@@ -8,6 +8,7 @@ import math
 
 import numpy as np
 from gymnasium.spaces import MultiDiscrete
+from numpy.random import Generator
 
 from kernelrl.checks import Array, Floats
 from kernelrl.compute.jit import compiled, scalar
@@ -47,7 +48,7 @@ class Helicopter(Task):
         high = np.concatenate([4 * _LIMITS, np.ones(3)])  # a crash is seen after it happens
         super().__init__(-high, high, MultiDiscrete([len(_LEVELS)] * 4))
 
-    def draw_starts(self, count: int, rng: np.random.Generator) -> Floats:
+    def draw_starts(self, count: int, rng: Generator) -> Floats:
         return np.zeros((count, _GUSTS))
 
     def observe(self, states: Floats) -> Floats:
@@ -62,12 +63,7 @@ class Helicopter(Task):
         return np.hstack([observations, np.zeros((len(observations), _CLOCK + 1 - _GUSTS))])
 
     def simulate(
-        self,
-        states: Floats,
-        actions: Floats,
-        rng: np.random.Generator,
-        rewards: Floats,
-        ended: Array,
+        self, states: Floats, actions: Floats, rng: Generator, rewards: Floats, ended: Array
     ) -> None:
         _simulate(states, actions, rng.standard_normal((len(states), 6)), rewards, ended)
 

@@ -2,6 +2,7 @@
 
 import numpy as np
 from gymnasium.spaces import Discrete
+from numpy.random import Generator
 
 from kernelrl.checks import Array, Floats
 from kernelrl.compute.jit import vectorised
@@ -25,7 +26,7 @@ class HIV(Task):
     def __init__(self) -> None:
         super().__init__(np.full(6, -30.0), [6.0, 3.6, 6.0, 3.6, 7.0, 7.0], Discrete(4))
 
-    def draw_starts(self, count: int, rng: np.random.Generator) -> Floats:
+    def draw_starts(self, count: int, rng: Generator) -> Floats:
         return np.tile(np.log10(_UNHEALTHY), (count, 1))
 
     def observe(self, states: Floats) -> Floats:
@@ -35,12 +36,7 @@ class HIV(Task):
         return 10.0**observations
 
     def simulate(
-        self,
-        states: Floats,
-        actions: Floats,
-        rng: np.random.Generator,
-        rewards: Floats,
-        ended: Array,
+        self, states: Floats, actions: Floats, rng: Generator, rewards: Floats, ended: Array
     ) -> None:
         _simulate(states, actions, rewards)
 

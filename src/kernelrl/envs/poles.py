@@ -12,6 +12,7 @@ import math
 
 import numpy as np
 from gymnasium.spaces import Discrete
+from numpy.random import Generator
 
 from kernelrl.checks import Array, Floats
 from kernelrl.compute.jit import compiled, scalar
@@ -49,16 +50,11 @@ class Poles(Task):
         high = np.array([2 * _TRACK, 50.0, *[math.pi, 100.0] * self.poles])
         super().__init__(-high, high, Discrete(2))
 
-    def draw_starts(self, count: int, rng: np.random.Generator) -> Floats:
+    def draw_starts(self, count: int, rng: Generator) -> Floats:
         return self.start_box * rng.uniform(-1, 1, (count, len(self.start_box)))
 
     def simulate(
-        self,
-        states: Floats,
-        actions: Floats,
-        rng: np.random.Generator,
-        rewards: Floats,
-        ended: Array,
+        self, states: Floats, actions: Floats, rng: Generator, rewards: Floats, ended: Array
     ) -> None:
         _simulate(states, actions, rewards, ended)
 

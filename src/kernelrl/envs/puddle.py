@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 from gymnasium.spaces import Discrete
+from numpy.random import Generator
 
 from kernelrl.checks import Array, Floats
 from kernelrl.compute.jit import compiled, scalar
@@ -27,19 +28,14 @@ class PuddleWorld(Task):
     def __init__(self) -> None:
         super().__init__([0.0, 0.0], [1.0, 1.0], Discrete(len(_MOVES)))
 
-    def draw_starts(self, count: int, rng: np.random.Generator) -> Floats:
+    def draw_starts(self, count: int, rng: Generator) -> Floats:
         starts = rng.random((count, 2))
         while (in_goal := starts.sum(axis=1) > _GOAL).any():
             starts[in_goal] = rng.random((in_goal.sum(), 2))
         return starts
 
     def simulate(
-        self,
-        states: Floats,
-        actions: Floats,
-        rng: np.random.Generator,
-        rewards: Floats,
-        ended: Array,
+        self, states: Floats, actions: Floats, rng: Generator, rewards: Floats, ended: Array
     ) -> None:
         _simulate(states, actions, rng.standard_normal(states.shape), rewards, ended)
 

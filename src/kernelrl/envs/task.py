@@ -5,6 +5,7 @@ from typing import Any
 import gymnasium
 import numpy as np
 from gymnasium.spaces import Box, Discrete, MultiDiscrete
+from numpy.random import Generator
 from numpy.typing import ArrayLike
 
 from kernelrl.checks import Array, Floats, as_floats
@@ -31,17 +32,12 @@ class Task(gymnasium.Env):
         self._choices = _choices(actions)
         self._state: Floats | None = None
 
-    def draw_starts(self, count: int, rng: np.random.Generator) -> Floats:
+    def draw_starts(self, count: int, rng: Generator) -> Floats:
         """Return the first observations of `count` training episodes."""
         raise NotImplementedError
 
     def simulate(
-        self,
-        states: Floats,
-        actions: Floats,
-        rng: np.random.Generator,
-        rewards: Floats,
-        ended: Array,
+        self, states: Floats, actions: Floats, rng: Generator, rewards: Floats, ended: Array
     ) -> None:
         """Move `states` one step in place, and fill in `rewards` and `ended`."""
         raise NotImplementedError
@@ -71,9 +67,7 @@ class Task(gymnasium.Env):
             )
         return self.embed(observations)
 
-    def advance(
-        self, states: Floats, actions: ArrayLike, rng: np.random.Generator
-    ) -> tuple[Floats, Array]:
+    def advance(self, states: Floats, actions: ArrayLike, rng: Generator) -> tuple[Floats, Array]:
         """Move the simulator's n states one step in place; return rewards and terminations."""
         count = len(states)
         try:
