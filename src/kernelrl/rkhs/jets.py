@@ -18,23 +18,27 @@ from typing import Any
 import numpy as np
 
 from kernelrl.checks import Floats
-from kernelrl.compute.jit import Loop, scalar, specialised
+from kernelrl.compute.jit import Loop, compiled, scalar, specialised
 from kernelrl.compute.lanes import LANES, exp, load, packed, splat, store, total
 from kernelrl.compute.threads import over_rows
 from kernelrl.kernels import Kernel
 
 __all__ = ["jet_matrix", "jet_sums"]
 
-_ROWS = 16  # that use a block of jets while it is in the first-level cache
+_ROWS = 8  # that share a block of jets; more would scatter the writes
 
 
 def jet_matrix(kernel: Kernel, left: Floats, right: Floats, d: int) -> Floats:
-    """Return the matrix (n, m) for sums of jets in d dimensions, (n, S, w) and (m, T, w)."""
+    """Return the matrix (n, m) for sums of jets in d dimensions, (n, S, w) and (m, T, w).
+
+    If the tables are one object, half of the matrix is computed and the rest is copied.
+    """
     out = np.empty((len(left), len(right)))
     if out.size:
         blocks = packed(right.reshape(len(right), -1), 0.0)
-        cost = left.shape[1] * (0.5 * len(right) + 0.05 * right.size)
-        over_rows(_matrix_rows(type(kernel)), len(left), cost, left, blocks, d, out)
+        tiles, symmetric = -(-len(left) // LANES), right is left
+        cost = LANES * left.shape[1] * (0.5 * len(right) + 0.05 * right.size)
+        over_rows(_matrix_tiles(type(kernel)), tiles, cost, left, blocks, d, symmetric, out)
     return out
 
 
@@ -98,42 +102,40 @@ def _curvature_terms(rows: Floats, i: int, blocks: Floats, at: int, d: int, z: F
     return s, t, mixed, both
 
 
-@scalar
-def _higher_terms(
-    rows: Floats, i: int, blocks: Floats, at: int, d: int, z: Floats, psi: Any
-) -> Floats:
-    """Return the terms in ψ_1 to ψ_4."""
-    c, e = rows[i, d], load(blocks, at + d * LANES)
-    u, v, bg = _slope_terms(rows, i, blocks, at, d, z)
-    value = splat(0.0)
-    if rows.shape[1] > 2 * d + 1:
-        s, t, mixed, both = _curvature_terms(rows, i, blocks, at, d, z)
-        u += rows[i, 2 * d + 1]
-        v += load(blocks, at + (2 * d + 1) * LANES)
-        value = psi[1] * (c * t + e * s + 2.0 * mixed) + psi[3] * s * t
-        value += psi[2] * (u * t + v * s + 4.0 * both)
-    return value + psi[0] * (c * v + e * u - bg) + psi[1] * u * v
-
-
 @specialised
-def _matrix_rows(kernel: Any) -> Loop:
+def _matrix_tiles(kernel: Any) -> Loop:
     formula, derivatives = kernel.formula, kernel.derivatives or _no_derivatives
 
-    def loop(start: int, stop: int, left: Floats, blocks: Floats, d: int, out: Floats) -> None:
+    def loop(
+        start: int, stop: int, left: Floats, blocks: Floats, d: int, upper: bool, out: Floats
+    ) -> None:
+        # Helpers that take arrays must not call each other: Numba would count references here.
         (n, terms, width), m = left.shape, out.shape[1]
-        rows, z = left.reshape(n * terms, width), np.empty(d * LANES)
-        for first in range(start, stop, _ROWS):
-            for block in range(len(blocks)):
-                for i in range(first, min(first + _ROWS, stop)):
+        rows, z, others = (
+            left.reshape(n * terms, width),
+            np.empty(d * LANES),
+            blocks.shape[1] // width,
+        )
+        for first in range(start * LANES, stop * LANES, _ROWS):
+            for block in range(first // LANES * upper, len(blocks)):
+                for i in range(first, min(first + _ROWS, n)):
                     values = splat(0.0)
                     for row in range(i * terms, (i + 1) * terms):
-                        for column in range(0, blocks.shape[1], width):
-                            at = (block * blocks.shape[1] + column) * LANES
+                        for column in range(block * others, (block + 1) * others):
+                            at = column * width * LANES
                             q = _gaps(rows, row, blocks, at, d, z)
-                            factor, exponent = formula(q)
-                            value = factor * rows[row, d] * load(blocks, at + d * LANES)
+                            (factor, exponent), psi = formula(q), derivatives(q)
+                            c, e = rows[row, d], load(blocks, at + d * LANES)
+                            value = factor * c * e
                             if width > d + 1:
-                                value += _higher_terms(rows, row, blocks, at, d, z, derivatives(q))
+                                u, v, bg = _slope_terms(rows, row, blocks, at, d, z)
+                                if width > 2 * d + 1:
+                                    s, t, mix, both = _curvature_terms(rows, row, blocks, at, d, z)
+                                    u += rows[row, 2 * d + 1]
+                                    v += load(blocks, at + (2 * d + 1) * LANES)
+                                    value += psi[1] * (c * t + e * s + 2.0 * mix) + psi[3] * s * t
+                                    value += psi[2] * (u * t + v * s + 4.0 * both)
+                                value += psi[0] * (c * v + e * u - bg) + psi[1] * u * v
                             values += value * exp(exponent)
                     if (block + 1) * LANES <= m:
                         store(out, i * m + block * LANES, values)
@@ -141,8 +143,18 @@ def _matrix_rows(kernel: Any) -> Loop:
                         store(z, 0, values)
                         for j in range(block * LANES, m):
                             out[i, j] = z[j - block * LANES]
+            if upper and (first + _ROWS) % LANES == 0:
+                _mirror(out, first + _ROWS - LANES)
 
     return loop
+
+
+@compiled
+def _mirror(out: Floats, first: int) -> None:
+    """Copy the pack of rows from `first` on to their columns, while they are in the cache."""
+    for j in range(first + LANES, len(out)):
+        for i in range(LANES):
+            out[np.uint64(j), np.uint64(first + i)] = out[np.uint64(first + i), np.uint64(j)]
 
 
 @scalar

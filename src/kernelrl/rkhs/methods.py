@@ -130,13 +130,13 @@ class EmbeddedMDP(_GaussianProcess, _Discrete):  # type: ignore[misc]
     """A Gaussian process on a learnt transition model: `fit(states, costs, next_states=)`.
 
     Averaging over successors removes the bias of random transitions, with no need for episodes.
-    `ridge` and `normalize` are those of `MeanEmbedding`, and the other arguments those of `GPTD`.
+    `ridge` and `contraction` are those of `MeanEmbedding`, and the other arguments those of `GPTD`.
     """
 
     _: KW_ONLY
-    ridge: float = 1.0
-    normalize: bool = True
+    ridge: float = 0.1
+    contraction: bool = False
 
     @property
     def operator(self) -> MeanEmbedding:  # type: ignore[override]
-        return MeanEmbedding(self.discount, self.ridge, self.normalize)
+        return MeanEmbedding(self.discount, self.ridge, self.contraction)

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from kernelrl.checks import Floats, as_floats, as_rows, same_length
+from kernelrl.compute.jit import compiled
 from kernelrl.errors import InputError
 from kernelrl.kernels import Kernel
 from kernelrl.rkhs.cholesky import backward, factorised, forward
@@ -73,13 +74,15 @@ class MeanEmbedding:
     """U V(x) = V(x) - γ Σ_j α_j(x) V(x⁺_j), with weights learnt from all the transitions.
 
     α(x) = (K + ridge I)⁻¹ k(X, x) is the conditional mean embedding of Grünewälder et al. (ICML
-    2012). With `normalize` it is divided by the sum of its absolute values, which makes the backup
-    a contraction, but discounts the future further wherever some weights are negative.
+    2012). With `contraction` it is divided by the sum of its absolute values, as they do. That
+    makes the backup a contraction, but loses probability wherever some weights are negative, and
+    so underestimates the value. By default the regression has an intercept instead, which makes
+    the weights sum to 1.
     """
 
     discount: float = 0.99
-    ridge: float = 1.0
-    normalize: bool = True
+    ridge: float = 0.1
+    contraction: bool = False
     dynamics: ClassVar[tuple[str, ...]] = ("next_states", "terminated")
 
     def learn(
@@ -95,7 +98,7 @@ class MeanEmbedding:
         matrix = kernel(states)
         matrix[np.diag_indices_from(matrix)] += as_number(self.ridge, "ridge", ends=False)
         lower = factorised(matrix, np.ones(len(states)))
-        return Embedding(kernel, states, successors, discounts, lower, self.normalize)
+        return Embedding(kernel, states, successors, discounts, lower, self.contraction)
 
 
 @dataclass(frozen=True)
@@ -107,12 +110,15 @@ class Embedding:
     successors: Floats
     discounts: Floats
     lower: Floats
-    normalize: bool
+    contraction: bool
 
     def functionals(self, states: Floats) -> Functionals:
         weights = backward(self.lower, forward(self.lower, self.kernel(states, self.states).T)).T
-        if self.normalize:
+        if self.contraction:
             weights /= np.maximum(np.abs(weights).sum(axis=1, keepdims=True), 1e-300)
+        else:
+            intercept = backward(self.lower, forward(self.lower, np.ones(len(self.lower))))
+            weights += np.outer(1 - weights.sum(axis=1), intercept / intercept.sum())
         here = Functionals.values_at(states)
         return Functionals(here.points, here.factors, self.successors, -self.discounts * weights)
 
@@ -122,18 +128,33 @@ def _as_covariances(covariance: ArrayLike, n: int, d: int) -> Floats:
     if A.shape not in ((n, d, d), (d, d)):
         raise InputError(f"covariance must have shape {(n, d, d)} or {(d, d)}, not {A.shape}.")
     A = A.reshape(-1, d, d)
-    # Correlations, so that the verdict does not depend on the units of the states.
-    scales = np.sqrt(np.abs(A.diagonal(axis1=1, axis2=2))) + 1e-100
-    unit = A / scales[:, :, None] / scales[:, None, :]
-    bad = (np.abs(unit - unit.mT).max(axis=(1, 2)) > 1e-5) | (
-        np.linalg.eigvalsh(unit)[:, 0] < -1e-5
-    )
-    if bad.any():
+    if (row := _first_indefinite(A)) >= 0:
         raise InputError(
-            f"covariance is not symmetric and positive semidefinite at row {bad.argmax()}. For "
+            f"covariance is not symmetric and positive semidefinite at row {row}. For "
             "dx = h dt + η dw, pass η η' and not η."
         )
-    return np.broadcast_to((A + A.mT) / 2, (n, d, d))
+    return np.broadcast_to(A, (n, d, d))
+
+
+@compiled
+def _first_indefinite(A: Floats) -> int:
+    """Return the first matrix that is not a covariance to five digits, in any units, or -1."""
+    L = np.empty(A.shape[1:])
+    for row in range(len(A)):
+        for i in range(len(L)):
+            pivot = (1 + 1e-5) * A[row, i, i] + 1e-300
+            for j in range(i):
+                rest = A[row, i, j]
+                if (rest - A[row, j, i]) ** 2 > 1e-10 * A[row, i, i] * A[row, j, j]:
+                    return row
+                for k in range(j):
+                    rest -= L[i, k] * L[j, k]
+                L[i, j] = rest / L[j, j]
+                pivot -= L[i, j] ** 2
+            if not pivot > 0:
+                return row
+            L[i, i] = np.sqrt(pivot)
+    return -1
 
 
 def _as_steps(
