@@ -1,6 +1,8 @@
 from . import envs as envs
 from . import kernels as kernels
 from . import rkhs as rkhs
+from .data.logs.reading import read_transitions as read_transitions
+from .data.logs.writing import write_transitions as write_transitions
 from .data.transitions import Transitions as Transitions
 from .errors import ConvergenceWarning as ConvergenceWarning
 from .errors import InputError as InputError

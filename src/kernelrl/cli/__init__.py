@@ -7,6 +7,7 @@ import sys
 
 import typer
 
+from kernelrl.cli.fit import fit
 from kernelrl.errors import InputError
 
 __all__ = ["app", "main"]
@@ -19,7 +20,7 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 
-for _command in ():
+for _command in (fit,):
     app.command()(_command)
 
 

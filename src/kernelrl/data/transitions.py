@@ -12,7 +12,7 @@ from kernelrl.errors import InputError
 __all__ = ["Transitions", "as_periods", "as_transitions"]
 
 _PER_SAMPLE = "states actions rewards next_states terminated truncated episodes rows".split()  # noqa: SIM905
-_SHARED = ("names", "action_names", "periods", "continuous", "forbid")
+_SHARED = ("names", "action_names", "periods", "continuous", "forbid", "reading")
 
 
 class Transitions:
@@ -32,7 +32,8 @@ class Transitions:
         continuous: whether actions between the logged ones are possible. None decides from the
             number of different values.
         forbid: for an action, an expression of the state names that is true where it is forbidden.
-        rows: where each sample stands in its source, for explanations.
+        rows: where each sample stands in its source, for explanations; see `locate`.
+        reading: how `read_transitions` read the log, as plain data that JSON can hold.
     """
 
     def __init__(
@@ -51,6 +52,7 @@ class Transitions:
         continuous: bool | None = None,
         forbid: Mapping[Any, str] | None = None,
         rows: ArrayLike | None = None,
+        reading: Mapping[str, Any] | None = None,
     ) -> None:
         self.states = as_rows(states, "states")
         n, d = self.states.shape
@@ -72,6 +74,7 @@ class Transitions:
         self.periods = as_periods(periods, self.names)
         self.continuous = continuous
         self.forbid = dict(forbid or {})
+        self.reading = dict(reading or {})
 
     def __len__(self) -> int:
         return len(self.states)
@@ -84,6 +87,14 @@ class Transitions:
     def __repr__(self) -> str:
         return f"<Transitions: {len(self):,} samples of {', '.join(self.names)}>"
 
+    def locate(self, sample: int | np.integer) -> str:
+        """Say where a sample was logged, such as "log.csv, line 12"."""
+        row = self.rows[sample]
+        for source in reversed(self.reading.get("sources", [])):
+            if row >= source["offset"]:
+                return f"{source['name']}, {source['unit']} {row - source['offset']}"
+        return f"row {row}"
+
     @staticmethod
     def concatenate(parts: Sequence["Transitions"]) -> "Transitions":
         """Join parts end to end. Episodes of different parts stay different episodes."""
@@ -91,7 +102,10 @@ class Transitions:
         offsets = np.cumsum([0] + [label.max() + 1 for label in labels[:-1]])
         columns = {field: [getattr(part, field) for part in parts] for field in _PER_SAMPLE}
         columns["episodes"] = [label + at for label, at in zip(labels, offsets, strict=True)]
-        return parts[0]._with({field: np.concatenate(arrays) for field, arrays in columns.items()})
+        joined = parts[0]._with({field: np.concatenate(each) for field, each in columns.items()})
+        if any(part.reading != joined.reading for part in parts):
+            joined.reading.pop("sources", None)  # Row numbers no longer tell the file.
+        return joined
 
     def _with(self, columns: dict[str, Any]) -> "Transitions":
         return Transitions(**columns, **{field: getattr(self, field) for field in _SHARED})

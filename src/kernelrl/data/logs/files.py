@@ -1,0 +1,206 @@
+"""The files that DuckDB parses: delimited text, JSON Lines and Parquet."""
+
+import csv
+import gzip
+import zlib
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property, partial
+from itertools import islice
+from pathlib import Path
+from typing import IO, Any
+
+import duckdb
+import numpy as np
+
+from kernelrl.checks import Array
+from kernelrl.data.logs.cells import literal
+from kernelrl.data.logs.headers import find_header
+from kernelrl.data.logs.names import key
+from kernelrl.data.logs.options import option
+from kernelrl.data.logs.rows import Field, Rows
+from kernelrl.data.logs.tables import SqlTable, identifier, path_sql
+from kernelrl.errors import InputError
+
+__all__ = ["DelimitedTable", "JsonTable", "parquet_table"]
+
+_DELIMITERS = "\t;,| "
+_HEAD_LINES = 120
+_MAX_LINE = 2**20
+_WHOLE, _BLANK, _SHORT, _LONG = range(4)
+
+
+@contextmanager
+def _opened(path: Path, encoding: str | None) -> Iterator[IO[Any]]:
+    """Open a file, compressed or not, as text or (with no encoding) as bytes."""
+    opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
+    codec = "utf-8-sig" if encoding == "utf-8" else encoding
+    try:
+        with opener(path, "rt" if codec else "rb", encoding=codec) as file:
+            yield file
+    except UnicodeError:
+        raise InputError(
+            f"{path} is not {encoding} text. Save it as UTF-8, or name its encoding (utf-16 or "
+            f"latin-1) with {option('encoding')}."
+        ) from None
+    except (OSError, EOFError, zlib.error, csv.Error) as error:
+        raise InputError(f"{path} cannot be read: {error}.") from None
+
+
+def _count_lines(path: Path) -> int:
+    """Count the lines up to the last that is not empty."""
+    count, last = 0, b""
+    with _opened(path, None) as file:
+        for block in iter(partial(file.read, 2**20), b""):
+            count, last = count + np.count_nonzero(np.frombuffer(block, np.uint8) == 10), block
+    return int(count) - last[len(last.rstrip(b"\r\n")) :].count(b"\n") + 1
+
+
+def _compression(path: Path) -> str:
+    return "'gzip'" if path.suffix.lower() == ".gz" else "'uncompressed'"
+
+
+class DelimitedTable(SqlTable):
+    """CSV and its relatives. Every cell is read as text, so that no type is guessed."""
+
+    unit = "line"
+
+    def __init__(self, path: Path, encoding: str, database: duckdb.DuckDBPyConnection) -> None:
+        self.path, self.encoding = path, encoding
+        with _opened(path, encoding) as file:
+            lines = list(islice(iter(partial(file.readline, _MAX_LINE), ""), _HEAD_LINES))
+            lines = [line.removeprefix("# ") for line in lines]
+            grids = {
+                d: list(csv.reader(lines, delimiter=d, skipinitialspace=True)) for d in _DELIMITERS
+            }
+        headers = {d: header for d, grid in grids.items() if (header := find_header(grid))}
+        if not headers:
+            start = f"It starts {''.join(lines)[:100]!r}." if lines else "The file is empty."
+            raise InputError(f"{path} has no header of names with rows of numbers below. {start}")
+        self.delimiter = max(headers, key=lambda d: headers[d].score if d != " " else 1.5)
+        header, grid = headers[self.delimiter], grids[self.delimiter]
+        reader = csv.reader(lines, delimiter=self.delimiter, skipinitialspace=True)
+        self.above = [reader.line_num for _ in islice(reader, header.body)][-1]
+        self.notes = header.notes(grid)
+        # One column more than the header has shows lines that are too long. An empty cell stays
+        # empty text, so NULL shows lines that are too short.
+        types = ", ".join(f"'c{j}': 'VARCHAR'" for j in range(len(header.names) + 1))
+        source = (
+            f"read_csv({path_sql(path)}, auto_detect = false, header = false, columns = {{{types}}}, "
+            f"skip = {self.above}, delim = {literal(self.delimiter)}, quote = '\"', escape = '\"', "
+            f"nullstr = chr(1), null_padding = true, strict_mode = false, parallel = true, "
+            f"encoding = {literal(encoding)}, compression = {_compression(path)}, "
+            "hive_partitioning = false)"
+        )
+        super().__init__(str(path), source, database)
+        self.columns = header.names
+        self._records: int | None = None
+
+    def read(self, fields: Sequence[Field], decimal: str) -> Rows:
+        count = len(self.columns)
+        empty = [f"coalesce(trim(c{j}), '') = ''" for j in range(count + 1)]
+        shape = (
+            f"CASE WHEN c{count} IS NOT NULL AND NOT {empty[count]} THEN {_LONG} "
+            f"WHEN {empty[0]} AND {' AND '.join(empty[1:])} THEN {_BLANK} "
+            f"WHEN c{count - 1} IS NULL THEN {_SHORT} ELSE {_WHOLE} END"
+        )
+        values, shapes = self.select(fields, decimal, shape)
+        self._records = len(shapes)
+        rows = self._rows(values, shapes == _SHORT)
+        rows.refuse(
+            shapes == _LONG,
+            f"there are more fields than the header's {count}. Put quotes around any cell that "
+            f"holds {self.delimiter!r}.",
+        )
+        return rows.take(shapes != _BLANK) if (shapes == _BLANK).any() else rows
+
+    def numbers(self, records: Array) -> Array:
+        return self._lines[records]
+
+    @cached_property
+    def _lines(self) -> Array:
+        """The line of each record. DuckDB passes over empty lines, and a cell may span several."""
+        count = self._records or 0
+        if self.encoding != "utf-16" and _count_lines(self.path) == self.above + count:
+            return np.arange(count) + self.above + 1
+        starts, line = [], self.above + 1
+        with _opened(self.path, self.encoding) as file:
+            body = islice(file, self.above, None)
+            reader = csv.reader(body, delimiter=self.delimiter, skipinitialspace=True, strict=True)
+            try:
+                for record in reader:
+                    starts += [line] if record else []
+                    line = self.above + reader.line_num + 1
+            except csv.Error as error:
+                raise InputError(f"{self.name}, line {line}: a quote is amiss ({error}).") from None
+        if len(starts) != count:
+            raise InputError(
+                f"{self.name} has {len(starts):,} records or {count:,}, depending on how its "
+                "quotes and line ends are read. Save it again as plain CSV."
+            )
+        return np.array(starts)
+
+    def _fetch(self, query: str, method: str) -> Any:
+        try:
+            return super()._fetch(query, method)
+        except InputError as error:
+            if "quoted new lines" not in str(error):
+                raise
+        # DuckDB cannot share out a file among threads when its cells hold line ends.
+        shared, self.source = (
+            self.source,
+            "parallel = false".join(self.source.rsplit("parallel = true", 1)),
+        )
+        return super()._fetch(query.replace(shared, self.source), method)
+
+
+class JsonTable(SqlTable):
+    """One JSON object a line, or an array of them. Types are taken from the whole file."""
+
+    def __init__(self, path: Path, database: duckdb.DuckDBPyConnection) -> None:
+        with _opened(path, "utf-8") as file:
+            text = file.read(_MAX_LINE).lstrip()
+        if text[:1] not in ("{", "["):
+            start = f"starts {text[:60]!r}" if text else "is empty"
+            raise InputError(f"{path} should hold a JSON object on each line, but it {start}.")
+        self.path = path
+        source = (
+            f"read_json({path_sql(path)}, sample_size = -1, map_inference_threshold = -1, "
+            f"field_appearance_threshold = 0, compression = {_compression(path)}, "
+            "hive_partitioning = false)"
+        )
+        super().__init__(str(path), source, database)
+        self.unit = "line" if text.startswith("{") else "row"
+        if (steps := _one_step_a_row(self)) is not None:
+            super().__init__(str(path), steps, database)
+            self.unit = "row"
+
+    def numbers(self, records: Array) -> Array:
+        return self._lines[records] if self.unit == "line" else records
+
+    @cached_property
+    def _lines(self) -> Array:
+        with _opened(self.path, "utf-8") as file:
+            return np.flatnonzero([not line.isspace() for line in file]) + 1
+
+
+def parquet_table(path: Path, database: duckdb.DuckDBPyConnection) -> SqlTable:
+    """Open a Parquet file."""
+    source = f"read_parquet({path_sql(path)}, hive_partitioning = false)"
+    table = SqlTable(str(path), source, database)
+    steps = _one_step_a_row(table)
+    return table if steps is None else SqlTable(str(path), steps, database)
+
+
+def _one_step_a_row(table: SqlTable) -> str | None:
+    """Return SQL that unrolls records which each hold many steps, as RLlib's batches do."""
+    relation = table.database.sql(f"FROM {table.source}")
+    types = dict(zip(relation.columns, map(str, relation.types), strict=True))
+    rewards = any(key(name) == "rewards" and kind.endswith("[]") for name, kind in types.items())
+    if not rewards or not any(kind.endswith("[][]") for kind in types.values()):
+        return None
+    columns = [
+        f"{'unnest' if kind.endswith('[]') else ''}({identifier(name)}) AS {identifier(name)}"
+        for name, kind in types.items()
+    ]
+    return f"(SELECT {', '.join(columns)} FROM {table.source})"

@@ -1,0 +1,292 @@
+"""Decide which columns play which role, from the options and a table's first rows."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from kernelrl.data.logs import cells
+from kernelrl.data.logs.names import find, key, listed, next_columns, quoted, recognise, rename
+from kernelrl.data.logs.options import FLAGS, STORED, Options, option
+from kernelrl.data.logs.rows import Field
+from kernelrl.data.logs.tables import Table
+from kernelrl.errors import InputError, suggestion
+from kernelrl.expressions import CONSTANTS, Expression, Node
+
+__all__ = ["Formula", "Layout", "decide"]
+
+_FORMULAS = ("reward", *FLAGS)
+_MARKS = ("episode", "stream", "step", "time")
+
+
+@dataclass(frozen=True)
+class Formula:
+    """An expression, with the fields that it reads in its own row and through next()."""
+
+    expression: Expression
+    now: dict[str, Field]
+    later: dict[str, Field]
+
+    @property
+    def bare(self) -> bool:
+        """Whether it is just a column."""
+        return self.expression.root.operation == "name" and bool(self.now)
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How to read a log. `options` has every role filled in; `given` lists those the user set."""
+
+    options: Options
+    given: frozenset[str]
+    state: dict[str, Field]
+    next_state: list[Field]
+    action: dict[str, Field]
+    formulas: dict[str, Formula]
+    marks: dict[str, list[Field]]
+    lags: dict[str, tuple[Field, int]]
+
+    def fields(self) -> list[Field]:
+        """Return all that must be read, the state first."""
+        groups = [self.state.values(), self.next_state, self.action.values(), *self.marks.values()]
+        groups += [part.values() for f in self.formulas.values() for part in (f.now, f.later)]
+        groups.append([field for field, _ in self.lags.values()])
+        return list(dict.fromkeys(field for group in groups for field in group))  # type: ignore[attr-defined]
+
+
+def decide(table: Table, given: Options) -> Layout:
+    """Return the layout of a table. Roles that are not `given` are recognised by name."""
+    try:
+        return _Decision(table, _with_roles(table, given)).layout(frozenset(given))
+    except InputError as error:
+        if str(error).startswith(table.name):
+            raise
+        raise InputError(f"{table.name}: {error}\nColumns: {listed(table.columns)}.") from None
+
+
+def _with_roles(table: Table, given: Options) -> Options:
+    options = dict(given)
+    named = [given.get(role, []) for role in ("state", "next_state", "action", "episode", "stream")]
+    named += [[given[role]] for role in (*_FORMULAS, "step", "time") if role in given]
+    taken = {find(name, table.columns) for names in named for name in names if name}
+    free = [column for column in table.columns if column not in taken and column != STORED]
+    for role in ("action", *_FORMULAS, "state", *_MARKS):
+        if role in given:
+            continue
+        found = recognise(role, free, table.columns)
+        if role == "state" and not found:
+            found = list(next_columns(free, free))
+        if role == "done" and not found and given.get("terminated"):
+            found = recognise("terminated", free, table.columns)  # It still ends its episode.
+        free = [column for column in free if column not in found]
+        if found:
+            options[role] = found if role in ("state", "action", "episode", "stream") else found[0]
+    _require_roles(options, free)
+    if "next_state" not in given:
+        options["next_state"] = _next_state(options["state"], table.columns, free)
+    return options
+
+
+def _require_roles(options: Options, free: Sequence[str]) -> None:
+    examples = {
+        "state": f"--state {','.join(free[:12]) or 'x,v'}",
+        "action": "--action COLUMN",
+        "reward": '--reward COLUMN, or an expression like --reward "-abs(next(x) - 1)"',
+    }
+    if absent := [role for role in examples if not options.get(role)]:
+        lines = [f"\n  Name it with {role}=, as in {examples[role]}" for role in absent]
+        raise InputError(
+            f"no column was recognised as the {' or the '.join(absent)}.{''.join(lines)}"
+        )
+
+
+def _next_state(state: Sequence[str], header: Sequence[str], free: Sequence[str]) -> list[str]:
+    columns = [find(name, header) or name for name in state]
+    pairs = next_columns(columns, free)
+    if pairs and len(pairs) < len(set(columns)):
+        lacking = [column for column in columns if column not in pairs]
+        raise InputError(
+            f"there are next values of {listed(list(pairs))}, but not of {listed(lacking)}. Name "
+            f"them all with {option('next_state')}, or pass an empty one to use the next row."
+        )
+    return [pairs[column] for column in columns] if pairs else []
+
+
+class _Decision:
+    """Turns the names in the options into fields."""
+
+    def __init__(self, table: Table, options: Options) -> None:
+        self.table, self.options = table, options
+        self.known: dict[str, Field] = {}
+        if "decimal" not in options:
+            texts = [str(options.get(role, "")) for role in ("state", "action", *_FORMULAS)]
+            used = [c for c in table.columns if any(key(c) in key(text) for text in texts)]
+            unique = [column for column in used if table.columns.count(column) == 1]
+            options["decimal"] = cells.decimal_mark(c for u in unique for c in table.sample(u))
+
+    def layout(self, given: frozenset[str]) -> Layout:
+        options = self.options
+        state, action = self._fields("state"), self._action()
+        if "names" in options:
+            if len(set(options["names"])) != len(state) or len(options["names"]) != len(state):
+                raise InputError(f"names needs a different name for each of {listed(list(state))}.")
+            state = dict(zip(options["names"], state.values(), strict=True))
+        if both := [name for name, field in action.items() if field in state.values()]:
+            raise InputError(
+                f"{both[0]!r} is both state and action. To make the previous action a part of the "
+                f"state, use {option('lags')}."
+            )
+        following = list(self._fields("next_state").values())
+        if following and len(following) != len(state):
+            raise InputError(
+                f"the state has {len(state)} numbers, the next state {len(following)}."
+            )
+        self.known = action | state
+        formulas = {role: self._formula(role) for role in _FORMULAS if options.get(role)}
+        marks = {role: self._marks(role) for role in _MARKS}
+        layout = Layout(
+            options, given, state, following, action, formulas, marks, self._lags(state)
+        )
+        _check_timing(layout)
+        return layout
+
+    def _column(self, name: str, role: str) -> str:
+        column = find(name, self.table.columns)
+        if column is None:
+            hint = suggestion(name, [*self.table.columns, *self.known])
+            raise InputError(f"{role} names {name!r}, but there is no such column.{hint}")
+        return column
+
+    def _parts(self, name: str, role: str) -> dict[str, Field]:
+        """Return the numbers that a name stands for: a column, a vector, or obs_2 within one."""
+        part = re.fullmatch(r"(.+?)[_\[](\d+)\]?", name)
+        if part and not find(name, self.table.columns) and find(part[1], self.table.columns):
+            parts = list(self._parts(part[1], role).values())
+            if int(part[2]) >= parts[0].width:
+                raise InputError(
+                    f"{role} names {name!r}, but {part[1]!r} has {len(parts)} number(s)."
+                )
+            return {f"{part[1]}_{part[2]}": parts[int(part[2])]}
+        column = self._column(name, role)
+        width = self.table.width(column, self.options["decimal"])
+        if width <= 1:
+            return {name: Field(column, width=width)}
+        return {f"{name}_{i}": Field(column, at=i, width=width) for i in range(width)}
+
+    def _fields(self, role: str) -> dict[str, Field]:
+        names = self.options[role]
+        if len(names) > 1 and (whole := self._with_commas(names)):
+            names = [whole]
+        pairs = [pair for name in names for pair in self._parts(name, role).items()]
+        if role != "next_state" and len({field for _, field in pairs}) < len(pairs):
+            raise InputError(f"{role} names a column twice: {listed(names)}.")
+        return dict(pairs)
+
+    def _with_commas(self, names: Sequence[str]) -> str | None:
+        """Return the column whose own name has the commas at which an option was split."""
+        return find(",".join(names), [column for column in self.table.columns if "," in column])
+
+    def _action(self) -> dict[str, Field]:
+        fields = self._fields("action")
+        words = [n for n, f in fields.items() if cells.are_labels(self.table.sample(f.column))]
+        if not self.options.get("labels", bool(words)):
+            return fields
+        if len(self.options["action"]) > 1:
+            raise InputError("an action that is text must be one column; join them into one.")
+        name = self.options["action"][0]
+        return {name: Field(self._column(name, "action"), "label")}
+
+    def _marks(self, role: str) -> list[Field]:
+        names = self.options.get(role) or []
+        if role in ("step", "time"):
+            return [Field(self._column(names, role), "time")] if names else []  # type: ignore[arg-type]
+        return [Field(self._column(name, role), "label") for name in names]
+
+    def _single(self, name: str, role: str) -> Field:
+        if name in self.known:
+            return self.known[name]
+        if name not in self.table.columns and (alias := find(name, list(self.known))):
+            return self.known[alias]
+        parts = self._parts(name, role)
+        if len(parts) > 1:
+            raise InputError(f"{role} needs one number, but {name!r} holds {listed(list(parts))}.")
+        return next(iter(parts.values()))
+
+    def _formula(self, role: str) -> Formula:
+        text = self.options[role]
+        if text.casefold() in map(str.casefold, self.table.columns) and "`" not in text:
+            text = f"`{text}`"
+        expression = Expression(
+            rename(text, lambda name: f"`{name}`" if "[" in name else None), role
+        )
+        worded = _compared_with_text(expression)
+
+        def fields(kind: str) -> dict[str, Field]:
+            names = [n for n in expression.names(kind) if n not in CONSTANTS or self._has(n)]
+            return {
+                n: Field(self._column(n, role), "label") if n in worded else self._single(n, role)
+                for n in names
+            }
+
+        formula = Formula(expression, fields("name"), fields("next"))
+        for name, field in (formula.now | formula.later).items():
+            if field.kind == "label" and name not in worded:
+                raise expression.error(f"{name!r} is text; compare it with a label in quotes.")
+        return formula
+
+    def _has(self, name: str) -> bool:
+        return name in self.known or name in self.table.columns
+
+    def _lags(self, state: dict[str, Field]) -> dict[str, tuple[Field, int]]:
+        counts = self.options.get("lags", 0)
+        lags = {}
+        for name, count in (
+            counts if isinstance(counts, dict) else dict.fromkeys(state, counts)
+        ).items():
+            parts = {name: self.known[name]} if name in self.known else self._parts(name, "lags")
+            if any(field.kind == "label" for field in parts.values()):
+                raise InputError(f"lags: {name!r} is text, and a state holds only numbers.")
+            for part, field in parts.items():
+                lags |= {f"{part}_lag{k}": (field, k) for k in range(1, count + 1)}
+        return lags
+
+
+def _compared_with_text(expression: Expression) -> set[str]:
+    """Return the names that hold text, which may only be compared with == or != to a label."""
+    names = set()
+    for node in (Node("value", (expression.root,)), *expression.root.walk()):
+        kinds = {argument.operation for argument in node.arguments}
+        if "text" in kinds:
+            if node.operation not in ("equal", "not_equal") or not kinds & {"name", "next"}:
+                raise expression.error("text can only be compared with a column, by == or !=.")
+            names |= {a.value for a in node.arguments if a.operation != "text"}
+    return names
+
+
+def _alternatives(node: Node) -> list[Node]:
+    if node.operation != "logical_or":
+        return [node]
+    return [part for argument in node.arguments for part in _alternatives(argument)]
+
+
+def _check_timing(layout: Layout) -> None:
+    """Refuse expressions that would be read a step early or late."""
+    reward = layout.formulas["reward"]
+    if layout.options.get("reward_shift") and reward.later:
+        raise reward.expression.error("next() with reward_shift looks two rows on; use just one.")
+    if (formula := layout.formulas.get("terminated")) is None:
+        return
+    state = {name for name, field in formula.now.items() if field in layout.state.values()}
+    timely = {*layout.action.values(), *layout.next_state} - set(layout.state.values())
+    late: set[str] = set()
+    for part in _alternatives(formula.expression.root):
+        names = {node.value for node in part.walk() if node.operation == "name"}
+        ahead = any(node.operation == "next" for node in part.walk())
+        if not ahead and not timely & {formula.now.get(name) for name in names}:
+            late |= names & state
+    if late:
+        fix = rename(formula.expression.text, lambda n: f"next({quoted(n)})" if n in late else None)
+        fix = re.sub(r"next\(next\(([^()]*)\)\)", r"next(\1)", fix)
+        raise formula.expression.error(
+            "bare state columns hold the state before the action, so the episode would end one "
+            f'step late. Write "{fix}".'
+        )

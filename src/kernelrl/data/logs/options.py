@@ -1,0 +1,151 @@
+"""The options that describe a log, and their plain JSON form."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from numbers import Real
+from typing import Any, TypedDict
+
+import numpy as np
+
+from kernelrl.checks import as_count
+from kernelrl.errors import InputError, suggestion
+from kernelrl.expressions import Expression
+
+__all__ = ["FLAGS", "STORED", "LogOptions", "Options", "normalise", "option"]
+
+Names = str | Sequence[str] | None
+Formula = str | float | None
+Options = dict[str, Any]
+
+#: The roles whose expression is true or false.
+FLAGS = ("terminated", "truncated", "done", "start", "closing")
+#: The column in whose first cell `write_transitions` keeps the options that its file needs.
+STORED = "kernelrl_options"
+
+_LISTS = ("state", "next_state", "action", "episode", "stream", "names")
+_MAX_LAGS = 1000
+
+
+class LogOptions(TypedDict, total=False):
+    """The keywords of `read_transitions`, which describes them."""
+
+    state: Names
+    next_state: Names
+    action: Names
+    reward: Formula
+    terminated: Formula
+    truncated: Formula
+    done: Formula
+    start: Formula
+    closing: Formula
+    episode: Names
+    stream: Names
+    step: str | None
+    time: str | None
+    max_gap: float | None
+    time_limit: int | None
+    reward_shift: int | None
+    names: Names
+    periodic: Names | Mapping[str, float]
+    lags: int | Names | Mapping[str, int]
+    forbid: Names | Mapping[Any, str]
+    continuous: bool | None
+    labels: bool | None
+    decimal: str | None
+    encoding: str | None
+    sheet: str | None
+
+
+def option(name: str) -> str:
+    """Spell an option for a message, which users of Python and of the command line both read."""
+    return f"{name}= (--{name.replace('_', '-')})"
+
+
+def normalise(options: Mapping[str, Any]) -> Options:
+    """Check the options that were given, and return each in one form that JSON can hold."""
+    known = LogOptions.__annotations__
+    for name in options:
+        if name not in known:
+            raise InputError(f"There is no log option {name!r}.{suggestion(name, known)}")
+    return {name: _plain(name, value) for name, value in options.items() if value is not None}
+
+
+def _plain(name: str, value: Any) -> Any:
+    if name in _LISTS:
+        return _items(value)
+    if name == "reward" or name in FLAGS:
+        if not isinstance(value, str | Real):
+            raise InputError(f"{name} must be a column's name or an expression, not {value!r}.")
+        return value.strip() if isinstance(value, str) else f"{float(value):.17g}"
+    match name:
+        case "periodic":
+            pairs = _pairs(value).items()
+            return {key: None if p is None else _positive(p, name) for key, p in pairs}
+        case "lags" if isinstance(value, Real) or str(value).lstrip("-").isdigit():
+            return _lag(value)
+        case "lags":
+            return {key: _lag(1 if k is None else k) for key, k in _pairs(value).items()}
+        case "forbid":
+            return _rules(value)
+        case "max_gap":
+            return _positive(value, name)
+        case "time_limit":
+            return as_count(value, name, least=0)
+        case "continuous" | "labels":
+            return bool(_choice(name, value, (False, True)))
+        case "reward_shift":
+            return int(_choice(name, value, (0, 1)))
+        case "decimal":
+            return _choice(name, value, (".", ","))
+        case "encoding":
+            return _choice(name, str(value).lower(), ("utf-8", "utf-16", "latin-1"))
+    return str(value)
+
+
+def _choice(name: str, value: Any, choices: tuple[Any, ...]) -> Any:
+    if value not in choices:
+        raise InputError(f"{name} must be {' or '.join(map(repr, choices))}, not {value!r}.")
+    return value
+
+
+def _items(value: Any) -> list[str]:
+    """Return the entries of a sequence, or of one text with commas."""
+    if isinstance(value, str):
+        value = value.split(",")
+    entries = value if isinstance(value, Iterable) else [value]
+    return [text for entry in entries if (text := str(entry).strip())]
+
+
+def _pairs(value: Any) -> dict[str, Any]:
+    """Read a mapping, or entries of the forms NAME and NAME=VALUE."""
+    if isinstance(value, Mapping):
+        return {str(key): entry for key, entry in value.items()}
+    parts = [entry.partition("=") for entry in _items(value)]
+    return {key.strip(): entry if equals else None for key, equals, entry in parts}
+
+
+def _positive(value: Any, name: str) -> float:
+    number = float(Expression(str(value), name).evaluate({}))
+    if not 0 < number < math.inf:
+        raise InputError(f"{name} needs a positive number, not {value!r}.")
+    return number
+
+
+def _lag(value: Any) -> int:
+    whole = isinstance(value, str) and value.strip().isdigit()
+    count = as_count(int(value) if whole else value, "lags", least=0)
+    if count > _MAX_LAGS:
+        raise InputError(f"lags may be at most {_MAX_LAGS}; resample the log to longer steps.")
+    return count
+
+
+def _rules(value: Any) -> list[list[str]]:
+    """Return [action, condition] pairs from a mapping, or from texts "ACTION: CONDITION"."""
+    entries = value.items() if isinstance(value, Mapping) else value
+    rules = []
+    for entry in entries if isinstance(entries, Iterable) and entries != str(entries) else [value]:
+        pair = entry.rsplit(":", 1) if isinstance(entry, str) else entry
+        if not isinstance(pair, Sequence) or len(pair) != 2:
+            raise InputError(f"forbid: write a rule as 'ACTION: CONDITION', not {entry!r}.")
+        rules.append([",".join(map(str, np.ravel(pair[0]))).strip(), str(pair[1]).strip()])
+    return rules

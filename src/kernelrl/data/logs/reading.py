@@ -1,0 +1,142 @@
+"""`read_transitions`: from a log as someone keeps it to `Transitions`."""
+
+import json
+import sys
+from collections.abc import Mapping, Sequence
+from itertools import accumulate
+from typing import Any, Unpack
+
+from kernelrl.data.logs import meaning
+from kernelrl.data.logs.layout import Layout, decide
+from kernelrl.data.logs.names import find, key, listed
+from kernelrl.data.logs.options import STORED, LogOptions, Options, normalise
+from kernelrl.data.logs.rows import Rows
+from kernelrl.data.logs.sources import open_tables
+from kernelrl.data.logs.steps import to_transitions
+from kernelrl.data.logs.summary import describe, summarise
+from kernelrl.data.logs.tables import Table
+from kernelrl.data.transitions import Transitions
+from kernelrl.errors import InputError
+
+__all__ = ["read_transitions"]
+
+
+def read_transitions(
+    source: Any,
+    *,
+    like: Mapping[str, Any] | None = None,
+    verbose: bool = True,
+    **options: Unpack[LogOptions],
+) -> Transitions:
+    """Read a log that has one row for each step or each transition.
+
+    A row holds the state before its action, and the reward that this action earned. Roles that are
+    not named are recognised by their usual names; "" says that the log has no such column. The
+    result's `reading` records what was decided, and `locate(i)` finds a transition in the log.
+
+    Args:
+        source: a CSV, TSV, Parquet, JSON Lines, Excel or .npz file; a folder or a glob; a pandas or
+            Polars frame; a dictionary of arrays; a Minari or d3rlpy dataset; or a list of these.
+        like: the `reading` of an earlier log, whose options serve where none are given.
+        verbose: print the reading and the first transitions on standard error.
+        state, action: columns, whose cells may hold vectors. The action may be text.
+        next_state: columns that match `state`. Without them it is the episode's next row.
+        reward: a column or an expression, in which next(x) is x after the action.
+        terminated: true where the row's action ended the task.
+        truncated: true where the recording stopped though the task would have gone on.
+        done: true for either. Several at the same greatest length are time-outs.
+        start: true in an episode's first row.
+        closing: true in a row that holds only a last state. A blank action says the same.
+        episode: the columns of an episode's id. Its rows after a termination are left out.
+        stream: columns that tell apart machines which each run one episode after another.
+        step, time: a counter and a clock. No transition spans a gap or a restart in either.
+        max_gap: the longest step, in the clock's units or seconds; by default 1.5 usual steps.
+        time_limit: the length at which `done` is a time-out; 0 for none.
+        reward_shift: 1 if rewards and end flags stand in the row after their action.
+        names: what to call the state's numbers, in expressions too.
+        periodic: angles, as names (in radians) or a mapping to periods.
+        lags: how many earlier readings join the state; a mapping chooses columns.
+        forbid: a mapping from an action to the condition on the state that forbids it.
+        continuous: whether actions between the logged ones are possible.
+        labels: take the actions as text, exactly as they are written.
+        decimal, encoding, sheet: "." or ","; utf-8, utf-16 or latin-1; a workbook's sheet.
+    """
+    given = normalise(options)
+    earlier = (
+        normalise(
+            {name: like["options"][name] for name in like["given"] if name in like["options"]}
+        )
+        if like
+        else {}
+    )
+    tables = open_tables(source, earlier | given)
+    tables = [table for table in tables if not table.is_empty()] or tables[:1]
+    first = tables[0]
+    given = _stored(first) | _remembered(first, like, earlier) | given
+    layout = decide(first, given)
+    parts = [
+        table.read(layout.fields(), _decimal(table, layout, given))
+        if table is not first
+        else table.read(layout.fields(), layout.options["decimal"])
+        for table in tables
+    ]
+    if not any(map(len, parts)):
+        raise InputError(f"{first.name} is empty: it has no rows.")
+    offsets = [0, *accumulate(int(part.row.max(initial=0)) + 1 for part in parts[:-1])]
+    rows = Rows.join(parts, offsets)
+    del parts
+    data, account = to_transitions(rows, layout)
+    data.reading = {"sources": _sources(tables, offsets)}
+    data.periods = meaning.periods(data, layout)
+    data.forbid, notes = meaning.rules(data, layout)
+    account.notes[:0] = dict.fromkeys(note for table in tables for note in table.notes)
+    account.notes.extend(notes + meaning.jump_notes(data, layout))
+    data.reading |= summarise(data, layout, account, first.columns)
+    if verbose:
+        print(describe(data), file=sys.stderr)
+    return data
+
+
+def _stored(table: Table) -> Options:
+    """Return the options that `write_transitions` left in the table."""
+    if STORED not in table.columns or not (text := "".join(table.sample(STORED)[:1])).startswith(
+        "{"
+    ):
+        return {}
+    try:
+        return normalise(json.loads(text))
+    except ValueError as error:
+        raise InputError(f"{table.name}: column {STORED!r} is damaged: {error}") from None
+
+
+def _remembered(table: Table, like: Mapping[str, Any] | None, earlier: Options) -> Options:
+    """Return an earlier log's options, unless this one is laid out in another way."""
+    if not like:
+        return {}
+    roles = {role: like["options"][role] for role in ("state", "action")}
+    names = [name for columns in roles.values() for name in columns]
+    if all(
+        find(name, table.columns)
+        or find(name.rpartition("_")[0], table.columns)
+        or find(name.partition("[")[0], table.columns)
+        for name in names
+    ):
+        return earlier | roles
+    return {name: earlier[name] for name in ("lags", "names") if name in earlier}
+
+
+def _decimal(table: Table, first: Layout, given: Options) -> str:
+    """Check that a further table has the first one's layout, and return its decimal mark."""
+    layout = decide(table, given | {role: first.options[role] for role in ("state", "action")})
+    ours, theirs = ({key(f.column): f.column for f in each.fields()} for each in (first, layout))
+    if differing := [(ours | theirs)[name] for name in sorted(ours.keys() ^ theirs.keys())]:
+        raise InputError(
+            f"{table.name} and the first log do not both have {listed(differing)}. Logs that are "
+            "read together need the same columns; else join them with Transitions.concatenate."
+        )
+    return layout.options["decimal"]
+
+
+def _sources(tables: Sequence[Table], offsets: Sequence[int]) -> list[dict[str, Any]]:
+    pairs = zip(tables, offsets, strict=True)
+    return [{"name": table.name, "unit": table.unit, "offset": offset} for table, offset in pairs]

@@ -1,0 +1,128 @@
+"""The columns that a layout needs, as arrays, with the way back to each cell for messages."""
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Literal, NamedTuple, Protocol
+
+import numpy as np
+
+from kernelrl.checks import Array
+from kernelrl.data.logs.options import option
+from kernelrl.errors import InputError
+
+__all__ = ["Field", "Rows"]
+
+
+class Field(NamedTuple):
+    """One value a row: a column, or the number at `at` among the `width` that its cells hold."""
+
+    column: str
+    kind: Literal["number", "label", "time"] = "number"
+    at: int = 0
+    width: int = 0
+
+
+class Origin(Protocol):
+    """What messages need of a table."""
+
+    def place(self, record: int) -> str: ...
+
+    def cell(self, column: str, record: int) -> str: ...
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Rows of one or more tables.
+
+    Numbers and times are floats, NaN if missing and infinite if unreadable. Labels are Python
+    texts, "" if missing. Row i is record `record[i]` of `tables[table[i]]`, and `row[i]` is the
+    number by which a user finds it. `short` marks lines with fewer fields than the header.
+    """
+
+    values: Mapping[Field, Array]
+    record: Array
+    row: Array
+    table: Array
+    short: Array
+    tables: Sequence[Origin]
+
+    def __len__(self) -> int:
+        return len(self.record)
+
+    def __getitem__(self, field: Field) -> Array:
+        return self.values[field]
+
+    def take(self, index: Array) -> "Rows":
+        """Return the rows that a mask or an array of positions selects."""
+        values = {field: array[index] for field, array in self.values.items()}
+        marks = (array[index] for array in (self.record, self.row, self.table, self.short))
+        return Rows(values, *marks, self.tables)  # type: ignore[call-arg, arg-type]
+
+    @staticmethod
+    def join(parts: Sequence["Rows"], offsets: Sequence[int]) -> "Rows":
+        """Join the rows of one table each, adding `offsets` to keep their numbers apart."""
+        if len(parts) == 1:
+            return parts[0]
+        return replace(
+            parts[0],
+            values={f: np.concatenate([part[f] for part in parts]) for f in parts[0].values},
+            record=np.concatenate([part.record for part in parts]),
+            row=np.concatenate([p.row + offset for p, offset in zip(parts, offsets, strict=True)]),
+            table=np.repeat(np.arange(len(parts)), [len(part) for part in parts]),
+            short=np.concatenate([part.short for part in parts]),
+            tables=[part.tables[0] for part in parts],
+        )
+
+    def missing(self, fields: Iterable[Field]) -> Array:
+        """Mark the rows in which all the fields are empty."""
+        marks = [self[f] == "" if f.kind == "label" else np.isnan(self[f]) for f in fields]
+        return np.logical_and.reduce(marks)
+
+    def place(self, i: int) -> str:
+        """Say where row i is, such as "log.csv, line 12"."""
+        return self.tables[self.table[i]].place(int(self.record[i]))
+
+    def refuse(self, wrong: Array, cause: str) -> None:
+        """Raise an error at the first row that `wrong` marks, if there is one."""
+        if wrong.any():
+            raise InputError(f"{self.place(self._first(wrong))}: {cause}")
+
+    def require(self, fields: Iterable[Field], needed: Array, remedy: str = "") -> None:
+        """Report the first cell of the `needed` rows that is missing or unreadable."""
+        faults = []
+        for field in fields:
+            sound = self[field] != "" if field.kind == "label" else np.isfinite(self[field])
+            if (wrong := needed & ~sound).any():
+                faults.append((self._first(wrong), field, int(wrong.sum())))
+        if faults:
+            i, field, count = min(faults, key=lambda fault: self.row[fault[0]])
+            text = self.tables[self.table[i]].cell(field.column, int(self.record[i])).strip()
+            others = f" The column has {count:,} such rows." if count > 1 else ""
+            cause = _cause(field, text, field.kind == "label" or bool(np.isnan(self[field][i])))
+            raise InputError(
+                f"{self.place(i)}, column {field.column!r}: {cause}{others} "
+                f"{remedy or 'Correct the value, or end the episode before it.'}"
+            )
+
+    def _first(self, marked: Array) -> int:
+        found = np.flatnonzero(marked)
+        return int(found[self.row[found].argmin()])
+
+
+def _cause(field: Field, text: str, missing: bool) -> str:
+    shown = repr(text if len(text) <= 120 else text[:120] + "...")
+    if missing:
+        return f"a value is missing{f' or NaN ({shown})' if text else ''}."
+    if field.kind == "time":
+        return f"{shown} is not a time. Write a number, or a date like 2024-01-31 08:00:00."
+    if re.search(r"(?i)\binf(inity)?\b", text):
+        return f"{shown} is infinite."
+    if field.width:
+        return f"{shown} is not a vector of {field.width} number(s), as the other cells are."
+    if re.fullmatch(r"[-+]?[\d\s]*[.,\s][\d.,\s]+", text):
+        return (
+            f"{shown} is not a number, or its decimal mark is in doubt. Remove any thousands "
+            f"separators, and state the mark with {option('decimal')}."
+        )
+    return f"{shown} is not a number."

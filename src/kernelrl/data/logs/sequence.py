@@ -1,0 +1,179 @@
+"""Put rows in the order in which they happened, and find which follow on from each other."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from kernelrl.checks import Array
+from kernelrl.data.logs.cells import factorise
+from kernelrl.data.logs.layout import Layout
+from kernelrl.data.logs.options import option
+from kernelrl.data.logs.rows import Field, Rows
+
+__all__ = ["Chain", "ahead", "arrange", "behind", "count_along", "first_rows"]
+
+#: A pause of more than this many usual steps is a gap: halfway to one lost sample.
+GAP = 1.5
+_MAX_STREAMS = 256
+
+
+@dataclass
+class Chain:
+    """Rows in order. Each mask says at i how row i + 1 stands to row i, and ends in False.
+
+    `run`: the same id and recording. `linked`: also no gap, so it holds the next reading.
+    """
+
+    rows: Rows
+    run: Array
+    linked: Array
+    gaps: int = 0
+    sorted: bool = False
+    notes: list[str] = field(default_factory=list)
+
+
+def ahead(values: Array, fill: object = False) -> Array:
+    """Return each row's value in the row after it."""
+    return np.concatenate([values[1:], np.array([fill], dtype=values.dtype)])
+
+
+def behind(values: Array, fill: object = False) -> Array:
+    """Return each row's value in the row before it."""
+    return np.concatenate([np.array([fill], dtype=values.dtype), values[:-1]])
+
+
+def first_rows(linked: Array) -> Array:
+    """Return for each row the first row of its unbroken stretch."""
+    return np.maximum.accumulate(np.where(behind(linked), 0, np.arange(len(linked))))
+
+
+def count_along(marked: Array, linked: Array) -> Array:
+    """Count the marked rows before each row, within its unbroken stretch."""
+    before = np.cumsum(marked) - marked
+    return before - before[first_rows(linked)]
+
+
+def arrange(rows: Rows, layout: Layout) -> Chain:
+    """Group the rows by id, sort them by time if they need it, and link them."""
+    group = _groups(rows, layout)
+    if (np.diff(group) < 0).any():
+        order = np.argsort(group, kind="stable")
+        rows, group = rows.take(order), group[order]
+    same = ahead(group, -1) == group
+    chain = Chain(rows, same.copy(), same.copy())
+    timed = [_follow_clock(chain, layout, role) for role in ("step", "time") if layout.marks[role]]
+    rows = chain.rows
+    seam = ahead(rows.table, 0) != rows.table
+    if layout.next_state:
+        continued = _continued(rows, layout, 1)
+        seam &= ~continued
+        if not layout.marks["episode"] and 2 * continued.sum() >= len(rows) - 1:
+            chain.run &= continued | rows.missing(layout.next_state)
+        chain.linked &= continued
+    elif any(timed):
+        seam &= ~chain.linked
+    elif layout.marks["episode"]:
+        # Shards cut one episode in two; separate recordings start their ids afresh.
+        ends = np.zeros(len(rows.tables), dtype=np.int64)
+        np.maximum.at(ends, rows.table, rows.record)
+        seam &= ~((rows.record == ends[rows.table]) & (ahead(rows.record, 1) == 0) & (group > 0))
+    chain.run &= ~seam
+    chain.linked &= chain.run
+    return chain
+
+
+def _groups(rows: Rows, layout: Layout) -> Array:
+    """Number the rows' ids in order of appearance."""
+    fields = layout.marks["stream"] + layout.marks["episode"]
+    if not fields:
+        return np.arange(len(rows)) % _turns(rows, layout)
+    group = np.zeros(len(rows), dtype=np.int64)
+    acting = ~rows.missing(layout.action.values())
+    rows.require(fields, acting, "Every row with an action needs its id.")
+    for mark in fields:
+        codes, labels = factorise(rows[mark])
+        if "" in labels:  # A closing row may hold nothing but the state.
+            codes = codes[first_rows(ahead(codes == labels.index("")))]
+        group = codes if mark is fields[0] else factorise(group * len(labels) + codes)[0]
+    return group
+
+
+def _continued(rows: Rows, layout: Layout, stride: int) -> Array:
+    """Mark the rows whose next state is the state `stride` rows on, to single precision."""
+    result = np.arange(len(rows)) < len(rows) - stride
+    for now, later in zip(layout.state.values(), layout.next_state, strict=True):
+        found, wanted = rows[now][stride:], rows[later][:-stride]
+        with np.errstate(invalid="ignore"):
+            result[:-stride] &= np.abs(found - wanted) <= 2e-7 * np.abs(wanted)
+    return result
+
+
+def _turns(rows: Rows, layout: Layout) -> int:
+    """Return how many environments take turns in a log that has next states but no ids."""
+    head = rows.take(np.arange(min(len(rows), 4 * _MAX_STREAMS)))
+    for stride in range(1, min(_MAX_STREAMS, len(head) // 2) + 1) if layout.next_state else ():
+        if 2 * _continued(head, layout, stride).sum() > len(head) - stride:
+            return stride
+    return 1
+
+
+def _follow_clock(chain: Chain, layout: Layout, role: str) -> bool:
+    """Break the chain where a clock restarts or pauses. Return whether the clock was used.
+
+    A column that was only recognised by name must prove to be a clock, by ticking evenly.
+    """
+    (clock,), rows = layout.marks[role], chain.rows
+    limit = layout.options.get("max_gap") if role == "time" else None
+    stated = role in layout.given or limit is not None
+    if stated:
+        rows.require([clock], ~rows.missing(layout.action.values()))
+    times = np.where(np.isfinite(rows[clock]), rows[clock], np.nan)
+    order = None if chain.sorted else _by_time(times, chain, bool(layout.marks["episode"]))
+    times = times if order is None else times[order]
+    steps = np.where(chain.run, ahead(times, np.nan) - times, np.nan)
+    forward = steps[steps > 0]
+    usual = float(np.quantile(forward, 0.5, method="lower")) if len(forward) else np.inf
+    even = np.count_nonzero(np.abs(forward - usual) <= usual / 4)
+    restarts = np.count_nonzero((steps < 0) & (ahead(times, np.nan) == np.fmin.reduce(times)))
+    if not stated and not (even and even + restarts >= 0.7 * np.isfinite(steps).sum()):
+        if not layout.next_state:
+            chain.notes.append(
+                f"{clock.column!r} does not tick evenly, so it was not used to find gaps; "
+                f"{option(role)} uses it all the same."
+            )
+        del layout.options[role]
+        return False
+    if order is not None:
+        chain.rows, chain.sorted = rows.take(order), True
+        chain.notes.append(f"The rows were sorted by {clock.column!r}.")
+    _note_unknown_times(chain, layout, clock)
+    chain.run &= ~(steps < 0)
+    gaps = steps > (GAP * usual if limit is None else limit)
+    if role == "step" or even > np.count_nonzero(steps == 0):  # Else the clock is just coarse.
+        gaps |= (steps == 0) & (limit is None)
+    if not layout.next_state:
+        chain.gaps += int((gaps & chain.linked).sum())
+        chain.linked &= ~gaps
+    chain.linked &= chain.run
+    return True
+
+
+def _note_unknown_times(chain: Chain, layout: Layout, clock: Field) -> None:
+    unknown = ~np.isfinite(chain.rows[clock]) & ~chain.rows.missing(layout.action.values())
+    if unknown.any():
+        chain.notes.append(
+            f"{clock.column!r} is missing or unreadable in {unknown.sum():,} row(s), first at "
+            f"{chain.rows.place(unknown.argmax())}; a gap there would not be seen."
+        )
+
+
+def _by_time(times: Array, chain: Chain, has_ids: bool) -> Array | None:
+    """Return the order that sorts each id's rows, unless the clock restarts rather than runs back."""
+    within = chain.run & (ahead(chain.rows.table, 0) == chain.rows.table)
+    back = np.count_nonzero(within & (ahead(times, np.nan) < times))
+    if not back or (not has_ids and 4 * back <= within.sum()):
+        return None
+    filled = times[first_rows(ahead(np.isnan(times)))]
+    order = np.lexsort((filled, first_rows(within)))
+    repeats = within & (ahead(times[order], np.nan) == times[order])
+    return None if repeats.any() else order

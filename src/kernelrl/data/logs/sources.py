@@ -1,0 +1,205 @@
+"""Turn whatever a user passes as a log into tables."""
+
+import glob
+import os
+import re
+import zipfile
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import duckdb
+import numpy as np
+
+from kernelrl.data.logs.arrays import ArrayTable, episode_arrays, flatten
+from kernelrl.data.logs.files import DelimitedTable, JsonTable, parquet_table
+from kernelrl.data.logs.headers import find_header
+from kernelrl.data.logs.names import key, listed, natural
+from kernelrl.data.logs.options import Options, option
+from kernelrl.data.logs.tables import Table, connect
+from kernelrl.errors import InputError, suggestion
+
+__all__ = ["expand", "open_tables"]
+
+_EXCEL = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
+_JSON = (".jsonl", ".ndjson", ".json")
+_PARQUET = (".parquet", ".pq")
+_KNOWN = (".csv", ".tsv", ".npz", *_EXCEL, *_JSON, *_PARQUET)
+_REFUSED = (".pkl", ".pickle", ".pt", ".npy", ".h5", ".hdf5", ".zip", ".mat", ".feather", ".krl")
+_BUFFER = ("observations", "next_observations", "actions", "rewards", "dones", "timeouts")
+
+
+def open_tables(source: Any, options: Options) -> list[Table]:
+    """Return a table for each file, frame or dataset. No more than their heads are read."""
+    database = connect()
+    return [
+        _file(item, options, database) if isinstance(item, Path) else _in_memory(item)
+        for item in expand(source)
+    ]
+
+
+def expand(source: Any) -> list[Any]:
+    """Return the paths and the objects that a source stands for, with each file once."""
+    if isinstance(source, list | tuple) and source and _is_record(source[0]):
+        keys = dict.fromkeys(name for record in source for name in record)
+        return [{name: [record.get(name) for record in source] for name in keys}]
+    items = list(source) if isinstance(source, list | tuple | Iterator) else [source]
+    if not items:
+        raise InputError("The list of logs is empty.")
+    found: dict[Any, Any] = {}
+    for item in items:
+        if isinstance(item, str | os.PathLike):
+            found |= {path.resolve(): path for path in _paths(Path(item).expanduser())}
+        else:
+            found[len(found)] = item
+    return list(found.values())
+
+
+def _is_record(item: Any) -> bool:
+    """Tell one step's dictionary from one that holds a whole log."""
+    if not isinstance(item, Mapping):
+        return False
+    rewards = [value for name, value in item.items() if key(str(name)).startswith("reward")]
+    return any(np.isscalar(value) for value in rewards or item.values())
+
+
+def _suffix(path: Path) -> str:
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+def _is_minari(path: Path) -> bool:
+    return (path / "data" / "metadata.json").is_file()
+
+
+def _paths(path: Path) -> list[Path]:
+    if path.is_file() or _is_minari(path):
+        return [path]
+    if path.is_dir():
+        found = [p for p in path.iterdir() if _suffix(p) in _KNOWN and p.name[0] not in "._~"]
+    else:
+        found = [Path(match) for match in glob.glob(str(path), recursive=True)]  # noqa: PTH207
+    if files := [match for match in found if match.is_file()]:
+        return sorted(files, key=lambda match: natural(str(match)))
+    if re.fullmatch(r"[\w/-]+-v\d+", path.as_posix()) and not path.exists():
+        return [path]
+    if path.exists():
+        raise InputError(f"{path} is neither a regular file nor a folder with logs in it.")
+    beside = [p.name for p in path.parent.glob("*")] if path.parent.is_dir() else []
+    raise InputError(f"There is no file {path}.{suggestion(path.name, beside)}")
+
+
+def _file(path: Path, options: Options, database: duckdb.DuckDBPyConnection) -> Table:
+    suffix = _suffix(path)
+    if not path.is_file():
+        return _minari(path)
+    if suffix in _REFUSED:
+        raise InputError(
+            f"{path}: {suffix} files are not read as logs. Save the columns as CSV, Parquet, "
+            "JSON Lines, Excel or .npz."
+        )
+    if suffix in _PARQUET:
+        return parquet_table(path, database)
+    if suffix in _JSON:
+        return JsonTable(path, database)
+    if suffix in _EXCEL:
+        return _sheet(path, options.get("sheet"))
+    if suffix == ".npz":
+        if not zipfile.is_zipfile(path):
+            raise InputError(f"{path} is damaged, or is not an archive from numpy.savez.")
+        return _arrays(str(path), np.load(path, allow_pickle=False))
+    return DelimitedTable(path, options.get("encoding", "utf-8"), database)
+
+
+def _in_memory(source: Any) -> Table:
+    if hasattr(source, "iterate_episodes"):
+        return _arrays("the Minari dataset", episode_arrays(source.iterate_episodes()))
+    if hasattr(source, "collect_schema") and hasattr(source, "collect"):  # Polars' lazy frame
+        source = source.collect()
+    if hasattr(source, "columns"):
+        if any(getattr(getattr(source, "index", None), "names", ())):
+            source = source.reset_index(drop=set(source.index.names) <= set(source.columns))
+        keys = getattr(source, "column_names", source.columns)
+        return ArrayTable("the data frame", source, keys)
+    if isinstance(source, np.lib.npyio.NpzFile):
+        return _arrays("the arrays", source)
+    if isinstance(source, Mapping):
+        parts = [flatten(str(name), value) for name, value in source.items()]
+        return _arrays("the arrays", {k: v for part in parts for k, v in part.items()})
+    if getattr(getattr(source, "dtype", None), "names", None):
+        return ArrayTable("the array", source, source.dtype.names)
+    if hasattr(getattr(source, "episodes", None), "__iter__") and not hasattr(source, "states"):
+        return _arrays("the dataset", episode_arrays(source.episodes))
+    raise InputError(
+        f"A log cannot be read from a {type(source).__name__}. Pass a path, a glob, a data frame, "
+        "a dictionary of arrays or a Minari dataset, or a list of these."
+    )
+
+
+def _arrays(name: str, arrays: Mapping[str, Any]) -> Table:
+    """Wrap named arrays. Those shaped (steps, environments, ...) are unrolled by environment."""
+    try:
+        shape = np.shape(arrays.get("rewards", ()))
+        stacked = len(shape) == 2 and np.shape(arrays.get("observations", ()))[:-1] == shape
+    except (ValueError, zipfile.BadZipFile):  # Reported by name when the array is read.
+        stacked = False
+    if not stacked:
+        return ArrayTable(name, arrays, arrays)
+    kept = [k for k in arrays if k in _BUFFER or key(k).startswith(("term", "trunc", "episode"))]
+    grids = {k: a for k in kept if (a := np.asarray(arrays[k])).shape[:2] == shape}
+    flat = {k: a.reshape(-1, *a.shape[2:]) for k, a in grids.items()}
+    flat["env_index"] = np.tile(np.arange(shape[1]), shape[0])
+    return ArrayTable(name, flat, flat)
+
+
+def _minari(path: Path) -> Table:
+    """Open a dataset's folder, or the id of one on this machine. Nothing is downloaded."""
+    try:
+        import minari
+    except ImportError:
+        raise InputError(
+            f"To read {path} as a Minari dataset, run: pip install 'kernelrl[minari]'"
+        ) from None
+    try:
+        local = _is_minari(path)
+        dataset = (
+            minari.MinariDataset(path / "data") if local else minari.load_dataset(path.as_posix())
+        )
+        return _arrays(str(path), episode_arrays(dataset.iterate_episodes()))
+    except (OSError, ValueError, KeyError, ImportError, AssertionError) as error:
+        raise InputError(f"{path} is not a Minari dataset that can be read: {error}") from None
+
+
+def _sheet(path: Path, wanted: str | None) -> Table:
+    """Open the sheet that is named, or else the only one that holds a table."""
+    from python_calamine import CalamineError, CalamineWorkbook
+
+    try:
+        with CalamineWorkbook.from_path(path) as book:
+            names = book.sheet_names
+            chosen = [name for name in names if wanted is None or key(name) == key(wanted)]
+            grids = {n: book.get_sheet_by_name(n).to_python(skip_empty_area=False) for n in chosen}
+    except (CalamineError, OSError) as error:
+        raise InputError(f"{path} cannot be read as a workbook: {error}") from None
+    heads = {name: [list(map(_cell, row)) for row in grid[:120]] for name, grid in grids.items()}
+    headers = {name: header for name, head in heads.items() if (header := find_header(head))}
+    best = max((header.score for header in headers.values()), default=0)
+    headers = {name: header for name, header in headers.items() if header.score >= min(best, 2)}
+    if len(headers) != 1:
+        cause = "several sheets hold" if headers else f"{wanted or 'no sheet'} holds"
+        cause = f"there is no sheet {wanted!r} with" if wanted else cause
+        raise InputError(
+            f"{path}: {cause} a header with rows of numbers. Its sheets are {listed(names)}; "
+            f"choose one with {option('sheet')}."
+        )
+    ((name, header),) = headers.items()
+    body = np.array(grids[name][header.body :], dtype=object)
+    filled = np.flatnonzero((body != "").any(axis=1))
+    table = ArrayTable(
+        str(path), body[filled].T, range(len(header.names)), filled + header.body + 1
+    )
+    table.columns, table.notes = header.names, header.notes(heads[name])
+    return table
+
+
+def _cell(value: Any) -> str:
+    return str(int(value) if isinstance(value, float) and value.is_integer() else value)

@@ -1,0 +1,185 @@
+"""Turn rows into transitions, and account for every row that does not become one."""
+
+import re
+import unicodedata
+from dataclasses import dataclass
+
+import numpy as np
+
+from kernelrl.checks import Array
+from kernelrl.data.logs.cells import factorise
+from kernelrl.data.logs.endings import Endings, evaluate, find_endings
+from kernelrl.data.logs.layout import Layout
+from kernelrl.data.logs.options import option
+from kernelrl.data.logs.rows import Rows
+from kernelrl.data.logs.sequence import Chain, ahead, arrange, behind, count_along, first_rows
+from kernelrl.data.transitions import Transitions
+from kernelrl.errors import InputError
+
+__all__ = ["Account", "to_transitions"]
+
+
+@dataclass(frozen=True)
+class Account:
+    """How many rows gave no transition, by cause, and what else a user should know."""
+
+    unused: dict[str, int]
+    gaps: int
+    time_limit: int
+    notes: list[str]
+
+
+def to_transitions(rows: Rows, layout: Layout) -> tuple[Transitions, Account]:
+    """Pair each action with what came of it. A terminal row that has no next state keeps its own."""
+    chain = arrange(rows, layout)
+    rows, ends = chain.rows, find_endings(chain, layout)
+    acting = ~ends.closing & ~ends.left_out
+    rows.refuse(rows.short & acting, "there are fewer fields than the header has; is it cut off?")
+    follows = _has_next_state(chain, ends, layout)
+    history = max((lag for _, lag in layout.lags.values()), default=0)
+    early = count_along(np.ones(len(rows), dtype=bool), ends.linked & ends.episode) < history
+    complete = acting & (follows | ends.terminated) & _has_next_row(chain, ends, follows, layout)
+    keep = complete & ~early
+    unused = {
+        "closing": int(ends.closing.sum()),
+        "after_termination": int((ends.left_out & ~ends.closing).sum()),
+        "no_next_state": int((acting & ~complete).sum()),
+        "before_lags": int((complete & early).sum()),
+    }
+    _check_cells(chain, ends, keep, follows, layout)
+    rewards = _rewards(chain, ends, keep, layout)
+    if not keep.any():
+        causes = ", ".join(f"{cause.replace('_', ' ')}: {n:,}" for cause, n in unused.items() if n)
+        raise InputError(
+            f"{rows.place(0)}: no transition is left of {len(rows):,} row(s) ({causes}). An "
+            "episode needs two rows in a row, or next-state columns."
+        )
+    at, episodes, last = _in_order(chain, ends, keep, layout)
+    as_logged = bool(layout.next_state) and "truncated" in layout.formulas
+    states, next_states = _states(chain, at, follows[at], layout)
+    data = Transitions(
+        states,
+        _actions(rows, at, layout),
+        rewards[at],
+        next_states,
+        ends.terminated[at],
+        ends.truncated[at] | (last & (not as_logged)),
+        episodes,
+        names=[*layout.state, *layout.lags],
+        action_names=list(layout.action),
+        continuous=layout.options.get("continuous"),
+        rows=rows.row[at],
+    )
+    return data, Account(unused, chain.gaps, ends.time_limit, chain.notes)
+
+
+def _has_next_state(chain: Chain, ends: Endings, layout: Layout) -> Array:
+    if not layout.next_state:
+        return ends.linked
+    return ~(chain.rows.missing(layout.next_state) & (~ends.episode | ends.terminated))
+
+
+def _has_next_row(chain: Chain, ends: Endings, follows: Array, layout: Layout) -> Array:
+    """Mark the rows whose reward can be known. A termination must not be lost for want of it."""
+    reward, known = layout.formulas["reward"], np.ones(len(follows), dtype=bool)
+    for field in reward.later.values():
+        known &= follows if field in layout.state.values() else ends.linked
+    if layout.options.get("reward_shift"):
+        known &= ends.linked
+    chain.rows.refuse(
+        ends.terminated & ~ends.left_out & ~known,
+        f"the episode ends here, but its reward ({layout.options['reward']}) needs the row after. "
+        "Close each episode with a row that holds its last state, or take the reward from this row.",
+    )
+    return known
+
+
+def _check_cells(chain: Chain, ends: Endings, keep: Array, follows: Array, layout: Layout) -> None:
+    rows, arrives = chain.rows, behind(keep & ends.linked)
+    rows.require(layout.state.values(), (~ends.left_out & ~ends.closing) | arrives)
+    rows.require(layout.next_state, keep & follows)
+    remedy = f"Correct it or, if the actions are labels, set {option('labels')}."
+    rows.require(layout.action.values(), ~ends.left_out & ~ends.closing, remedy)
+    for formula in layout.formulas.values():
+        rows.require([f for f in formula.later.values() if f not in layout.state.values()], arrives)
+    for field, lag in layout.lags.values():
+        rows.require([field], np.roll(keep, -lag) | keep)
+
+
+def _rewards(chain: Chain, ends: Endings, keep: Array, layout: Layout) -> Array:
+    formula, shifted = layout.formulas["reward"], layout.options.get("reward_shift")
+    needed = behind(keep) if shifted else keep
+    if formula.bare and not shifted:
+        remedy = (
+            f"If rewards are logged a row after their action, set {option('reward_shift')} to 1."
+        )
+        opening = needed & ~behind(ends.linked)
+        if opening.any() and chain.rows.missing(formula.now.values())[opening].all():
+            chain.rows.require(formula.now.values(), opening, remedy)
+    chain.rows.require(formula.now.values(), needed)
+    rewards = evaluate(formula, chain, layout, ends.linked)
+    cause = f"the reward {layout.options['reward']!r} is NaN or infinite."
+    chain.rows.refuse(needed & ~np.isfinite(rewards), cause)
+    return ahead(rewards, np.nan) if shifted else rewards
+
+
+def _in_order(chain: Chain, ends: Endings, keep: Array, layout: Layout) -> tuple[Array, ...]:
+    """Return the rows that are kept, their episodes, and which is the last of a cut-off episode.
+
+    Rows that hold their next state stay in the log's order; others go episode by episode.
+    """
+    rows, at = chain.rows, np.flatnonzero(keep)
+    same = ends.episode & ends.linked
+    if layout.next_state and layout.marks["episode"]:
+        same = ends.episode | (chain.run & ends.terminated)
+    starts = first_rows(same)[at]
+    last = (ahead(starts, -1) != starts) & (count_along(ends.terminated, same)[at] == 0)
+    episodes = np.unique(rows.row[starts], return_inverse=True)[1]
+    order = np.argsort(
+        rows.row[at] if layout.next_state and not chain.sorted else episodes, kind="stable"
+    )
+    if len(layout.marks["episode"]) == 1:
+        codes, ids = factorise(rows[layout.marks["episode"][0]][starts])
+        if len(ids) == episodes.max() + 1 and all(
+            re.fullmatch(r"0|-?[1-9]\d{0,17}", i) for i in ids
+        ):
+            episodes = np.array(ids, dtype=np.int64)[codes]
+    return at[order], episodes[order], last[order]
+
+
+def _states(chain: Chain, at: Array, follows: Array, layout: Layout) -> tuple[Array, Array]:
+    rows, count = chain.rows, len(layout.state)
+    states, next_states = np.empty((2, len(at), count + len(layout.lags)))
+    for j, field in enumerate(layout.state.values()):
+        states[:, j] = now = rows[field][at]
+        later = rows[layout.next_state[j]][at] if layout.next_state else rows[field][at + follows]
+        next_states[:, j] = np.where(follows, later, now)
+    for j, (field, lag) in enumerate(layout.lags.values(), count):
+        states[:, j], next_states[:, j] = rows[field][at - lag], rows[field][at - lag + follows]
+    return states, next_states
+
+
+def _actions(rows: Rows, at: Array, layout: Layout) -> Array:
+    fields = list(layout.action.values())
+    if fields[0].kind != "label":
+        return np.column_stack([rows[field][at] for field in fields])
+    codes, labels = factorise(rows[fields[0]][at])
+    spellings: dict[str, str] = {}
+    for label in () if layout.options.get("labels") else labels:
+        first = spellings.setdefault(
+            unicodedata.normalize("NFKC", label).casefold().rstrip("."), label
+        )
+        cause = (
+            f"{label!r} looks like a spreadsheet's error"
+            if re.fullmatch(r"#[A-Z/0]+[!?]", label)
+            else f"{label!r} is spelt {first!r} elsewhere"
+            if first != label
+            else ""
+        )
+        if cause:
+            rows.refuse(
+                rows[fields[0]] == label,
+                f"in column {fields[0].column!r}, {cause}. Correct it, or take the labels as they "
+                f"are with {option('labels')}.",
+            )
+    return np.array(labels)[codes]

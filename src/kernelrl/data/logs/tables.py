@@ -1,0 +1,202 @@
+"""Tables: what every kind of source offers, and the kind that DuckDB reads."""
+
+import glob
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import duckdb
+import numpy as np
+
+from kernelrl.checks import Array
+from kernelrl.data.logs import cells
+from kernelrl.data.logs.names import find, listed
+from kernelrl.data.logs.options import option
+from kernelrl.data.logs.rows import Field, Rows
+from kernelrl.errors import InputError
+
+__all__ = ["SAMPLE", "SqlTable", "Table", "connect", "identifier", "path_sql"]
+
+#: How many of a table's first rows decide what its columns hold.
+SAMPLE = 500
+
+_NUMERIC = {"boolean", "float", "double", "decimal"} | {
+    sign + size for sign in ("", "u") for size in ("tinyint", "smallint", "integer", "bigint")
+}
+
+
+def connect() -> duckdb.DuckDBPyConnection:
+    """Open a database in memory that downloads nothing and leaves no files."""
+    offline = dict.fromkeys(["autoinstall_known_extensions", "autoload_known_extensions"], False)
+    database = duckdb.connect(config={**offline, "temp_directory": ""})
+    database.execute("SET enable_progress_bar = false")
+    return database
+
+
+def identifier(name: str) -> str:
+    """Quote a column's name for SQL."""
+    return '"' + name.replace('"', '""') + '"'
+
+
+def path_sql(path: Path) -> str:
+    """Quote a path so that DuckDB takes it for one local file, not a pattern or an address."""
+    return cells.literal(glob.escape(str(path.resolve())))
+
+
+class Table(ABC):
+    """Named columns of records. `unit` is what a user calls a record, such as "line"."""
+
+    name: str
+    columns: list[str]
+    unit = "row"
+    notes: Sequence[str] = ()
+
+    @abstractmethod
+    def sample(self, column: str) -> list[str]:
+        """Return the column's first cells as text."""
+
+    @abstractmethod
+    def cell(self, column: str, record: int) -> str:
+        """Return one cell as text."""
+
+    @abstractmethod
+    def read(self, fields: Sequence[Field], decimal: str) -> Rows:
+        """Return the fields of every record that is not blank."""
+
+    def width(self, column: str, decimal: str) -> int:
+        """Return how many numbers the column's cells hold as a vector, or 0 for plain numbers."""
+        return cells.width(self.sample(column), decimal)
+
+    def is_empty(self) -> bool:
+        """Tell whether there are no records, as in a shard that got none."""
+        return False
+
+    def numbers(self, records: Array) -> Array:
+        """Return the numbers by which a user finds these records."""
+        return records
+
+    def place(self, record: int) -> str:
+        """Say where a record is."""
+        return f"{self.name}, {self.unit} {self.numbers(np.array([record]))[0]}"
+
+    def position(self, column: str) -> int:
+        """Return where a column is, which another file of the same log may spell differently."""
+        found = find(column, self.columns)
+        if found is None:
+            raise InputError(f"{self.name} has no column {column!r}, only {listed(self.columns)}.")
+        return self.columns.index(found)
+
+    def _rows(self, values: dict[Field, Array], short: Array | None = None) -> Rows:
+        records = np.arange(len(next(iter(values.values()))))
+        none = np.zeros(len(records), dtype=bool)
+        marks = none if short is None else short
+        return Rows(values, records, self.numbers(records), none.view(np.uint8), marks, [self])
+
+
+class SqlTable(Table):
+    """The result of the SQL table expression `source`. Fields of structs become columns a.b."""
+
+    def __init__(self, name: str, source: str, database: duckdb.DuckDBPyConnection) -> None:
+        self.name, self.source, self.database = name, source, database
+        try:
+            relation = database.sql(f"FROM {source}")
+        except duckdb.Error as error:
+            raise self._unreadable(error) from None
+        leaves = list(_leaves(zip(relation.columns, relation.types, strict=True)))
+        self.columns = [name.strip() for name, _, _ in leaves]
+        self._sql = [sql for _, sql, _ in leaves]
+        self._types = [kind for _, _, kind in leaves]
+
+    def sample(self, column: str) -> list[str]:
+        at = self.position(column)
+        return [record[at] or "" for record in self._head]
+
+    def cell(self, column: str, record: int) -> str:
+        text = self._text(self.position(column))
+        query = f"SELECT {text} FROM {self.source} LIMIT 1 OFFSET {record}"
+        return self._fetch(query, "fetchall")[0][0] or ""
+
+    def is_empty(self) -> bool:
+        return not self._head
+
+    def read(self, fields: Sequence[Field], decimal: str) -> Rows:
+        return self._rows(self.select(fields, decimal)[0])
+
+    def select(
+        self, fields: Sequence[Field], decimal: str, shape: str = "0"
+    ) -> tuple[dict[Field, Array], Array]:
+        """Return the fields of every record, and the value of the SQL expression `shape`."""
+        whole = list(dict.fromkeys(field._replace(at=0) for field in fields))
+        inner = [f"{self._parse(field, decimal)} AS v{i}" for i, field in enumerate(whole)]
+        outer = []
+        for i, field in enumerate(fields):
+            value = f"v{whole.index(field._replace(at=0))}"
+            if field.width:
+                value = (
+                    f"CASE WHEN len({value}) <> {field.width} THEN {cells.BAD} "
+                    f"ELSE coalesce({value}[{field.at + 1}], {cells.MISSING}) END"
+                )
+            outer.append(f"{value} AS f{i}")
+        parsed = f"SELECT {', '.join(inner)}, ({shape})::TINYINT AS shape FROM {self.source}"
+        arrays = self._fetch(f"SELECT {', '.join(outer)}, shape FROM ({parsed})", "fetchnumpy")
+        values = {field: np.asarray(arrays.pop(f"f{i}")) for i, field in enumerate(fields)}
+        for field in fields:
+            if field.kind == "label":
+                values[field] = cells.as_labels(values[field])
+        return values, np.asarray(arrays["shape"])
+
+    @cached_property
+    def _head(self) -> list[tuple[str | None, ...]]:
+        texts = ", ".join(self._text(at) for at in range(len(self.columns)))
+        return self._fetch(f"SELECT {texts} FROM {self.source} LIMIT {SAMPLE}", "fetchall")
+
+    def _text(self, at: int) -> str:
+        sql = self._sql[at]
+        return f"({sql} ->> '$')" if str(self._types[at]) == "JSON" else f"{sql}::VARCHAR"
+
+    def _parse(self, field: Field, decimal: str) -> str:
+        at = self.position(field.column)
+        sql, kind, text = self._sql[at], self._types[at], self._text(at)
+        if field.kind == "label":
+            return f"coalesce({text}, '')"
+        if field.width:
+            typed = kind.id in ("list", "array") and kind.children[0][1].id in _NUMERIC
+            return f"{sql}::DOUBLE[]" if typed else cells.vector_sql(text, decimal)
+        if kind.id in _NUMERIC:
+            return f"coalesce({sql}::DOUBLE, {cells.MISSING})"
+        if field.kind == "time":
+            return cells.time_sql(text, self._slashes(field.column, text))
+        return cells.number_sql(text, decimal)
+
+    def _slashes(self, column: str, text: str) -> str:
+        """Choose day or month first: the order that reads more dates, then the shorter log."""
+
+        def misfit(order: str) -> tuple[float, ...]:
+            times = f"(SELECT {cells.time_sql(text, order)} AS t FROM {self.source})"
+            query = f"SELECT -count(t), coalesce(max(t) - min(t), 0) FROM {times} WHERE isfinite(t)"
+            return self._fetch(query, "fetchall")[0]
+
+        orders = ("%d/%m/%Y", "%m/%d/%Y")
+        return min(orders, key=misfit) if "/" in "".join(self.sample(column)) else orders[0]
+
+    def _fetch(self, query: str, method: str) -> Any:
+        try:
+            return getattr(self.database.execute(query), method)()
+        except duckdb.Error as error:
+            raise self._unreadable(error) from None
+
+    def _unreadable(self, error: Exception) -> InputError:
+        cause = str(error).split("\n\n")[0].split("Possible ")[0].split("Try ")[0]
+        cause = " ".join(cause.split(" Error: ", 1)[-1].split())[:400]
+        remedy = f" Name the encoding with {option('encoding')}." if "unicode" in cause else ""
+        return InputError(f"{self.name} cannot be read: {cause}{remedy}")
+
+
+def _leaves(columns: Any, name: str = "", sql: str = "") -> Iterator[tuple[str, str, Any]]:
+    for child, kind in columns:
+        if kind.id == "struct":
+            yield from _leaves(kind.children, f"{name}{child}.", f"{sql}{identifier(child)}.")
+        else:
+            yield name + child, sql + identifier(child), kind
