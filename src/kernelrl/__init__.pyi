@@ -8,12 +8,14 @@ from .errors import ConvergenceWarning as ConvergenceWarning
 from .errors import InputError as InputError
 from .loading import load as load
 from .policy.policy import Policy as Policy
+from .rkhs.iteration import PolicyIteration as PolicyIteration
 from .rkhs.methods import CTGP as CTGP
 from .rkhs.methods import CTKF as CTKF
 from .rkhs.methods import DTKF as DTKF
 from .rkhs.methods import GPTD as GPTD
 from .rkhs.methods import EmbeddedMDP as EmbeddedMDP
 from .rkhs.methods import ResidualGradient as ResidualGradient
+from .safety.filter import SafetyFilter as SafetyFilter
 from .smoothing.bounds import error_bounds as error_bounds
 from .smoothing.kbrl import KBRL as KBRL
 from .smoothing.kbsf import KBSF as KBSF

@@ -1,0 +1,1 @@
+"""Keep a system within its constraints, whatever controller drives it."""

@@ -1,0 +1,122 @@
+"""Choose the few backup policies that together keep the most sampled states safe."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from kernelrl.checks import Array, Floats
+from kernelrl.safety.backups import MOST_SAMPLES, Backup, candidates, relevant_states
+from kernelrl.safety.barriers import LOST, Rollouts
+from kernelrl.systems.equilibria import equilibria
+from kernelrl.systems.stepping import time_scale
+from kernelrl.systems.system import System
+
+__all__ = ["allowed_states", "choose_backups"]
+
+_STATES = 320
+_MOST_BACKUPS = 4
+_WORTHWHILE = 0.02  # what a further backup must add to the states that are safe already
+_LARGEST_TAIL = 0.01  # of a barrier's size
+_TAIL_SAFETY = 2.0
+
+
+def allowed_states(system: System, count: int, seed: int | np.random.Generator = 0) -> Floats:
+    """Return up to `count` states drawn uniformly from those that meet the constraints."""
+    for draws in 8 * count, max(2**18, 64 * count):
+        states = system.sample(draws, seed)
+        states = states[system.allows(states)][:count]
+        if len(states) == count:
+            break
+    return states
+
+
+def choose_backups(rollouts: Rollouts, scales: Floats) -> list[Backup]:
+    """Return at least one backup, the most useful first. `scales` holds the barriers' sizes."""
+    system = rollouts.system
+    best = equilibria(system, system.equations.cost)[:1]
+    states = allowed_states(system, _STATES)
+    for point in best[:, : rollouts.d]:  # a controller will spend most of its time here
+        near = point + 0.1 * system.difference(states[: _STATES // 8], point)
+        states = np.vstack([states, near[system.allows(near)]])
+    patience = int(np.clip(10 * time_scale(system)[1] / system.sample_time, 400, MOST_SAMPLES // 2))
+    trials = []
+    for law in candidates(system, scales, rollouts.steps, best):
+        backup = replace(law, horizon=patience)
+        trials += [
+            (option, *_try(rollouts, option, states))
+            for option in _endings(rollouts, backup, states)
+        ]
+    chosen, fallback = [], trials[0][0]
+    covered = np.zeros(len(states), bool)
+    while trials and len(chosen) < _MOST_BACKUPS:
+        merits = [(safe & ~covered).sum() * _preference(b, safe, n) for b, safe, n in trials]
+        backup, safe, _ = trials.pop(int(np.argmax(merits)))
+        if (safe & ~covered).sum() <= _WORTHWHILE * covered.sum():
+            break
+        if (checked := _with_tail(rollouts, backup, scales)) is not None:
+            chosen.append(checked)
+            covered |= safe
+    return chosen or [replace(fallback, envelope=-system.span, horizon=patience // 4)]
+
+
+def _try(rollouts: Rollouts, backup: Backup, states: Floats) -> tuple[Array, Floats]:
+    """Return which states the backup keeps safe to its end, and the samples that it takes."""
+    _, _, lowest, samples = rollouts.run(backup, states)
+    return (lowest >= 0).all(axis=1) & (samples <= backup.horizon), samples
+
+
+def _preference(backup: Backup, safe: Array, samples: Floats) -> float:
+    """Among backups that save as many states, prefer one that comes to rest, and soon."""
+    length = samples[safe].mean() if safe.any() else 1.0
+    return (0.9 if backup.dwell else 1.0) * length**-0.02
+
+
+def _endings(rollouts: Rollouts, backup: Backup, states: Floats) -> Iterator[Backup]:
+    """Yield the law with its ways to end: at rest and, if it does not stop, in steady motion.
+
+    A pole swings on over a parked cart, and an aircraft circles. The envelope of such a motion is
+    measured late in long rollouts that stay near the ranges.
+    """
+    yield backup
+    if backup.gain.any():
+        return
+    system, relevant = rollouts.system, relevant_states(rollouts.system)
+    ends, _, lowest, samples = rollouts.run(backup, states[:64])
+    inside = np.abs(system.wrap(ends) - (system.low + system.high) / 2) <= 1.5 * system.span
+    moving = (
+        (samples > backup.horizon) & (lowest >= 0).all(axis=1) & inside[:, relevant].all(axis=1)
+    )
+    if moving.sum() < 4:
+        return
+    ends, changes = ends[moving], []
+    for pause in range(backup.horizon // 64, backup.horizon // 64 + 16):
+        ends = _continued(rollouts, backup, ends, pause)[0]
+        changes.append(np.abs(_continued(rollouts, backup, ends, 1)[0] - ends))
+    for share in 0.9, 0.5:
+        usual = np.nan_to_num(np.quantile(np.max(changes, axis=0), share, axis=0))
+        envelope = np.maximum(1.2 * usual, backup.envelope)
+        for dwell in 2, backup.horizon // 128, backup.horizon // 16, backup.horizon // 4:
+            yield replace(backup, envelope=envelope, dwell=dwell)
+
+
+def _continued(
+    rollouts: Rollouts, backup: Backup, states: Floats, samples: int
+) -> tuple[Floats, ...]:
+    endless = replace(backup, envelope=-np.ones(rollouts.d), horizon=samples - 1)
+    return rollouts.run(endless, np.nan_to_num(states), floor=LOST)
+
+
+def _with_tail(rollouts: Rollouts, backup: Backup, scales: Floats) -> Backup | None:
+    """Measure the horizon, and what barriers lose after the end; None if the end is not final."""
+    states = allowed_states(rollouts.system, (8 if backup.dwell else 2) * _STATES, seed=1)
+    ends, last, lowest, samples = rollouts.run(backup, states)
+    safe = (lowest >= 0).all(axis=1) & (samples <= backup.horizon)
+    horizon = int(min(2 * np.quantile(samples[safe], 0.98), MOST_SAMPLES)) if safe.any() else 0
+    if not horizon:
+        return replace(backup, tail=1e-3 * scales) if not backup.dwell else None
+    later = _continued(rollouts, backup, ends[safe], backup.horizon)[2]
+    tail = _TAIL_SAFETY * (last[safe] - later).max(axis=0)
+    if not (tail <= _LARGEST_TAIL * scales).all():
+        return None
+    return replace(backup, tail=tail, horizon=horizon + 20)

@@ -1,0 +1,1 @@
+"""Equations of motion: read and checked, differentiated, and compiled to machine code."""

@@ -1,0 +1,105 @@
+"""Find the states at which a system can rest, and the linear-quadratic regulator about one."""
+
+import numpy as np
+
+from kernelrl.checks import Array, Floats
+from kernelrl.systems.calculus import jacobian
+from kernelrl.systems.native import compile_terms
+from kernelrl.systems.stepping import advance
+from kernelrl.systems.system import System
+from kernelrl.systems.terms import Term
+
+__all__ = ["equilibria", "linearise", "riccati"]
+
+_STARTS = 32
+_PENALTIES = np.repeat([1e0, 1e2, 1e4, 1e6, 1e8], 10)
+_DISTINCT = 0.05  # share of a range
+
+
+def equilibria(system: System, objective: Term, resting: Array | None = None) -> Floats:
+    """Return distinct rows (x, u) that locally minimise a term among the allowed rest points.
+
+    The best comes first, and there may be none. Only the states marked `resting` have to stand
+    still. The method is Levenberg-Marquardt on a rising penalty, from scattered starts.
+    """
+    e, (low, high) = system.equations, system.equations.ranges.T
+    z, span, d = [*e.x, *e.u], high - low, len(e.x)
+    rates = [rate for i, rate in enumerate(e.rates) if resting is None or resting[i]]
+    limits = [*e.barriers]
+    for variable, ends, periodic in zip(
+        z, e.ranges, [*e.periodic, *[False] * len(e.u)], strict=True
+    ):
+        limits += [] if periodic else [variable - ends[0], ends[1] - variable]
+    terms = [objective, *rates, *limits]
+    slopes = jacobian(terms, z)
+    matrices = [*slopes, *jacobian(slopes[0], z)]
+    evaluate = compile_terms(z, [*terms, *(entry for row in matrices for entry in row)])
+    points = np.hstack([system.sample(8 * _STARTS), system.sample_controls(8 * _STARTS, seed=1)])
+    sizes = evaluate(points)[:, : len(terms)].std(axis=0)
+    sizes[sizes == 0] = 1.0
+
+    def expand(points: Floats) -> tuple[Floats, ...]:
+        """Return the objective, the misses, their slopes and the curvature, all without units."""
+        out = np.nan_to_num(evaluate(points), nan=1e50, posinf=1e50, neginf=-1e50)
+        values = out[:, : len(terms)] / sizes
+        rows = out[:, len(terms) :].reshape(len(points), -1, len(z)) * span
+        slope, curvature = rows[:, : len(terms)] / sizes[:, None], rows[:, len(terms) :]
+        counted = (np.arange(len(terms)) <= len(rates)) | (values < 0)
+        values, slope = values * counted, slope * counted[:, :, None]
+        curvature = curvature * span[:, None] / sizes[0]
+        return values[:, 0], values[:, 1:], slope[:, 0], slope[:, 1:], curvature
+
+    points, damping = points[:_STARTS], np.ones(_STARTS)
+    points[0] = (low + high) / 2
+    for penalty in _PENALTIES:
+        value, miss, gradient, slope, curvature = expand(points)
+        across = slope.transpose(0, 2, 1)
+        levels, axes = np.linalg.eigh(curvature + penalty * across @ slope)
+        descent = -gradient[:, :, None] - penalty * across @ miss[:, :, None]
+        levels = (np.abs(levels) + damping[:, None])[:, :, None]
+        trial = points + span * (axes @ (axes.transpose(0, 2, 1) @ descent / levels))[:, :, 0]
+        new_value, new_miss, *_ = expand(trial)
+        better = new_value - value <= 0.5 * penalty * (miss**2 - new_miss**2).sum(axis=1)
+        points[better] = trial[better]
+        damping = np.clip(np.where(better, damping / 4, damping * 10), 1e-6, 1e12)
+    for _ in range(4):
+        _, miss, _, slope, _ = expand(points)
+        points -= span * (np.linalg.pinv(slope, rcond=1e-8) @ miss[:, :, None])[:, :, 0]
+    value, miss, *_ = expand(points)
+    points[:, :d] = system.wrap(points[:, :d])
+    found: list[Floats] = []
+    for i in np.argsort(value.round(9), kind="stable"):
+        gaps = [np.abs(system.difference(points[i, :d], p[:d])) / system.span for p in found]
+        if np.abs(miss[i]).max() < 1e-9 and all(gap.max() > _DISTINCT for gap in gaps):
+            found.append(points[i])
+    return np.reshape(found, (-1, len(z)))
+
+
+def linearise(system: System, point: Floats, steps: int) -> tuple[Floats, Floats]:
+    """Return A and B, the derivatives of one sample's step at a row (x, u)."""
+    e, d = system.equations, len(system.low)
+    z = [*e.x, *e.u]
+    moved, _ = advance(system, e.x, e.u, system.sample_time / steps)
+    slopes = compile_terms(z, [entry for row in jacobian(moved, z) for entry in row])
+    step = np.eye(len(z))
+    step[:d] = slopes(point[None]).reshape(d, -1)
+    whole = np.linalg.matrix_power(step, steps)
+    return whole[:d, :d], whole[:d, d:]
+
+
+def riccati(A: Floats, B: Floats, weights: Floats) -> tuple[Floats, Floats] | None:
+    """Return P and K for the cost Σ z·weights z, z = (x, u), under x ← A x + B u and u = K x.
+
+    The answer is None if no control stabilises the system.
+    """
+    from scipy.linalg import solve_discrete_are
+
+    d = len(A)
+    Q, S, R = weights[:d, :d], weights[:d, d:], weights[d:, d:]
+    try:
+        P = solve_discrete_are(A, B, Q, R, s=S)
+        K = -np.linalg.solve(R + B.T @ P @ B, B.T @ P @ A + S.T)
+        stable = np.abs(np.linalg.eigvals(A + B @ K)).max() < 1
+    except ValueError:  # LinAlgError is one
+        return None
+    return (P, K) if stable else None

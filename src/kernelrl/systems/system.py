@@ -1,0 +1,269 @@
+"""A controlled stochastic differential equation with a cost and limits.
+
+    dx = (f(x) + g(x) u) dt + η(x) dw          cost rate = Q(x) + r(x)·u + u·M(x) u / 2
+
+The task is to minimise the expected integral of exp(-discount_rate t) times the cost rate, up to
+the goal if there is one, with every barrier h_j(x) >= 0 and u within its range.
+"""
+
+import tomllib
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from kernelrl.archive import PathLike
+from kernelrl.checks import Array, Floats, as_queries, same_length
+from kernelrl.errors import InputError
+from kernelrl.systems.calculus import along, degree, jacobian
+from kernelrl.systems.definition import Equations, check_keys, define
+from kernelrl.systems.native import Native, compile_terms
+from kernelrl.systems.terms import Term, dot, substitute
+
+__all__ = ["System", "as_system", "read_system"]
+
+_CHECKED_STATES = 512
+
+
+class System:
+    """Equations of motion, a cost and limits. The arguments are the keys of a system file.
+
+    Args:
+        states: for each name, a table with `range`, `rate` and optionally `periodic` and `noise`.
+        controls: for each name, a table with `range`. A bare pair stands for such a table.
+        cost: the cost rate.
+        sample_time: how long each control is held.
+        discount_rate: how fast, per unit of time, future costs lose weight.
+        constraints: inequalities in the states.
+        parameters: named constants or formulas, each of which may use those before it.
+        goal: a condition that ends the task.
+        dynamics: a function (x, u) -> rates, in place of every state's `rate`.
+
+    A formula is a number, text, a SymPy expression, or a function that uses NumPy. A function's
+    arguments are either names of states, controls and parameters, or the two vectors x and u.
+    Methods take one state (d,) or many (n, d), and answer in kind.
+    """
+
+    def __init__(
+        self,
+        states: Mapping[str, Any],
+        controls: Mapping[str, Any],
+        cost: Any,
+        *,
+        sample_time: float | str,
+        discount_rate: float | str = 0.0,
+        constraints: Sequence[Any] = (),
+        parameters: Mapping[str, Any] | None = None,
+        goal: Any = None,
+        dynamics: Callable[..., Any] | None = None,
+    ) -> None:
+        tables = {"states": states, "controls": controls}
+        tables["parameters"] = {} if parameters is None else parameters
+        task = {"cost": cost, "constraints": constraints, "goal": goal, "dynamics": dynamics}
+        times = {"sample_time": sample_time, "discount_rate": discount_rate}
+        self._adopt(define({**tables, **task, **times}))
+        self._check()
+
+    def _adopt(self, equations: Equations) -> None:
+        self.equations, d = equations, len(equations.x)
+        self.state_names: list[str] = [variable.value for variable in equations.x]
+        self.control_names: list[str] = [variable.value for variable in equations.u]
+        self.low, self.high = equations.ranges[:d].T.copy()
+        self.control_low, self.control_high = equations.ranges[d:].T.copy()
+        self.span, self.control_span = self.high - self.low, self.control_high - self.control_low
+        #: The period of each state, or 0 where it has none.
+        self.periods: Floats = self.span * equations.periodic
+        self.discount_rate, self.sample_time = equations.discount_rate, equations.sample_time
+        #: The constraint behind each barrier; `a <= x <= b` gives two.
+        self.constraints = equations.labels
+        self.noisy, self.has_goal = bool(equations.noise[0]), bool(equations.goal)
+        self._compiled: dict[str, tuple[Native, tuple[int, ...]]] = {}
+
+    def to_json(self) -> dict[str, Any]:
+        """Return the system as plain data."""
+        return self.equations.to_json()
+
+    @classmethod
+    def from_json(cls, saved: Mapping[str, Any]) -> Self:
+        """Return the system that `to_json` gave."""
+        system = cls.__new__(cls)
+        system._adopt(Equations.from_json(saved))
+        return system
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self).from_json, (self.to_json(),)
+
+    def __repr__(self) -> str:
+        return f"System(states={self.state_names}, controls={self.control_names})"
+
+    def rates(self, states: ArrayLike, controls: ArrayLike) -> Floats:
+        """Return f + g u, (n, d)."""
+        return self._evaluate("rates", lambda e: e.rates, states, controls)
+
+    def drift(self, states: ArrayLike) -> Floats:
+        """Return f, (n, d)."""
+        return self._evaluate("f", lambda e: self._unforced(e.rates), states)
+
+    def control_matrix(self, states: ArrayLike) -> Floats:
+        """Return g, (n, d, m)."""
+        return self._evaluate("g", lambda e: jacobian(e.rates, e.u), states)
+
+    def diffusion(self, states: ArrayLike) -> Floats:
+        """Return η, (n, d, Wiener processes)."""
+        return self._evaluate("η", lambda e: e.noise, states)
+
+    def covariance(self, states: ArrayLike) -> Floats:
+        """Return η ηᵀ, (n, d, d)."""
+        return self._evaluate(
+            "A", lambda e: [[dot(a, b) for a in e.noise] for b in e.noise], states
+        )
+
+    def cost(self, states: ArrayLike, controls: ArrayLike) -> Floats:
+        """Return the cost rate, (n,)."""
+        return self._evaluate("cost", lambda e: e.cost, states, controls)
+
+    def cost_terms(self, states: ArrayLike) -> tuple[Floats, Floats, Floats]:
+        """Return Q (n,), r (n, m) and M (n, m, m)."""
+        return (
+            self._evaluate("Q", lambda e: self._unforced([e.cost])[0], states),
+            self._evaluate("r", lambda e: self._unforced(jacobian([e.cost], e.u)[0]), states),
+            self._evaluate("M", lambda e: jacobian(jacobian([e.cost], e.u)[0], e.u), states),
+        )
+
+    def barriers(self, states: ArrayLike) -> Floats:
+        """Return h, (n, barriers), which is at least 0 where the constraints hold."""
+        return self._evaluate("h", lambda e: e.barriers, states)
+
+    def barrier_gradients(self, states: ArrayLike) -> Floats:
+        """Return the derivatives of h, (n, barriers, d)."""
+        return self._evaluate("dh", lambda e: jacobian(e.barriers, e.x), states)
+
+    def allows(self, states: ArrayLike) -> Array:
+        """Return whether every constraint holds, (n,)."""
+        return (self.barriers(states) >= 0).all(axis=-1)
+
+    def at_goal(self, states: ArrayLike) -> Array:
+        """Return whether the goal condition holds, (n,)."""
+        return (self._evaluate("goal", lambda e: e.goal, states) >= 0).any(axis=-1)
+
+    @cached_property
+    def relative_degrees(self) -> list[int | None]:
+        """How often each barrier is differentiated before a control appears; None for never."""
+        return [len(self.derivatives(h)) - 1 or None for h in self.equations.barriers]
+
+    def derivatives(self, output: Term) -> list[Term]:
+        """Return a term and its time derivatives up to the first with a control, if one has."""
+        e, chain = self.equations, [output]
+        for _ in e.x:
+            chain += along(chain[-1:], e.x, e.rates)
+            if degree(chain[-1], e.u):
+                return chain
+        return [output]
+
+    def wrap(self, states: Floats) -> Floats:
+        """Return the states with every periodic one brought into its range."""
+        return states - self.periods * np.floor((states - self.low) / self.span)
+
+    def difference(self, states: Floats, others: Floats) -> Floats:
+        """Return states - others, the short way round where a state is periodic."""
+        gap = states - others
+        return gap - self.periods * np.rint(gap / self.span)
+
+    def sample(self, count: int, seed: int | np.random.Generator = 0) -> Floats:
+        """Return states drawn uniformly from the ranges."""
+        return np.random.default_rng(seed).uniform(self.low, self.high, (count, len(self.low)))
+
+    def sample_controls(self, count: int, seed: int | np.random.Generator = 0) -> Floats:
+        """Return controls drawn uniformly from the ranges."""
+        shape = count, len(self.control_low)
+        return np.random.default_rng(seed).uniform(self.control_low, self.control_high, shape)
+
+    def describe(self, state: Floats) -> str:
+        """Return a state as text with its names."""
+        return ", ".join(f"{n} = {x:.4g}" for n, x in zip(self.state_names, state, strict=True))
+
+    def _unforced(self, terms: list[Term]) -> list[Term]:
+        return substitute(terms, dict.fromkeys(self.equations.u, 0))
+
+    def _evaluate(
+        self,
+        name: str,
+        build: Callable[[Equations], Any],
+        states: ArrayLike,
+        controls: ArrayLike | None = None,
+    ) -> Floats:
+        e = self.equations
+        rows, single = as_queries(states, len(e.x))
+        blocks = [rows]
+        if controls is not None:
+            blocks.append(as_queries(controls, len(e.u), "controls")[0])
+            same_length(states=rows, controls=blocks[1])
+        if name not in self._compiled:
+            terms = np.array(build(e), object)
+            inputs = e.x if controls is None else [*e.x, *e.u]
+            self._compiled[name] = compile_terms(inputs, list(terms.flat)), terms.shape
+        native, shape = self._compiled[name]
+        values = native(*blocks).reshape(len(rows), *shape)
+        return values[0] if single else values
+
+    def _check(self) -> None:
+        """Refuse a model that is undefined, not periodic or not convex where it will be used."""
+        e, rng = self.equations, np.random.default_rng(0)
+        formulas = [(f"states.{n}.rate", t) for n, t in zip(self.state_names, e.rates, strict=True)]
+        for name, row in zip(self.state_names, e.noise, strict=True):
+            formulas += [(f"states.{name}.noise", term) for term in row]
+        physical = len(formulas)
+        formulas += [("cost", e.cost), *(("goal", term) for term in e.goal)]
+        formulas += [(f"constraint {c!r}", h) for c, h in zip(e.labels, e.barriers, strict=True)]
+        evaluate = compile_terms([*e.x, *e.u], [term for _, term in formulas])
+        states = self.sample(_CHECKED_STATES, rng)
+        controls = self.sample_controls(_CHECKED_STATES, rng)
+        values = evaluate(states, controls)
+        for i, j in np.argwhere(~np.isfinite(values))[:1]:
+            raise InputError(
+                f"{formulas[j][0]} is not a finite number at {self.describe(states[i])}. Narrow "
+                "the ranges, or guard the formula with max() or where()."
+            )
+        for k in np.flatnonzero(self.periods):
+            turned = evaluate(states + np.diag(self.periods)[k], controls)[:, :physical]
+            change = np.abs(turned - values[:, :physical]).max(axis=0)
+            for j in np.flatnonzero(~(change <= 1e-2 * np.abs(turned).max(axis=0)))[:1]:
+                raise InputError(
+                    f"{formulas[j][0]} does not repeat over the range of {self.state_names[k]}, "
+                    'which is periodic. Make that range one whole period, such as ["-pi", "pi"].'
+                )
+        curvature = np.linalg.eigvalsh(self.cost_terms(states)[2])
+        if (curvature < -1e-9 * np.abs(curvature).max()).any():
+            raise InputError(
+                "cost must be convex in the controls; check its quadratic terms' signs."
+            )
+        if e.barriers and not (self.allows(states).any() or self.allows(self.sample(2**18)).any()):
+            raise InputError("constraints: no state within the ranges meets them all.")
+
+
+def read_system(path: PathLike) -> System:
+    """Read a system from a TOML file. Nothing in the file is executed."""
+    try:
+        tables = tomllib.loads(Path(path).read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from None
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is not a TOML file: {error}.") from None
+    required = ["states", "controls", "cost", "sample_time"]
+    check_keys(tables, str(path), required, ["discount_rate", "constraints", "parameters", "goal"])
+    try:
+        return System(**tables)
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
+
+
+def as_system(source: System | PathLike) -> System:
+    """Return a system, reading it first if a path is given."""
+    if isinstance(source, System):
+        return source
+    if not isinstance(source, str | Path):
+        raise InputError(f"A System or the path of a system file is needed, not {source!r}.")
+    return read_system(source)
