@@ -47,6 +47,7 @@ _OPTIONS: dict[str, tuple[Any, str | None, str]] = {
     "lags": (list[str], "N|NAME=N", "Earlier readings to add to the state."),
     "forbid": (list[str], "RULE", "'ACTION: CONDITION', like 'heat: temp > 90'. May be repeated."),
     "continuous": (bool, None, "Whether actions between the logged ones are possible."),
+    "vector_action": (bool, None, "Give a single action as an array of one number."),
     "labels": (bool, None, "Take the actions as text, exactly as they are written."),
     "decimal": (str, ".|,", "The decimal mark, where the numbers leave it in doubt."),
     "encoding": (str, "NAME", "utf-8 (the default), utf-16 or latin-1."),

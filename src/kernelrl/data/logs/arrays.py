@@ -1,4 +1,4 @@
-"""Tables that are already in memory: arrays, data frames, sheets and libraries' datasets."""
+"""Tables that are already in memory: arrays, data frames and sheets."""
 
 import zipfile
 import zlib
@@ -14,9 +14,7 @@ from kernelrl.data.logs.rows import Field, Rows
 from kernelrl.data.logs.tables import SAMPLE, SqlTable, Table, connect
 from kernelrl.errors import InputError
 
-__all__ = ["ArrayTable", "episode_arrays", "flatten"]
-
-_MAX_WIDTH = 1000
+__all__ = ["ArrayTable", "flatten"]
 
 
 class ArrayTable(Table):
@@ -49,6 +47,8 @@ class ArrayTable(Table):
     def read(self, fields: Sequence[Field], decimal: str) -> Rows:
         lengths = {field.column: len(self._array(field.column)) for field in fields}
         longest, first = max(lengths.values()), fields[0].column
+        if not longest:
+            raise InputError(f"{self.name} is empty: it has no rows.")
         # The state comes first, and may have one row more: the state that the last action led to.
         closed = lengths[first] == longest and list(lengths.values()).count(longest - 1) > 1
         if longest - min(lengths.values()) > closed:
@@ -78,6 +78,8 @@ class ArrayTable(Table):
                     f"{max(field.width, 1)} were expected."
                 )
             values = columns[:, field.at]
+            if field.kind == "label" and values.dtype == object:
+                values = np.frompyfunc(_text, 1, 1)(values)  # pandas' NA cannot be compared.
             yield field, as_labels(values) if field.kind == "label" else values.astype(np.float64)
 
     def _array(self, column: str) -> Array:
@@ -90,12 +92,14 @@ class ArrayTable(Table):
                     f"{self.name}: {column!r} is not a plain array of numbers or text ({error}). "
                     "Pickled objects are never loaded."
                 ) from None
-            if array.ndim > 2 and (array.size > _MAX_WIDTH * len(array) or array.ndim > 3):
+            if array.ndim > 3:
                 raise InputError(
                     f"{self.name}: {column!r} has shape {array.shape}, like images. Reduce each "
                     "to a few numbers first."
                 )
-            self._loaded[at] = array.reshape(len(array), -1) if array.ndim > 2 else array
+            self._loaded[at] = (
+                array.reshape(len(array), -1) if array.ndim > 2 and array.size else array
+            )
         return self._loaded[at]
 
 
@@ -128,23 +132,3 @@ def flatten(name: str, value: Any) -> dict[str, Any]:
     else:
         return {name: value}
     return {k: v for key, part in parts for k, v in flatten(f"{name}.{key}", part).items()}
-
-
-def episode_arrays(episodes: Iterable[Any]) -> dict[str, Array]:
-    """Join the episodes of a Minari or d3rlpy dataset, through their public attributes."""
-    parts = []
-    for number, episode in enumerate(episodes):
-        steps = len(episode.rewards)
-        states = flatten("observations", episode.observations)
-        part = {name: array[:steps] for name, array in states.items()}
-        if hasattr(episode, "terminations"):  # Minari, which keeps the last observation too.
-            part |= {f"next_{name}": array[1:] for name, array in states.items()}
-            part |= {"terminations": episode.terminations, "truncations": episode.truncations}
-        else:
-            part["terminals"] = (np.arange(steps) == steps - 1) & bool(episode.terminated)
-        part |= flatten("actions", episode.actions)
-        ids = np.full(steps, getattr(episode, "id", number))
-        parts.append(part | {"rewards": episode.rewards, "episode": ids})
-    if not parts:
-        raise InputError("The dataset is empty: it has no episodes.")
-    return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}

@@ -21,6 +21,7 @@ __all__ = [
     "as_labels",
     "decimal_mark",
     "factorise",
+    "flag_sql",
     "is_numeric",
     "literal",
     "number_sql",
@@ -33,7 +34,7 @@ BAD, MISSING = "'inf'::DOUBLE", "'nan'::DOUBLE"
 
 _ABSENT = ("", "nan", "null", "n/a", "#n/a", "<na>", "nat")
 _NO_NUMBER = (*_ABSENT, "na", "none", "-")
-_TRUE, _FALSE = ("true", "yes", "t", "y", "wahr"), ("false", "no", "f", "n", "falsch")
+_TRUE, _FALSE = ("true", "yes", "wahr"), ("false", "no", "falsch")
 # What Python prints around numbers: np.float32(0.5), array([0.5], dtype=float32), tensor(0.5).
 _WRAPPER = r"(?:np\.|numpy\.)?(?:float\d+|int\d+|array|tensor)\(|,\s*dtype=[\w.]+"
 _NUMBER = r"[-+−]?(?:\d[\d.,]*|[.,]\d+)(?:[eE][-+]?\d+)?"
@@ -72,7 +73,7 @@ def are_labels(cells: Sequence[str]) -> bool:
     """Tell whether most cells are words. A few words among numbers are faults instead."""
     filled = [cell for cell in _filled(cells) if cell.lower() not in ("na", "-")]
     words = [cell for cell in filled if not is_numeric(cell)]
-    return 2 * len(words) > len(filled) and not all(w.lower() == "none" for w in words[:1] + filled)
+    return 2 * len(words) > len(filled)
 
 
 def width(cells: Sequence[str], decimal: str) -> int:
@@ -122,8 +123,16 @@ def number_sql(text: str, decimal: str) -> str:
     )
 
 
-def vector_sql(text: str, decimal: str) -> str:
-    """Return SQL for the list of numbers in a text, which is NULL for an empty cell."""
+def flag_sql(text: str, decimal: str) -> str:
+    """Return SQL for a truth value as 0 or 1. DuckDB knows t, y, true and yes in any case."""
+    return f"coalesce(TRY_CAST({text} AS BOOLEAN)::DOUBLE, {number_sql(text, decimal)})"
+
+
+def vector_sql(text: str, decimal: str, first: str) -> str:
+    """Return SQL for the list of numbers in a text, which is NULL for an empty cell.
+
+    Where the column's `first` cell is written like [1, 2], a plain cast is tried before all else.
+    """
     bare = f"regexp_replace({text}, {literal(_WRAPPER)}, ' ', 'g')"
     commas = "true" if decimal == "," else f"contains({text}, ';')"
     pointed = (
@@ -132,9 +141,10 @@ def vector_sql(text: str, decimal: str) -> str:
     )
     parts = rf"""regexp_extract_all({pointed}, '[^\s,;\[\]()''"]+')"""
     general = f"list_transform({parts}, lambda part: {number_sql('part', '.')})"
-    quick = "NULL" if decimal == "," else f"TRY(CAST({text} AS DOUBLE[]))"
-    empty = f"lower(trim({text})) {_among((*_NO_NUMBER, '[]'))}"
-    return f"CASE WHEN {text} IS NULL OR {empty} THEN NULL ELSE coalesce({quick}, {general}) END"
+    empty = f"{text} IS NULL OR lower(trim({text})) {_among((*_NO_NUMBER, '[]'))}"
+    listed = decimal == "." and re.fullmatch(r"\[[-+.\deE]+(, ?[-+.\deE]+)*\]", first)
+    quick = f"TRY_CAST(nullif({text}, '[]') AS DOUBLE[])" if listed else "NULL"
+    return f"coalesce({quick}, CASE WHEN {empty} THEN NULL ELSE {general} END)"
 
 
 def time_sql(text: str, slashes: str) -> str:
@@ -153,16 +163,19 @@ def time_sql(text: str, slashes: str) -> str:
 
 def factorise(values: Array) -> tuple[Array, list[Any]]:
     """Number the different values in order of appearance; return the numbers and the values."""
-    items = values.tolist()
+    changes = np.flatnonzero(values[1:] != values[:-1]) + 1
+    starts = np.concatenate([[0], changes])[: len(values)]
+    items = values[starts].tolist()
     codes = {value: code for code, value in enumerate(dict.fromkeys(items))}
-    return np.fromiter(map(codes.__getitem__, items), np.int64, len(items)), list(codes)
+    numbers = np.fromiter(map(codes.__getitem__, items), np.int64, len(items))
+    return np.repeat(numbers, np.diff(starts, append=len(values))), list(codes)
 
 
 def as_labels(values: Array) -> Array:
     """Return an object array of tidy texts, with "" for a missing one and 12 for 12.0."""
 
     def tidy(value: Any) -> str:
-        text = unicodedata.normalize("NFC", "" if value is None else str(value)).strip(" \t\r\n\0")
+        text = unicodedata.normalize("NFC", str(value)).strip(" \t\r\n\0")
         return "" if text.lower() in _ABSENT else re.sub(r"^(-?\d+)\.0+$", r"\1", text)
 
     codes, different = factorise(values)

@@ -84,6 +84,10 @@ def find_endings(chain: Chain, layout: Layout) -> Endings:
     arriving = [r for r in FLAGS[:3] if on_arrival and r in formulas and not formulas[r].later]
     for role in arriving:
         closing |= flag(role, chain.linked)
+    if not on_arrival:
+        flagged = "terminated" in formulas and formulas["terminated"].bare
+        stops = truncated | done | (flagged and flag("terminated", chain.linked))
+        closing |= _reset_rows(stops, run, closing, chain, layout)
     closes = run & chain.linked & ahead(closing) & ~closing
     linked = run & chain.linked & ~closing & (~(truncated | done) | closes)
     terminated = flag("terminated", linked)
@@ -101,7 +105,7 @@ def find_endings(chain: Chain, layout: Layout) -> Endings:
     if "terminated" in formulas or "truncated" in formulas:
         terminated |= done & ~truncated & ("terminated" not in formulas)
     else:
-        limit, late = _time_outs(done, closing, run if has_ids else episode, layout)
+        limit, late = _time_outs(done, closing, run if has_ids else episode, chain, layout)
         terminated = done & ~late
     left_out = _after_termination(terminated, run, chain, layout)
     if not has_ids and not ("terminated" in formulas and formulas["terminated"].later):
@@ -114,12 +118,44 @@ def find_endings(chain: Chain, layout: Layout) -> Endings:
     return Endings(closing, terminated, truncated, left_out, linked, episode, limit)
 
 
-def _time_outs(ends: Array, closing: Array, episode: Array, layout: Layout) -> tuple[int, Array]:
+def _reset_rows(stops: Array, run: Array, closing: Array, chain: Chain, layout: Layout) -> Array:
+    """Mark the steps in which a Gymnasium vector environment only reset itself.
+
+    Each follows an end flag, holds the last state, and has a reward of 0 in a log where that is
+    otherwise rare. A log that opens with such a row has its rewards a row late instead.
+    """
+    reward, none = layout.formulas["reward"], np.zeros(len(run), dtype=bool)
+    if not reward.bare or closing.any():
+        return none
+    idle = chain.rows[next(iter(reward.now.values()))] == 0
+    opening, after = ~behind(run), behind(stops & run & chain.linked)
+    if (opening | after).sum() < 3 or idle[~opening & ~after].sum() > 0.1 * (
+        ~opening & ~after
+    ).sum():
+        return none
+    if idle[opening | after].all() and not layout.next_state:
+        chain.notes.append(
+            "Every episode opens with a reward of 0. If rewards are logged a row after their "
+            f"action, set {option('reward_shift')} to 1."
+        )
+    if after.sum() < 2 or idle[opening].any() or not idle[after].all() or stops[after].any():
+        return none
+    if "closing" in layout.given or (stops & run & ~chain.linked).any():
+        return none
+    chain.notes.append(
+        "The row after each end has no reward, and was taken for the step in which a vector "
+        f"environment resets itself; an empty {option('closing')} keeps those rows."
+    )
+    return after
+
+
+def _time_outs(
+    ends: Array, closing: Array, episode: Array, chain: Chain, layout: Layout
+) -> tuple[int, Array]:
     """Return the time limit, or 0, and the `ends` that reach it."""
     lengths = count_along(~closing, episode) + 1
     live = ~closing & (count_along(ends, episode) == 0)
-    if layout.next_state and not (ends & episode & behind(ends)).any():
-        # Rows that stand alone may be in any order, so count all those of the episode.
+    if chain.shuffled:  # An ending may stand anywhere among its episode's rows.
         starts = first_rows(episode)
         shuffled = np.bincount(starts, weights=ends)[starts] == 1
         lengths = np.where(shuffled, np.bincount(starts, weights=~closing)[starts], lengths)
@@ -133,7 +169,7 @@ def _time_outs(ends: Array, closing: Array, episode: Array, layout: Layout) -> t
 def _note_possible_time_outs(
     terminated: Array, closing: Array, episode: Array, chain: Chain, layout: Layout
 ) -> None:
-    limit, late = _time_outs(terminated, closing, episode, layout)
+    limit, late = _time_outs(terminated, closing, episode, chain, layout)
     if limit and layout.formulas["terminated"].bare and 4 * late.sum() >= terminated.sum():
         chain.notes.append(
             f"{late.sum():,} terminations come at the greatest length, {limit:,} steps. If they "
@@ -145,7 +181,7 @@ def _after_termination(terminated: Array, run: Array, chain: Chain, layout: Layo
     if not layout.marks["episode"]:
         return np.zeros(len(run), dtype=bool)
     earlier = count_along(terminated, run)
-    if layout.next_state and 2 * chain.linked.sum() < run.sum():
+    if chain.shuffled:
         flag = layout.formulas.get("terminated") or layout.formulas.get("done")
         if flag and flag.bare and not (terminated & (earlier > 0)).any():
             return np.zeros(len(run), dtype=bool)  # Shuffled: a later row is not a later step.
@@ -171,6 +207,8 @@ def _check_closing(
     closes = ~goes_on | behind(ended)
     if reward.bare and not layout.marks["episode"]:
         closes |= rows.missing(reward.now.values())
+    if layout.next_state:
+        closes &= rows.missing(layout.next_state)
     remedy = "Only a row that closes an episode may be without an action."
     rows.require(layout.action.values(), blank & ~closes, remedy)
     (column,) = reward.now.values() if reward.bare else (None,)

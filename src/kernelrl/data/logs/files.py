@@ -75,22 +75,25 @@ class DelimitedTable(SqlTable):
             }
         headers = {d: header for d, grid in grids.items() if (header := find_header(grid))}
         if not headers:
-            start = f"It starts {''.join(lines)[:100]!r}." if lines else "The file is empty."
-            raise InputError(f"{path} has no header of names with rows of numbers below. {start}")
+            start = f" It starts {''.join(lines)[:100]!r}." if lines else ""
+            cause = "has no header of names above rows of numbers"
+            raise InputError(f"{path} {cause if lines[1:] else 'is empty: it has no rows'}.{start}")
         self.delimiter = max(headers, key=lambda d: headers[d].score if d != " " else 1.5)
         header, grid = headers[self.delimiter], grids[self.delimiter]
         reader = csv.reader(lines, delimiter=self.delimiter, skipinitialspace=True)
         self.above = [reader.line_num for _ in islice(reader, header.body)][-1]
         self.notes = header.notes(grid)
-        # One column more than the header has shows lines that are too long. An empty cell stays
-        # empty text, so NULL shows lines that are too short.
-        types = ", ".join(f"'c{j}': 'VARCHAR'" for j in range(len(header.names) + 1))
+        # Spare columns show lines that are too long. An empty cell stays empty text, so NULL shows
+        # lines that are too short.
+        self.fields = max(len(grid[header.at]), len(header.names)) + 2
+        types = ", ".join(f"'c{j}': 'VARCHAR'" for j in range(self.fields))
         source = (
-            f"read_csv({path_sql(path)}, auto_detect = false, header = false, columns = {{{types}}}, "
-            f"skip = {self.above}, delim = {literal(self.delimiter)}, quote = '\"', escape = '\"', "
+            f"read_csv({path_sql(path)}, auto_detect = false, header = false, "
+            f"columns = {{{types}}}, skip = {self.above}, "
+            f"delim = {literal(self.delimiter)}, quote = '\"', escape = '\"', "
             f"nullstr = chr(1), null_padding = true, strict_mode = false, parallel = true, "
             f"encoding = {literal(encoding)}, compression = {_compression(path)}, "
-            "hive_partitioning = false)"
+            f"hive_partitioning = false, buffer_size = {4 * _MAX_LINE})"
         )
         super().__init__(str(path), source, database)
         self.columns = header.names
@@ -98,11 +101,12 @@ class DelimitedTable(SqlTable):
 
     def read(self, fields: Sequence[Field], decimal: str) -> Rows:
         count = len(self.columns)
-        empty = [f"coalesce(trim(c{j}), '') = ''" for j in range(count + 1)]
+        empty = [f"coalesce(trim(c{j}), '') = ''" for j in range(self.fields)]
+        fits = " AND ".join([f"c{self.fields - 1} IS NULL", *empty[count:]])
+        blank = " AND ".join(empty)
         shape = (
-            f"CASE WHEN c{count} IS NOT NULL AND NOT {empty[count]} THEN {_LONG} "
-            f"WHEN {empty[0]} AND {' AND '.join(empty[1:])} THEN {_BLANK} "
-            f"WHEN c{count - 1} IS NULL THEN {_SHORT} ELSE {_WHOLE} END"
+            f"CASE WHEN {blank} THEN {_BLANK} WHEN c{count - 1} IS NULL THEN {_SHORT} "
+            f"WHEN c{count} IS NULL THEN {_WHOLE} WHEN {fits} THEN {_WHOLE} ELSE {_LONG} END"
         )
         values, shapes = self.select(fields, decimal, shape)
         self._records = len(shapes)

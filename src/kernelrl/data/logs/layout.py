@@ -5,7 +5,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from kernelrl.data.logs import cells
-from kernelrl.data.logs.names import find, key, listed, next_columns, quoted, recognise, rename
+from kernelrl.data.logs.names import (
+    find,
+    key,
+    listed,
+    locate,
+    next_columns,
+    quoted,
+    recognise,
+    rename,
+)
 from kernelrl.data.logs.options import FLAGS, STORED, Options, option
 from kernelrl.data.logs.rows import Field
 from kernelrl.data.logs.tables import Table
@@ -15,6 +24,7 @@ from kernelrl.expressions import CONSTANTS, Expression, Node
 __all__ = ["Formula", "Layout", "decide"]
 
 _FORMULAS = ("reward", *FLAGS)
+_MAX_WIDTH = 256
 _MARKS = ("episode", "stream", "step", "time")
 
 
@@ -143,6 +153,8 @@ class _Decision:
         self.known = action | state
         formulas = {role: self._formula(role) for role in _FORMULAS if options.get(role)}
         marks = {role: self._marks(role) for role in _MARKS}
+        if "max_gap" in options and not marks["time"] + marks["step"]:
+            raise InputError(f"max_gap needs a clock; name its column with {option('time')}.")
         layout = Layout(
             options, given, state, following, action, formulas, marks, self._lags(state)
         )
@@ -158,16 +170,18 @@ class _Decision:
 
     def _parts(self, name: str, role: str) -> dict[str, Field]:
         """Return the numbers that a name stands for: a column, a vector, or obs_2 within one."""
-        part = re.fullmatch(r"(.+?)[_\[](\d+)\]?", name)
-        if part and not find(name, self.table.columns) and find(part[1], self.table.columns):
-            parts = list(self._parts(part[1], role).values())
-            if int(part[2]) >= parts[0].width:
-                raise InputError(
-                    f"{role} names {name!r}, but {part[1]!r} has {len(parts)} number(s)."
-                )
-            return {f"{part[1]}_{part[2]}": parts[int(part[2])]}
-        column = self._column(name, role)
+        column, at = locate(name, self.table.columns) or (self._column(name, role), None)
         width = self.table.width(column, self.options["decimal"])
+        if width > _MAX_WIDTH:
+            raise InputError(
+                f"{column!r} holds {width:,} numbers a row, like an image, and the limit is "
+                f"{_MAX_WIDTH}. Reduce them to a few features first."
+            )
+        if at is not None and width:
+            if at >= width:
+                raise InputError(f"{role} names {name!r}, but {column!r} has {width} number(s).")
+            return {name.replace("[", "_").rstrip("]"): Field(column, at=at, width=width)}
+        column = self._column(name, role)
         if width <= 1:
             return {name: Field(column, width=width)}
         return {f"{name}_{i}": Field(column, at=i, width=width) for i in range(width)}
@@ -202,9 +216,8 @@ class _Decision:
         return [Field(self._column(name, role), "label") for name in names]
 
     def _single(self, name: str, role: str) -> Field:
-        if name in self.known:
-            return self.known[name]
-        if name not in self.table.columns and (alias := find(name, list(self.known))):
+        alias = find(name, list(self.known)) if name not in self.known else name
+        if alias and (name not in self.table.columns or self.known[alias].column == name):
             return self.known[alias]
         parts = self._parts(name, role)
         if len(parts) > 1:
@@ -213,7 +226,8 @@ class _Decision:
 
     def _formula(self, role: str) -> Formula:
         text = self.options[role]
-        if text.casefold() in map(str.casefold, self.table.columns) and "`" not in text:
+        named = text.casefold() in map(str.casefold, self.table.columns)
+        if named and "`" not in text and not cells.is_numeric(text):
             text = f"`{text}`"
         expression = Expression(
             rename(text, lambda name: f"`{name}`" if "[" in name else None), role
@@ -228,6 +242,9 @@ class _Decision:
             }
 
         formula = Formula(expression, fields("name"), fields("next"))
+        for name, field in formula.now.items() if formula.bare and role in FLAGS else ():
+            if field not in self.known.values() and not field.width:
+                formula.now[name] = field._replace(kind="flag")
         for name, field in (formula.now | formula.later).items():
             if field.kind == "label" and name not in worded:
                 raise expression.error(f"{name!r} is text; compare it with a label in quotes.")

@@ -7,7 +7,17 @@ from collections.abc import Callable, Sequence
 from kernelrl.data.logs.options import option
 from kernelrl.errors import InputError
 
-__all__ = ["find", "key", "listed", "natural", "next_columns", "quoted", "recognise", "rename"]
+__all__ = [
+    "find",
+    "key",
+    "listed",
+    "locate",
+    "natural",
+    "next_columns",
+    "quoted",
+    "recognise",
+    "rename",
+]
 
 _SINGLE = {
     "reward": "reward rewards rew rews rewardt",
@@ -20,7 +30,8 @@ _SINGLE = {
     "closing": "islast",
     "episode": "episode episodes episodeid episodeids epsid epid ep episodeindex episodeidx "
     "episodenumber episodenum episodeno trajectory trajectoryid trajid traj",
-    "stream": "envid envindex envidx agentid agentindex",
+    "stream": "envid envindex envidx agentid agentindex runid rollout rolloutid trialid "
+    "patientid subjectid",
     "step": "step steps t timestep timesteps stepid stepindex stepidx stepnumber iteration "
     "transitionnumber",
     "time": "time timestamp datetime times timesec seconds date",
@@ -88,6 +99,14 @@ def find(name: str, columns: Sequence[str]) -> str | None:
     return None
 
 
+def locate(name: str, columns: Sequence[str]) -> tuple[str, int | None] | None:
+    """Return the column that a name means and, for obs_2 or obs[2], the place in its vectors."""
+    if column := find(name, columns):
+        return column, None
+    part = re.fullmatch(r"(.+?)[_\[](\d+)\]?", name)
+    return (column, int(part[2])) if part and (column := find(part[1], columns)) else None
+
+
 def recognise(role: str, columns: Sequence[str], header: Sequence[str]) -> list[str]:
     """Return those of `columns` that have a usual name for the role.
 
@@ -129,7 +148,7 @@ def _families(stem: str, columns: Sequence[str]) -> list[list[str]]:
 
 
 def next_columns(state: Sequence[str], columns: Sequence[str]) -> dict[str, str]:
-    """Pair state columns with those that hold their next values: x with next_x, obs with new_obs."""
+    """Pair state columns with their next values: x with next_x, obs with new_obs."""
 
     def rest(words: list[str]) -> str:
         text = " ".join(words).replace("tp 1", "")
@@ -138,7 +157,7 @@ def next_columns(state: Sequence[str], columns: Sequence[str]) -> dict[str, str]
     later = {}
     for column in columns:
         words = _words(re.sub(r"(?i)^(next|new(?=obs|state))", r"\1 ", column))
-        if _NEXT & set(words) and column not in state:
+        if _NEXT & set(words):
             later[column] = rest(words)
     pairs = {}
     for column in state:

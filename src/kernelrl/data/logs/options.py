@@ -50,6 +50,7 @@ class LogOptions(TypedDict, total=False):
     lags: int | Names | Mapping[str, int]
     forbid: Names | Mapping[Any, str]
     continuous: bool | None
+    vector_action: bool | None
     labels: bool | None
     decimal: str | None
     encoding: str | None
@@ -91,7 +92,7 @@ def _plain(name: str, value: Any) -> Any:
             return _positive(value, name)
         case "time_limit":
             return as_count(value, name, least=0)
-        case "continuous" | "labels":
+        case "continuous" | "vector_action" | "labels":
             return bool(_choice(name, value, (False, True)))
         case "reward_shift":
             return int(_choice(name, value, (0, 1)))
@@ -141,9 +142,10 @@ def _lag(value: Any) -> int:
 
 def _rules(value: Any) -> list[list[str]]:
     """Return [action, condition] pairs from a mapping, or from texts "ACTION: CONDITION"."""
-    entries = value.items() if isinstance(value, Mapping) else value
+    if isinstance(value, str) or not isinstance(value, Iterable):
+        value = [value]
     rules = []
-    for entry in entries if isinstance(entries, Iterable) and entries != str(entries) else [value]:
+    for entry in value.items() if isinstance(value, Mapping) else value:
         pair = entry.rsplit(":", 1) if isinstance(entry, str) else entry
         if not isinstance(pair, Sequence) or len(pair) != 2:
             raise InputError(f"forbid: write a rule as 'ACTION: CONDITION', not {entry!r}.")

@@ -3,12 +3,13 @@
 import json
 import sys
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from itertools import accumulate
 from typing import Any, Unpack
 
 from kernelrl.data.logs import meaning
 from kernelrl.data.logs.layout import Layout, decide
-from kernelrl.data.logs.names import find, key, listed
+from kernelrl.data.logs.names import key, listed, locate
 from kernelrl.data.logs.options import STORED, LogOptions, Options, normalise
 from kernelrl.data.logs.rows import Rows
 from kernelrl.data.logs.sources import open_tables
@@ -58,53 +59,48 @@ def read_transitions(
         lags: how many earlier readings join the state; a mapping chooses columns.
         forbid: a mapping from an action to the condition on the state that forbids it.
         continuous: whether actions between the logged ones are possible.
+        vector_action: give a single action as an array of one number, as Gymnasium's Box wants.
         labels: take the actions as text, exactly as they are written.
         decimal, encoding, sheet: "." or ","; utf-8, utf-16 or latin-1; a workbook's sheet.
     """
-    given = normalise(options)
-    earlier = (
-        normalise(
-            {name: like["options"][name] for name in like["given"] if name in like["options"]}
-        )
-        if like
-        else {}
-    )
+    given, earlier = normalise(options), _given_before(like)
     tables = open_tables(source, earlier | given)
     tables = [table for table in tables if not table.is_empty()] or tables[:1]
     first = tables[0]
-    given = _stored(first) | _remembered(first, like, earlier) | given
+    given = _over(_stored(first), _over(_remembered(first, like, earlier), given))
     layout = decide(first, given)
-    parts = [
-        table.read(layout.fields(), _decimal(table, layout, given))
-        if table is not first
-        else table.read(layout.fields(), layout.options["decimal"])
-        for table in tables
-    ]
-    if not any(map(len, parts)):
-        raise InputError(f"{first.name} is empty: it has no rows.")
-    offsets = [0, *accumulate(int(part.row.max(initial=0)) + 1 for part in parts[:-1])]
-    rows = Rows.join(parts, offsets)
-    del parts
+    rows, sources = _read(tables, layout, given)
     data, account = to_transitions(rows, layout)
-    data.reading = {"sources": _sources(tables, offsets)}
+    data.reading = {"sources": sources, "observations": first.observations}
     data.periods = meaning.periods(data, layout)
-    data.forbid, notes = meaning.rules(data, layout)
-    account.notes[:0] = dict.fromkeys(note for table in tables for note in table.notes)
-    account.notes.extend(notes + meaning.jump_notes(data, layout))
-    data.reading |= summarise(data, layout, account, first.columns)
+    data.forbid, rule_notes = meaning.rules(data, layout)
+    skipped = dict.fromkeys(note for table in tables for note in table.notes)
+    notes = [*skipped, *account.notes, *rule_notes, *meaning.jump_notes(data, layout)]
+    data.reading |= summarise(data, layout, replace(account, notes=notes), first.columns)
     if verbose:
         print(describe(data), file=sys.stderr)
     return data
 
 
+def _given_before(like: Mapping[str, Any] | None) -> Options:
+    return normalise({name: like["options"].get(name) for name in like["given"]}) if like else {}
+
+
+def _over(below: Options, above: Options) -> Options:
+    """Merge options. What was said of one state or action does not carry over to another."""
+    tied = {"state": ("next_state", "names"), "action": ("continuous", "labels", "vector_action")}
+    changed = [
+        role for role in tied if role in below and above.get(role, below[role]) != below[role]
+    ]
+    stale = {name for role in changed for name in tied[role]}
+    return {name: value for name, value in below.items() if name not in stale} | above
+
+
 def _stored(table: Table) -> Options:
-    """Return the options that `write_transitions` left in the table."""
-    if STORED not in table.columns or not (text := "".join(table.sample(STORED)[:1])).startswith(
-        "{"
-    ):
-        return {}
+    """Return the options that the source states itself, as `write_transitions` has its files do."""
+    text = "".join(table.sample(STORED)[:1]) if STORED in table.columns else ""
     try:
-        return normalise(json.loads(text))
+        return normalise(json.loads(text) if text.startswith("{") else table.defaults)
     except ValueError as error:
         raise InputError(f"{table.name}: column {STORED!r} is damaged: {error}") from None
 
@@ -114,15 +110,23 @@ def _remembered(table: Table, like: Mapping[str, Any] | None, earlier: Options) 
     if not like:
         return {}
     roles = {role: like["options"][role] for role in ("state", "action")}
-    names = [name for columns in roles.values() for name in columns]
-    if all(
-        find(name, table.columns)
-        or find(name.rpartition("_")[0], table.columns)
-        or find(name.partition("[")[0], table.columns)
-        for name in names
-    ):
+    if all(locate(name, table.columns) for names in roles.values() for name in names):
         return earlier | roles
     return {name: earlier[name] for name in ("lags", "names") if name in earlier}
+
+
+def _read(tables: Sequence[Table], layout: Layout, given: Options) -> tuple[Rows, list[Options]]:
+    """Return the rows of all the tables, and where each table's row numbers start."""
+    decimals = [layout.options["decimal"], *(_decimal(t, layout, given) for t in tables[1:])]
+    parts = [t.read(layout.fields(), mark) for t, mark in zip(tables, decimals, strict=True)]
+    if not any(map(len, parts)):
+        raise InputError(f"{tables[0].name} is empty: it has no rows.")
+    for part in parts:
+        part.refuse_totals(layout.state.values())
+    offsets = [0, *accumulate(int(part.row.max(initial=0)) + 1 for part in parts[:-1])]
+    pairs = zip(tables, offsets, strict=True)
+    sources = [{"name": t.name, "unit": t.unit, "offset": offset} for t, offset in pairs]
+    return Rows.join(parts, offsets), sources
 
 
 def _decimal(table: Table, first: Layout, given: Options) -> str:
@@ -135,8 +139,3 @@ def _decimal(table: Table, first: Layout, given: Options) -> str:
             "read together need the same columns; else join them with Transitions.concatenate."
         )
     return layout.options["decimal"]
-
-
-def _sources(tables: Sequence[Table], offsets: Sequence[int]) -> list[dict[str, Any]]:
-    pairs = zip(tables, offsets, strict=True)
-    return [{"name": table.name, "unit": table.unit, "offset": offset} for table, offset in pairs]

@@ -14,17 +14,22 @@ from kernelrl.errors import InputError
 __all__ = ["Field", "Rows"]
 
 
+_TOTAL = re.compile(r"(?i)(grand )?(totals?|sum|summe|gesamt|mean|average)\b")
+
+
 class Field(NamedTuple):
     """One value a row: a column, or the number at `at` among the `width` that its cells hold."""
 
     column: str
-    kind: Literal["number", "label", "time"] = "number"
+    kind: Literal["number", "flag", "label", "time"] = "number"
     at: int = 0
     width: int = 0
 
 
 class Origin(Protocol):
     """What messages need of a table."""
+
+    columns: list[str]
 
     def place(self, record: int) -> str: ...
 
@@ -105,6 +110,20 @@ class Rows:
                 f"{remedy or 'Correct the value, or end the episode before it.'}"
             )
 
+    def refuse_totals(self, fields: Iterable[Field]) -> None:
+        """Refuse a last row that sums up the others, as spreadsheets often have."""
+
+        def sums_up(values: Array) -> bool:
+            with np.errstate(all="ignore"):
+                total = values[:-1].sum()
+                return np.isclose(values[-1], [total, total / (len(self) - 1)], 0.01, 0.01).any()
+
+        if len(self) > 1 and all(sums_up(self[field]) for field in fields):
+            table, record = self.tables[0], int(self.record[-1])
+            for column in dict.fromkeys(table.columns[:3]):
+                if _TOTAL.match(text := table.cell(column, record).strip()):
+                    raise InputError(f"{table.place(record)}: {text!r} is not a step; remove it.")
+
     def _first(self, marked: Array) -> int:
         found = np.flatnonzero(marked)
         return int(found[self.row[found].argmin()])
@@ -114,6 +133,8 @@ def _cause(field: Field, text: str, missing: bool) -> str:
     shown = repr(text if len(text) <= 120 else text[:120] + "...")
     if missing:
         return f"a value is missing{f' or NaN ({shown})' if text else ''}."
+    if field.kind == "flag":
+        return f"{shown} is neither true nor false."
     if field.kind == "time":
         return f"{shown} is not a time. Write a number, or a date like 2024-01-31 08:00:00."
     if re.search(r"(?i)\binf(inity)?\b", text):

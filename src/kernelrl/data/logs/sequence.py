@@ -28,7 +28,8 @@ class Chain:
     run: Array
     linked: Array
     gaps: int = 0
-    sorted: bool = False
+    sorted: bool = False  # By a clock, so the order is no longer the log's.
+    shuffled: bool = False  # The rows hold their next states, and mostly do not follow on.
     notes: list[str] = field(default_factory=list)
 
 
@@ -67,7 +68,8 @@ def arrange(rows: Rows, layout: Layout) -> Chain:
     if layout.next_state:
         continued = _continued(rows, layout, 1)
         seam &= ~continued
-        if not layout.marks["episode"] and 2 * continued.sum() >= len(rows) - 1:
+        chain.shuffled = bool(2 * (continued & chain.run).sum() < chain.run.sum())
+        if not layout.marks["episode"] and not chain.shuffled:
             chain.run &= continued | rows.missing(layout.next_state)
         chain.linked &= continued
     elif any(timed):
@@ -123,7 +125,7 @@ def _follow_clock(chain: Chain, layout: Layout, role: str) -> bool:
     A column that was only recognised by name must prove to be a clock, by ticking evenly.
     """
     (clock,), rows = layout.marks[role], chain.rows
-    limit = layout.options.get("max_gap") if role == "time" else None
+    limit = layout.options.get("max_gap") if role == "time" or not layout.marks["time"] else None
     stated = role in layout.given or limit is not None
     if stated:
         rows.require([clock], ~rows.missing(layout.action.values()))
@@ -168,7 +170,7 @@ def _note_unknown_times(chain: Chain, layout: Layout, clock: Field) -> None:
 
 
 def _by_time(times: Array, chain: Chain, has_ids: bool) -> Array | None:
-    """Return the order that sorts each id's rows, unless the clock restarts rather than runs back."""
+    """Return the order that sorts each id's rows, unless the clock only restarts."""
     within = chain.run & (ahead(chain.rows.table, 0) == chain.rows.table)
     back = np.count_nonzero(within & (ahead(times, np.nan) < times))
     if not back or (not has_ids and 4 * back <= within.sum()):

@@ -11,7 +11,8 @@ from typing import Any
 import duckdb
 import numpy as np
 
-from kernelrl.data.logs.arrays import ArrayTable, episode_arrays, flatten
+from kernelrl.data.logs.arrays import ArrayTable, flatten
+from kernelrl.data.logs.datasets import d3rlpy_table, is_minari, minari_table, open_minari
 from kernelrl.data.logs.files import DelimitedTable, JsonTable, parquet_table
 from kernelrl.data.logs.headers import find_header
 from kernelrl.data.logs.names import key, listed, natural
@@ -67,12 +68,8 @@ def _suffix(path: Path) -> str:
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
-def _is_minari(path: Path) -> bool:
-    return (path / "data" / "metadata.json").is_file()
-
-
 def _paths(path: Path) -> list[Path]:
-    if path.is_file() or _is_minari(path):
+    if path.is_file() or is_minari(path):
         return [path]
     if path.is_dir():
         found = [p for p in path.iterdir() if _suffix(p) in _KNOWN and p.name[0] not in "._~"]
@@ -91,7 +88,7 @@ def _paths(path: Path) -> list[Path]:
 def _file(path: Path, options: Options, database: duckdb.DuckDBPyConnection) -> Table:
     suffix = _suffix(path)
     if not path.is_file():
-        return _minari(path)
+        return open_minari(path)
     if suffix in _REFUSED:
         raise InputError(
             f"{path}: {suffix} files are not read as logs. Save the columns as CSV, Parquet, "
@@ -112,12 +109,12 @@ def _file(path: Path, options: Options, database: duckdb.DuckDBPyConnection) -> 
 
 def _in_memory(source: Any) -> Table:
     if hasattr(source, "iterate_episodes"):
-        return _arrays("the Minari dataset", episode_arrays(source.iterate_episodes()))
+        return minari_table("the Minari dataset", source)
     if hasattr(source, "collect_schema") and hasattr(source, "collect"):  # Polars' lazy frame
         source = source.collect()
     if hasattr(source, "columns"):
-        if any(getattr(getattr(source, "index", None), "names", ())):
-            source = source.reset_index(drop=set(source.index.names) <= set(source.columns))
+        if hasattr(source, "reset_index"):
+            source = _with_index(source)
         keys = getattr(source, "column_names", source.columns)
         return ArrayTable("the data frame", source, keys)
     if isinstance(source, np.lib.npyio.NpzFile):
@@ -128,11 +125,19 @@ def _in_memory(source: Any) -> Table:
     if getattr(getattr(source, "dtype", None), "names", None):
         return ArrayTable("the array", source, source.dtype.names)
     if hasattr(getattr(source, "episodes", None), "__iter__") and not hasattr(source, "states"):
-        return _arrays("the dataset", episode_arrays(source.episodes))
+        return d3rlpy_table(source.episodes)
     raise InputError(
         f"A log cannot be read from a {type(source).__name__}. Pass a path, a glob, a data frame, "
         "a dictionary of arrays or a Minari dataset, or a list of these."
     )
+
+
+def _with_index(frame: Any) -> Any:
+    """Make columns of a pandas index that has names or holds times."""
+    if frame.index.name is None and frame.index.dtype.kind in "mM":
+        frame = frame.rename_axis("time")
+    new = [name for name in frame.index.names if name is not None and name not in frame.columns]
+    return frame.reset_index(new) if new else frame
 
 
 def _arrays(name: str, arrays: Mapping[str, Any]) -> Table:
@@ -151,24 +156,6 @@ def _arrays(name: str, arrays: Mapping[str, Any]) -> Table:
     return ArrayTable(name, flat, flat)
 
 
-def _minari(path: Path) -> Table:
-    """Open a dataset's folder, or the id of one on this machine. Nothing is downloaded."""
-    try:
-        import minari
-    except ImportError:
-        raise InputError(
-            f"To read {path} as a Minari dataset, run: pip install 'kernelrl[minari]'"
-        ) from None
-    try:
-        local = _is_minari(path)
-        dataset = (
-            minari.MinariDataset(path / "data") if local else minari.load_dataset(path.as_posix())
-        )
-        return _arrays(str(path), episode_arrays(dataset.iterate_episodes()))
-    except (OSError, ValueError, KeyError, ImportError, AssertionError) as error:
-        raise InputError(f"{path} is not a Minari dataset that can be read: {error}") from None
-
-
 def _sheet(path: Path, wanted: str | None) -> Table:
     """Open the sheet that is named, or else the only one that holds a table."""
     from python_calamine import CalamineError, CalamineWorkbook
@@ -177,7 +164,8 @@ def _sheet(path: Path, wanted: str | None) -> Table:
         with CalamineWorkbook.from_path(path) as book:
             names = book.sheet_names
             chosen = [name for name in names if wanted is None or key(name) == key(wanted)]
-            grids = {n: book.get_sheet_by_name(n).to_python(skip_empty_area=False) for n in chosen}
+            sheets = {n: book.get_sheet_by_name(n, load_merged_cells=False) for n in chosen}
+            grids = {n: sheet.to_python(skip_empty_area=False) for n, sheet in sheets.items()}
     except (CalamineError, OSError) as error:
         raise InputError(f"{path} cannot be read as a workbook: {error}") from None
     heads = {name: [list(map(_cell, row)) for row in grid[:120]] for name, grid in grids.items()}
@@ -185,8 +173,9 @@ def _sheet(path: Path, wanted: str | None) -> Table:
     best = max((header.score for header in headers.values()), default=0)
     headers = {name: header for name, header in headers.items() if header.score >= min(best, 2)}
     if len(headers) != 1:
-        cause = "several sheets hold" if headers else f"{wanted or 'no sheet'} holds"
-        cause = f"there is no sheet {wanted!r} with" if wanted else cause
+        cause = (
+            "several sheets hold" if headers else f"no sheet{f' {wanted!r}' * bool(wanted)} holds"
+        )
         raise InputError(
             f"{path}: {cause} a header with rows of numbers. Its sheets are {listed(names)}; "
             f"choose one with {option('sheet')}."

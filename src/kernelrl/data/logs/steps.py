@@ -11,7 +11,7 @@ from kernelrl.data.logs.cells import factorise
 from kernelrl.data.logs.endings import Endings, evaluate, find_endings
 from kernelrl.data.logs.layout import Layout
 from kernelrl.data.logs.options import option
-from kernelrl.data.logs.rows import Rows
+from kernelrl.data.logs.rows import Field, Rows
 from kernelrl.data.logs.sequence import Chain, ahead, arrange, behind, count_along, first_rows
 from kernelrl.data.transitions import Transitions
 from kernelrl.errors import InputError
@@ -30,7 +30,7 @@ class Account:
 
 
 def to_transitions(rows: Rows, layout: Layout) -> tuple[Transitions, Account]:
-    """Pair each action with what came of it. A terminal row that has no next state keeps its own."""
+    """Pair each action with what came of it. A terminal row with no next state keeps its own."""
     chain = arrange(rows, layout)
     rows, ends = chain.rows, find_endings(chain, layout)
     acting = ~ends.closing & ~ends.left_out
@@ -89,7 +89,7 @@ def _has_next_row(chain: Chain, ends: Endings, follows: Array, layout: Layout) -
     chain.rows.refuse(
         ends.terminated & ~ends.left_out & ~known,
         f"the episode ends here, but its reward ({layout.options['reward']}) needs the row after. "
-        "Close each episode with a row that holds its last state, or take the reward from this row.",
+        "Close each episode with a row that holds its last state, or use this row's values.",
     )
     return known
 
@@ -131,7 +131,7 @@ def _in_order(chain: Chain, ends: Endings, keep: Array, layout: Layout) -> tuple
     rows, at = chain.rows, np.flatnonzero(keep)
     same = ends.episode & ends.linked
     if layout.next_state and layout.marks["episode"]:
-        same = ends.episode | (chain.run & ends.terminated)
+        same = chain.run if chain.shuffled else ends.episode | (chain.run & ends.terminated)
     starts = first_rows(same)[at]
     last = (ahead(starts, -1) != starts) & (count_along(ends.terminated, same)[at] == 0)
     episodes = np.unique(rows.row[starts], return_inverse=True)[1]
@@ -162,24 +162,28 @@ def _states(chain: Chain, at: Array, follows: Array, layout: Layout) -> tuple[Ar
 def _actions(rows: Rows, at: Array, layout: Layout) -> Array:
     fields = list(layout.action.values())
     if fields[0].kind != "label":
-        return np.column_stack([rows[field][at] for field in fields])
+        actions = np.column_stack([rows[field][at] for field in fields])
+        vector = len(fields) > 1 or layout.options.get("vector_action", fields[0].width == 1)
+        return actions if vector else actions[:, 0]
     codes, labels = factorise(rows[fields[0]][at])
-    spellings: dict[str, str] = {}
-    for label in () if layout.options.get("labels") else labels:
-        first = spellings.setdefault(
-            unicodedata.normalize("NFKC", label).casefold().rstrip("."), label
-        )
-        cause = (
-            f"{label!r} looks like a spreadsheet's error"
-            if re.fullmatch(r"#[A-Z/0]+[!?]", label)
-            else f"{label!r} is spelt {first!r} elsewhere"
-            if first != label
-            else ""
-        )
-        if cause:
-            rows.refuse(
-                rows[fields[0]] == label,
-                f"in column {fields[0].column!r}, {cause}. Correct it, or take the labels as they "
-                f"are with {option('labels')}.",
-            )
+    if not layout.options.get("labels"):
+        _check_spelling(rows, fields[0], labels)
     return np.array(labels)[codes]
+
+
+def _check_spelling(rows: Rows, field: Field, labels: list[str]) -> None:
+    """Refuse labels that would make a slip into an action of its own."""
+    spellings: dict[str, str] = {}
+    for label in labels:
+        plain = unicodedata.normalize("NFKC", label).casefold().rstrip(".")
+        if re.fullmatch(r"#[A-Z/0]+[!?]", label):
+            cause = "is a spreadsheet's error"
+        elif spellings.setdefault(plain, label) != label:
+            cause = f"is spelt {spellings[plain]!r} elsewhere"
+        else:
+            continue
+        rows.refuse(
+            rows[field] == label,
+            f"in column {field.column!r}, {label!r} {cause}. Correct it, or take the labels as "
+            f"they are with {option('labels')}.",
+        )

@@ -1,5 +1,6 @@
 """The reading that was taken of a log: as plain data, and as text for people."""
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -14,6 +15,7 @@ from kernelrl.data.transitions import Transitions
 __all__ = ["describe", "summarise"]
 
 _PREVIEW = 3
+_LIKE_AN_ID = re.compile(r"(?i)^(run|trial|batch|session|patient|subject|unit|game)|(\b|_)id$")
 _UNUSED = {
     "closing": "hold only the state that closes an episode",
     "no_next_state": "end an episode or precede a gap, and so have no next state",
@@ -40,6 +42,10 @@ def summarise(
             f"Episodes that are done after {account.time_limit:,} steps are time-outs, not "
             f"endings; {option('time_limit')} sets another limit, or 0 for none."
         )
+    ignored = [column for column in columns if column not in used]
+    marked = layout.next_state or layout.marks["episode"] or layout.marks["stream"]
+    if not marked and (ids := [column for column in ignored if _LIKE_AN_ID.search(column)]):
+        notes.append(f"If {ids[0]!r} tells episodes apart, pass it as {option('episode')}.")
     if not data.terminated.any() and np.ptp(data.rewards) == 0:
         notes.append(
             "The reward is constant and no episode terminates, so every policy is as good as any "
@@ -48,7 +54,7 @@ def summarise(
     return {
         "options": layout.options,
         "given": sorted(layout.given),
-        "ignored": [column for column in columns if column not in used],
+        "ignored": ignored,
         "rows": len(data) + sum(account.unused.values()),
         "transitions": len(data),
         "episodes": len(np.unique(data.episodes)),

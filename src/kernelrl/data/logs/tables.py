@@ -2,9 +2,10 @@
 
 import glob
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any
 
 import duckdb
@@ -22,6 +23,15 @@ __all__ = ["SAMPLE", "SqlTable", "Table", "connect", "identifier", "path_sql"]
 #: How many of a table's first rows decide what its columns hold.
 SAMPLE = 500
 
+_SETTINGS = {
+    "autoinstall_known_extensions": "false",
+    "autoload_known_extensions": "false",
+    "temp_directory": "",
+    # Each file is read once, so hand its memory back instead of keeping it for another query.
+    "enable_external_file_cache": "false",
+    "allocator_flush_threshold": "4MB",
+    "allocator_bulk_deallocation_flush_threshold": "4MB",
+}
 _NUMERIC = {"boolean", "float", "double", "decimal"} | {
     sign + size for sign in ("", "u") for size in ("tinyint", "smallint", "integer", "bigint")
 }
@@ -29,8 +39,7 @@ _NUMERIC = {"boolean", "float", "double", "decimal"} | {
 
 def connect() -> duckdb.DuckDBPyConnection:
     """Open a database in memory that downloads nothing and leaves no files."""
-    offline = dict.fromkeys(["autoinstall_known_extensions", "autoload_known_extensions"], False)
-    database = duckdb.connect(config={**offline, "temp_directory": ""})
+    database = duckdb.connect(config=dict(_SETTINGS))
     database.execute("SET enable_progress_bar = false")
     return database
 
@@ -46,12 +55,18 @@ def path_sql(path: Path) -> str:
 
 
 class Table(ABC):
-    """Named columns of records. `unit` is what a user calls a record, such as "line"."""
+    """Named columns of records. `unit` is what a user calls a record, such as "line".
+
+    A source that describes itself has `defaults` for the options, and in `observations` the way
+    in which its structured observations were flattened (see `data.spaces`).
+    """
 
     name: str
     columns: list[str]
     unit = "row"
     notes: Sequence[str] = ()
+    defaults: Mapping[str, Any] = MappingProxyType({})
+    observations: dict[str, Any] | None = None
 
     @abstractmethod
     def sample(self, column: str) -> list[str]:
@@ -138,13 +153,20 @@ class SqlTable(Table):
                     f"CASE WHEN len({value}) <> {field.width} THEN {cells.BAD} "
                     f"ELSE coalesce({value}[{field.at + 1}], {cells.MISSING}) END"
                 )
+            if field.kind == "label":
+                # Ids are mostly whole numbers, which need not each become a Python object.
+                number = f"TRY_CAST({value} AS BIGINT)"
+                outer.append(f"coalesce({number}, 0) AS n{i}")
+                value = f"CASE WHEN {number}::VARCHAR = {value} THEN '0' ELSE {value} END"
             outer.append(f"{value} AS f{i}")
         parsed = f"SELECT {', '.join(inner)}, ({shape})::TINYINT AS shape FROM {self.source}"
         arrays = self._fetch(f"SELECT {', '.join(outer)}, shape FROM ({parsed})", "fetchnumpy")
         values = {field: np.asarray(arrays.pop(f"f{i}")) for i, field in enumerate(fields)}
-        for field in fields:
+        for i, field in enumerate(fields):
             if field.kind == "label":
-                values[field] = cells.as_labels(values[field])
+                texts, numbered = values[field], values[field] == "0"
+                texts[numbered] = cells.as_labels(np.asarray(arrays.pop(f"n{i}"))[numbered])
+                texts[~numbered] = cells.as_labels(texts[~numbered])
         return values, np.asarray(arrays["shape"])
 
     @cached_property
@@ -163,12 +185,13 @@ class SqlTable(Table):
             return f"coalesce({text}, '')"
         if field.width:
             typed = kind.id in ("list", "array") and kind.children[0][1].id in _NUMERIC
-            return f"{sql}::DOUBLE[]" if typed else cells.vector_sql(text, decimal)
+            first = "".join(self.sample(field.column)[:1])
+            return f"{sql}::DOUBLE[]" if typed else cells.vector_sql(text, decimal, first)
         if kind.id in _NUMERIC:
             return f"coalesce({sql}::DOUBLE, {cells.MISSING})"
         if field.kind == "time":
             return cells.time_sql(text, self._slashes(field.column, text))
-        return cells.number_sql(text, decimal)
+        return (cells.flag_sql if field.kind == "flag" else cells.number_sql)(text, decimal)
 
     def _slashes(self, column: str, text: str) -> str:
         """Choose day or month first: the order that reads more dates, then the shorter log."""

@@ -72,6 +72,7 @@ def _columns(data: Transitions) -> tuple[dict[str, Array], Options]:
         "periodic": {n: p for n, p in zip(data.names, data.periods, strict=True) if p} or None,
         "forbid": data.forbid or None,
         "continuous": data.continuous,
+        "vector_action": data.actions.shape[1:] == (1,) or None,
         "labels": data.actions.dtype.kind == "U" or None,
     }
     return columns, normalise(options)
