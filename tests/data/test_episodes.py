@@ -118,6 +118,11 @@ def test_rows_after_a_termination(read):
     assert (data.terminated.tolist(), data.episodes.tolist()) == ([1, 0, 0], [0, 1, 1])
 
 
+def test_padding_after_a_termination(read):
+    frame = walk([0, 1, np.nan, np.nan], episode=0, terminal=[0, 1, 1, np.nan])
+    assert pairs(read(frame)) == [(0, 1), (1, 1)]
+
+
 def test_a_termination_does_not_read_the_next_episode(read):
     data = read(walk([0, 1, 9, 1], episode=[0, 0, 1, 1]), terminated="next(state) > 2")
     assert not data.terminated.any()

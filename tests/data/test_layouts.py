@@ -97,10 +97,12 @@ def test_rules_use_the_users_values_and_names(read):
 
 def test_a_reading_serves_for_the_next_log(read, log):
     options = {"state": "x,v", "action": "u", "reward": "-next(x)", "lags": 1, "periodic": "x"}
-    first = read(table("x v u"), **options)
+    first = read(table("x v u"), **options, forbid={21: "x > 5"})
     reading = json.loads(json.dumps(first.reading, allow_nan=False))
     again = read(table("x v u")[["u", "v", "x"]], like=reading)
     assert (again.names, again.states.tolist()) == (first.names, first.states.tolist())
+    assert again.forbid == first.forbid
+    assert read(table("x v u") + 0.5, like=reading).forbid == {}
     assert read(log.full, like=reading).states.shape[1] == 4
 
 

@@ -1,41 +1,25 @@
 """Evaluate a layout's expressions, and find where and why each episode ends."""
 
-from collections.abc import Callable
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
+from functools import reduce
 
 import numpy as np
 
 from kernelrl.checks import Array
-from kernelrl.data.logs.layout import Formula, Layout
-from kernelrl.data.logs.options import FLAGS, option
+from kernelrl.data.logs.formulas import Formula
+from kernelrl.data.logs.layout import Layout
+from kernelrl.data.logs.options import option
 from kernelrl.data.logs.rows import Field
 from kernelrl.data.logs.sequence import Chain, ahead, behind, count_along, first_rows
-from kernelrl.expressions import NUMPY
 
-__all__ = ["Endings", "evaluate", "find_endings", "next_values"]
-
-
-def _unknown_spreads(name: str) -> Callable[..., Any]:
-    """Wrap a truth operation so that NaN gives NaN, unless the other side settles the result."""
-    settled = {"logical_or": 1.0, "logical_and": 0.0}.get(name)
-
-    def call(*sides: Any) -> Any:
-        result = NUMPY[name](*sides)
-        for side in sides:
-            result = np.where(side != side, np.nan, result)
-        for side in sides if settled is not None else ():
-            result = np.where((side == side) & ((side != 0) == settled), settled, result)
-        return result
-
-    return call
+__all__ = ["Endings", "evaluate", "find_endings"]
 
 
-_TRUTHS = ("less", "greater", "equal", "not_equal", "logical")
-_OPERATIONS = NUMPY | {name: _unknown_spreads(name) for name in NUMPY if name.startswith(_TRUTHS)}
+_ENDS = ("terminated", "truncated", "done")
 
 
-def next_values(chain: Chain, layout: Layout, field: Field, linked: Array) -> Array:
+def _next_values(chain: Chain, layout: Layout, field: Field, linked: Array) -> Array:
     """Return a field's values after each row's action, NaN where the log does not hold them."""
     columns = dict(zip(layout.state.values(), layout.next_state, strict=False))
     if field in columns:
@@ -46,9 +30,8 @@ def next_values(chain: Chain, layout: Layout, field: Field, linked: Array) -> Ar
 def evaluate(formula: Formula, chain: Chain, layout: Layout, linked: Array) -> Array:
     """Return the formula's value in every row, NaN where it is unknown."""
     now = {name: chain.rows[field] for name, field in formula.now.items()}
-    later = {name: next_values(chain, layout, f, linked) for name, f in formula.later.items()}
-    values = formula.expression.evaluate(now, later, _OPERATIONS)
-    return np.broadcast_to(np.asarray(values, dtype=np.float64), len(chain.rows))
+    later = {name: _next_values(chain, layout, f, linked) for name, f in formula.later.items()}
+    return np.broadcast_to(formula.evaluate(now, later), len(chain.rows))
 
 
 @dataclass(frozen=True)
@@ -64,58 +47,78 @@ class Endings:
     time_limit: int
 
 
+class _Flags:
+    """Evaluates the flags, and keeps their values until it is known which rows need them."""
+
+    def __init__(self, chain: Chain, layout: Layout) -> None:
+        self.chain, self.layout = chain, layout
+        self.values: dict[str, Array] = {}
+        late = bool(layout.options.get("reward_shift")) and not layout.next_state
+        ends = {role: layout.formulas[role] for role in _ENDS if role in layout.formulas}
+        self.bare = [role for role, formula in ends.items() if formula.bare]
+        #: The flags that stand in the row after their step.
+        self.arriving = [role for role, formula in ends.items() if late and not formula.later]
+
+    def __call__(self, role: str, linked: Array | None = None) -> Array:
+        if role not in self.layout.formulas:
+            return np.zeros(len(self.chain.rows), dtype=bool)
+        linked = self.chain.linked if linked is None else linked
+        self.values[role] = evaluate(self.layout.formulas[role], self.chain, self.layout, linked)
+        return self.values[role] == 1
+
+    def any(self, roles: Iterable[str]) -> Array:
+        """Mark the rows in which one of these flags is set."""
+        return reduce(np.logical_or, map(self, roles), np.zeros(len(self.chain.rows), dtype=bool))
+
+    def of_steps(self, role: str, linked: Array, closing: Array) -> Array:
+        """Return a flag, moved from any closing row to the step that led there."""
+        marked, moves = self(role, linked), role in self.bare + self.arriving
+        return (marked & ~closing) | (linked & ahead(marked & closing) & moves)
+
+    def check(self, needed: Array) -> None:
+        """Report a flag that is missing, or is neither true nor false."""
+        rows = self.chain.rows
+        for role, value in self.values.items():
+            formula = self.layout.formulas[role]
+            rows.require(formula.now.values(), needed, f"{role} needs true or false in each row.")
+            rows.refuse(
+                needed & (value != 0) & (value != 1) & ~(np.isnan(value) & bool(formula.later)),
+                f"{role} is {self.layout.options[role]!r}, which is neither true nor false there. "
+                f"Write a condition with {option(role)}.",
+            )
+
+
 def find_endings(chain: Chain, layout: Layout) -> Endings:
     """Apply the flags to the chain, and report those that cannot be read."""
-    rows, formulas = chain.rows, layout.formulas
-    has_ids = bool(layout.marks["episode"])
-    on_arrival = bool(layout.options.get("reward_shift")) and not layout.next_state
-    values: dict[str, Array] = {}
+    flags, formulas, has_ids = _Flags(chain, layout), layout.formulas, bool(layout.marks["episode"])
+    run = chain.run & ~ahead(flags("start"))
+    blank = chain.rows.missing(layout.action.values())
+    closing = blank | flags.any(["closing", *flags.arriving])
+    closing |= _reset_rows(flags.any(flags.bare), run, closing, chain, layout)
 
-    def flag(role: str, linked: Array) -> Array:
-        if role not in formulas:
-            return np.zeros(len(rows), dtype=bool)
-        values[role] = evaluate(formulas[role], chain, layout, linked)
-        return values[role] == 1
-
-    run = chain.run & ~ahead(flag("start", chain.linked))
-    blank = rows.missing(layout.action.values())
-    closing = blank | flag("closing", chain.linked)
-    truncated, done = flag("truncated", chain.linked), flag("done", chain.linked)
-    arriving = [r for r in FLAGS[:3] if on_arrival and r in formulas and not formulas[r].later]
-    for role in arriving:
-        closing |= flag(role, chain.linked)
-    if not on_arrival:
-        flagged = "terminated" in formulas and formulas["terminated"].bare
-        stops = truncated | done | (flagged and flag("terminated", chain.linked))
-        closing |= _reset_rows(stops, run, closing, chain, layout)
-    closes = run & chain.linked & ahead(closing) & ~closing
-    linked = run & chain.linked & ~closing & (~(truncated | done) | closes)
-    terminated = flag("terminated", linked)
-
-    def of_step(role: str, marked: Array) -> Array:
-        """Give a flag that stands in a closing row to the step that led there."""
-        moves = role in arriving or (role in formulas and formulas[role].bare)
-        return (marked & ~closing) | (closes & ahead(marked) & moves)
-
-    terminated, truncated = of_step("terminated", terminated), of_step("truncated", truncated)
-    done = of_step("done", done)
+    # Past a row that ends its episode, only a closing row holds the next reading.
+    goes_on = run & chain.linked & ~closing
+    closes = goes_on & ahead(closing)
+    truncated, done = (flags.of_steps(r, chain.linked & ~closing, closing) for r in _ENDS[1:])
+    linked = (goes_on & ~truncated & ~done) | closes
+    terminated = flags.of_steps("terminated", linked, closing)
     ended = terminated | truncated | done
-    episode = run & ~closing & (~ended | closes)
-    limit = 0
-    if "terminated" in formulas or "truncated" in formulas:
-        terminated |= done & ~truncated & ("terminated" not in formulas)
-    else:
-        limit, late = _time_outs(done, closing, run if has_ids else episode, chain, layout)
-        terminated = done & ~late
-    left_out = _after_termination(terminated, run, chain, layout)
+    episode = (run & ~closing & ~ended) | closes
     if not has_ids and not ("terminated" in formulas and formulas["terminated"].later):
         linked &= ~terminated | closes
-    if "terminated" in formulas and "truncated" not in formulas:
+
+    limit = 0
+    if "terminated" not in formulas:
+        late = truncated
+        if "truncated" not in formulas:
+            limit, late = _time_outs(done, closing, run if has_ids else episode, chain, layout)
+        terminated = done & ~late
+    left_out = _after_termination(terminated, run, chain, layout)
+    if "terminated" in flags.bare and "truncated" not in formulas:
         _note_possible_time_outs(terminated & ~left_out, closing, episode, chain, layout)
-    _check_flags(values, ~closing & ~left_out, chain, layout)
+    flags.check(~closing & ~left_out)
     _check_closing(blank & ~left_out, run & chain.linked, ended, chain, layout)
-    truncated = ended & ~terminated
-    return Endings(closing, terminated, truncated, left_out, linked, episode, limit)
+    return Endings(closing, terminated, ended & ~terminated, left_out, linked, episode, limit)
 
 
 def _reset_rows(stops: Array, run: Array, closing: Array, chain: Chain, layout: Layout) -> Array:
@@ -125,7 +128,7 @@ def _reset_rows(stops: Array, run: Array, closing: Array, chain: Chain, layout: 
     otherwise rare. A log that opens with such a row has its rewards a row late instead.
     """
     reward, none = layout.formulas["reward"], np.zeros(len(run), dtype=bool)
-    if not reward.bare or closing.any():
+    if not reward.bare or closing.any() or layout.options.get("reward_shift"):
         return none
     idle = chain.rows[next(iter(reward.now.values()))] == 0
     opening, after = ~behind(run), behind(stops & run & chain.linked)
@@ -170,7 +173,7 @@ def _note_possible_time_outs(
     terminated: Array, closing: Array, episode: Array, chain: Chain, layout: Layout
 ) -> None:
     limit, late = _time_outs(terminated, closing, episode, chain, layout)
-    if limit and layout.formulas["terminated"].bare and 4 * late.sum() >= terminated.sum():
+    if limit and 4 * late.sum() >= terminated.sum():
         chain.notes.append(
             f"{late.sum():,} terminations come at the greatest length, {limit:,} steps. If they "
             f"are time-outs, pass that column as {option('done')} instead."
@@ -186,17 +189,6 @@ def _after_termination(terminated: Array, run: Array, chain: Chain, layout: Layo
         if flag and flag.bare and not (terminated & (earlier > 0)).any():
             return np.zeros(len(run), dtype=bool)  # Shuffled: a later row is not a later step.
     return earlier > 0
-
-
-def _check_flags(values: dict[str, Array], needed: Array, chain: Chain, layout: Layout) -> None:
-    for role, value in values.items():
-        formula = layout.formulas[role]
-        chain.rows.require(formula.now.values(), needed, f"{role} needs true or false in each row.")
-        chain.rows.refuse(
-            needed & (value != 0) & (value != 1) & ~(np.isnan(value) & bool(formula.later)),
-            f"{role} is {layout.options[role]!r}, which is neither true nor false there. Write a "
-            f"condition with {option(role)}.",
-        )
 
 
 def _check_closing(

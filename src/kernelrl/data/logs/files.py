@@ -52,8 +52,8 @@ def _count_lines(path: Path) -> int:
     count, last = 0, b""
     with _opened(path, None) as file:
         for block in iter(partial(file.read, 2**20), b""):
-            count, last = count + np.count_nonzero(np.frombuffer(block, np.uint8) == 10), block
-    return int(count) - last[len(last.rstrip(b"\r\n")) :].count(b"\n") + 1
+            count, last = count + int(np.count_nonzero(np.frombuffer(block, np.uint8) == 10)), block
+    return count - last[len(last.rstrip(b"\r\n")) :].count(b"\n") + 1
 
 
 def _compression(path: Path) -> str:

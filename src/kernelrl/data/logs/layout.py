@@ -1,17 +1,16 @@
 """Decide which columns play which role, from the options and a table's first rows."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from kernelrl.data.logs import cells
+from kernelrl.data.logs.formulas import Formula, compared_with_text, refuse_late
 from kernelrl.data.logs.names import (
     find,
     key,
     listed,
     locate,
     next_columns,
-    quoted,
     recognise,
     rename,
 )
@@ -19,27 +18,13 @@ from kernelrl.data.logs.options import FLAGS, STORED, Options, option
 from kernelrl.data.logs.rows import Field
 from kernelrl.data.logs.tables import Table
 from kernelrl.errors import InputError, suggestion
-from kernelrl.expressions import CONSTANTS, Expression, Node
+from kernelrl.expressions import CONSTANTS, Expression
 
-__all__ = ["Formula", "Layout", "decide"]
+__all__ = ["Layout", "decide"]
 
 _FORMULAS = ("reward", *FLAGS)
 _MAX_WIDTH = 256
 _MARKS = ("episode", "stream", "step", "time")
-
-
-@dataclass(frozen=True)
-class Formula:
-    """An expression, with the fields that it reads in its own row and through next()."""
-
-    expression: Expression
-    now: dict[str, Field]
-    later: dict[str, Field]
-
-    @property
-    def bare(self) -> bool:
-        """Whether it is just a column."""
-        return self.expression.root.operation == "name" and bool(self.now)
 
 
 @dataclass(frozen=True)
@@ -60,7 +45,7 @@ class Layout:
         groups = [self.state.values(), self.next_state, self.action.values(), *self.marks.values()]
         groups += [part.values() for f in self.formulas.values() for part in (f.now, f.later)]
         groups.append([field for field, _ in self.lags.values()])
-        return list(dict.fromkeys(field for group in groups for field in group))  # type: ignore[attr-defined]
+        return list(dict.fromkeys(field for group in groups for field in group))
 
 
 def decide(table: Table, given: Options) -> Layout:
@@ -232,7 +217,7 @@ class _Decision:
         expression = Expression(
             rename(text, lambda name: f"`{name}`" if "[" in name else None), role
         )
-        worded = _compared_with_text(expression)
+        worded = compared_with_text(expression)
 
         def fields(kind: str) -> dict[str, Field]:
             names = [n for n in expression.names(kind) if n not in CONSTANTS or self._has(n)]
@@ -255,10 +240,10 @@ class _Decision:
 
     def _lags(self, state: dict[str, Field]) -> dict[str, tuple[Field, int]]:
         counts = self.options.get("lags", 0)
-        lags = {}
-        for name, count in (
-            counts if isinstance(counts, dict) else dict.fromkeys(state, counts)
-        ).items():
+        if not isinstance(counts, dict):
+            counts = dict.fromkeys(state, counts)
+        lags: dict[str, tuple[Field, int]] = {}
+        for name, count in counts.items():
             parts = {name: self.known[name]} if name in self.known else self._parts(name, "lags")
             if any(field.kind == "label" for field in parts.values()):
                 raise InputError(f"lags: {name!r} is text, and a state holds only numbers.")
@@ -267,43 +252,11 @@ class _Decision:
         return lags
 
 
-def _compared_with_text(expression: Expression) -> set[str]:
-    """Return the names that hold text, which may only be compared with == or != to a label."""
-    names = set()
-    for node in (Node("value", (expression.root,)), *expression.root.walk()):
-        kinds = {argument.operation for argument in node.arguments}
-        if "text" in kinds:
-            if node.operation not in ("equal", "not_equal") or not kinds & {"name", "next"}:
-                raise expression.error("text can only be compared with a column, by == or !=.")
-            names |= {a.value for a in node.arguments if a.operation != "text"}
-    return names
-
-
-def _alternatives(node: Node) -> list[Node]:
-    if node.operation != "logical_or":
-        return [node]
-    return [part for argument in node.arguments for part in _alternatives(argument)]
-
-
 def _check_timing(layout: Layout) -> None:
     """Refuse expressions that would be read a step early or late."""
     reward = layout.formulas["reward"]
     if layout.options.get("reward_shift") and reward.later:
         raise reward.expression.error("next() with reward_shift looks two rows on; use just one.")
-    if (formula := layout.formulas.get("terminated")) is None:
-        return
-    state = {name for name, field in formula.now.items() if field in layout.state.values()}
-    timely = {*layout.action.values(), *layout.next_state} - set(layout.state.values())
-    late: set[str] = set()
-    for part in _alternatives(formula.expression.root):
-        names = {node.value for node in part.walk() if node.operation == "name"}
-        ahead = any(node.operation == "next" for node in part.walk())
-        if not ahead and not timely & {formula.now.get(name) for name in names}:
-            late |= names & state
-    if late:
-        fix = rename(formula.expression.text, lambda n: f"next({quoted(n)})" if n in late else None)
-        fix = re.sub(r"next\(next\(([^()]*)\)\)", r"next(\1)", fix)
-        raise formula.expression.error(
-            "bare state columns hold the state before the action, so the episode would end one "
-            f'step late. Write "{fix}".'
-        )
+    if "terminated" in layout.formulas:
+        timely = {*layout.action.values(), *layout.next_state} - set(layout.state.values())
+        refuse_late(layout.formulas["terminated"], layout.state.values(), timely)

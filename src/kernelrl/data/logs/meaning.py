@@ -39,8 +39,11 @@ def periods(data: Transitions, layout: Layout) -> Floats:
     return result
 
 
-def rules(data: Transitions, layout: Layout) -> tuple[dict[Any, str], list[str]]:
-    """Return the checked rules, keyed by the user's own action values, and notes on them."""
+def rules(data: Transitions, layout: Layout, strict: bool) -> tuple[dict[Any, str], list[str]]:
+    """Return the checked rules, keyed by the user's own action values, and notes on them.
+
+    Rules that were written for another log are not `strict`: this one may lack some actions.
+    """
     result: dict[Any, str] = {}
     if not layout.options.get("forbid"):
         return result, []
@@ -48,6 +51,13 @@ def rules(data: Transitions, layout: Layout) -> tuple[dict[Any, str], list[str]]
     choices = [tuple(a) if isinstance(a, list) else a for a in logged.tolist()]
     for text, condition in layout.options["forbid"]:
         action = _logged_action(text, choices)
+        if action is None and strict:
+            raise InputError(
+                f"forbid names the action {text!r}, which the log never takes. Its actions are "
+                f"{listed([str(choice) for choice in choices], 12)}."
+            )
+        if action is None:
+            continue
         exact = rename(condition, lambda name: (found := find(name, data.names)) and quoted(found))
         result[action] = f"({result[action]}) or ({exact})" if action in result else exact
     values = dict(zip(data.names, data.states.T, strict=True))
@@ -60,28 +70,21 @@ def rules(data: Transitions, layout: Layout) -> tuple[dict[Any, str], list[str]]
             f"Action {action!r} is forbidden where {condition}: in {holds.sum():,} logged states, "
             f"in {(holds & taken).sum():,} of which the log took it."
         )
-    if (stuck := barred == len(choices)).any():
+    if strict and (stuck := barred == len(choices)).any():
         raise InputError(f"forbid leaves no action in the state at {data.locate(stuck.argmax())}.")
     return result, notes
 
 
 def _logged_action(text: str, choices: list[Any]) -> Any:
     if isinstance(choices[0], str):
-        found = find(text.strip("'\""), choices)
-    else:
-        parts = text.strip("[]()").split(",")
-        try:
-            wanted = [float({"true": 1, "false": 0}.get(p.strip().lower(), p)) for p in parts]
-        except ValueError:
-            wanted = []
-        alike = [c for c in choices if np.size(c) == len(wanted)]
-        found = next((c for c in alike if np.allclose(c, wanted, rtol=1e-7, atol=0)), None)
-    if found is None:
-        raise InputError(
-            f"forbid names the action {text!r}, which the log never takes. Its actions are "
-            f"{listed([str(choice) for choice in choices], 12)}."
-        )
-    return found
+        return find(text.strip("'\""), choices)
+    parts = [part.strip().lower() for part in text.strip("[]()").split(",")]
+    try:
+        wanted = [float({"true": "1", "false": "0"}.get(part, part)) for part in parts]
+    except ValueError:
+        return None
+    alike = [choice for choice in choices if np.size(choice) == len(wanted)]
+    return next((choice for choice in alike if np.allclose(choice, wanted, 1e-7, 0)), None)
 
 
 def jump_notes(data: Transitions, layout: Layout) -> list[str]:

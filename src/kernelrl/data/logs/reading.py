@@ -66,14 +66,14 @@ def read_transitions(
     given, earlier = normalise(options), _given_before(like)
     tables = open_tables(source, earlier | given)
     tables = [table for table in tables if not table.is_empty()] or tables[:1]
-    first = tables[0]
+    first, new_rules = tables[0], "forbid" in given
     given = _over(_stored(first), _over(_remembered(first, like, earlier), given))
     layout = decide(first, given)
     rows, sources = _read(tables, layout, given)
     data, account = to_transitions(rows, layout)
     data.reading = {"sources": sources, "observations": first.observations}
     data.periods = meaning.periods(data, layout)
-    data.forbid, rule_notes = meaning.rules(data, layout)
+    data.forbid, rule_notes = meaning.rules(data, layout, strict=new_rules)
     skipped = dict.fromkeys(note for table in tables for note in table.notes)
     notes = [*skipped, *account.notes, *rule_notes, *meaning.jump_notes(data, layout)]
     data.reading |= summarise(data, layout, replace(account, notes=notes), first.columns)

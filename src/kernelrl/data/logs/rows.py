@@ -84,7 +84,7 @@ class Rows:
         marks = [self[f] == "" if f.kind == "label" else np.isnan(self[f]) for f in fields]
         return np.logical_and.reduce(marks)
 
-    def place(self, i: int) -> str:
+    def place(self, i: int | np.integer) -> str:
         """Say where row i is, such as "log.csv, line 12"."""
         return self.tables[self.table[i]].place(int(self.record[i]))
 
@@ -113,7 +113,7 @@ class Rows:
     def refuse_totals(self, fields: Iterable[Field]) -> None:
         """Refuse a last row that sums up the others, as spreadsheets often have."""
 
-        def sums_up(values: Array) -> bool:
+        def sums_up(values: Array) -> np.bool_:
             with np.errstate(all="ignore"):
                 total = values[:-1].sum()
                 return np.isclose(values[-1], [total, total / (len(self) - 1)], 0.01, 0.01).any()

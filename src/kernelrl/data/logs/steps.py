@@ -75,7 +75,8 @@ def to_transitions(rows: Rows, layout: Layout) -> tuple[Transitions, Account]:
 
 def _has_next_state(chain: Chain, ends: Endings, layout: Layout) -> Array:
     if not layout.next_state:
-        return ends.linked
+        padding = ends.terminated & ahead(chain.rows.missing(layout.state.values()))
+        return ends.linked & ~(padding & ahead(ends.left_out))
     return ~(chain.rows.missing(layout.next_state) & (~ends.episode | ends.terminated))
 
 
@@ -95,7 +96,7 @@ def _has_next_row(chain: Chain, ends: Endings, follows: Array, layout: Layout) -
 
 
 def _check_cells(chain: Chain, ends: Endings, keep: Array, follows: Array, layout: Layout) -> None:
-    rows, arrives = chain.rows, behind(keep & ends.linked)
+    rows, arrives = chain.rows, behind(keep & ends.linked & follows)
     rows.require(layout.state.values(), (~ends.left_out & ~ends.closing) | arrives)
     rows.require(layout.next_state, keep & follows)
     remedy = f"Correct it or, if the actions are labels, set {option('labels')}."

@@ -43,7 +43,7 @@ def write_transitions(data: Transitions, path: PathLike) -> None:
     stored = json.dumps(options)
     with replacing(path) as file:
         if suffix == ".npz":
-            np.savez(file, **columns, **{STORED: np.array([stored])})
+            np.savez(file, **columns, **{STORED: np.array([stored])})  # type: ignore[arg-type]
         else:
             _copy(columns, stored, _FORMATS[suffix], file)
 
