@@ -16,7 +16,7 @@ from kernelrl.kernels import Gaussian, Kernel
 from kernelrl.rkhs.functionals import Expansion, Functionals
 from kernelrl.rkhs.gaussian_process import ExactGP, Posterior, SparseGP
 from kernelrl.rkhs.interpolation import interpolated
-from kernelrl.rkhs.learning import Batch, Learner
+from kernelrl.rkhs.learning import Batch, Fit, Learner
 from kernelrl.rkhs.noise import along_episodes
 from kernelrl.rkhs.operators import Embedding, MeanEmbedding, Operator
 
@@ -55,6 +55,11 @@ class ValueEstimator(BaseEstimator):
     """
 
     tune: Tune = False
+    kernel_: Kernel
+    learner_: Learner
+    n_features_in_: int
+    _fit: Fit
+    _memory: _Memory
 
     def __init__(
         self,
@@ -162,6 +167,8 @@ class ValueEstimator(BaseEstimator):
         if not resume and self.tune:
             kernel, learner = self._tuned(kernel, learner, batch)
         fit = learner.learn(kernel, batch, self._fit if resume and not memory.embedding else None)
+        if not np.isfinite(fit.coefficients).all():
+            raise InputError("The fit overflowed. Rescale the costs, the dynamics or the widths.")
         self._value: Expansion = Expansion(kernel, fit.basis, fit.coefficients)
         self._fit, self._memory = fit, memory
         self.kernel_, self.learner_, self.n_features_in_ = kernel, learner, rows.shape[1]
@@ -204,7 +211,7 @@ class ValueEstimator(BaseEstimator):
             raise InputError(f"tune must be True, False or 'together', not {self.tune!r}.")
         if not isinstance(learner, ExactGP | SparseGP):
             raise InputError("tune needs a Gaussian process; use GridSearchCV for other learners.")
-        return tuned(kernel, learner, batch, self.tune != "together")  # type: ignore[type-var]
+        return tuned(kernel, learner, batch, self.tune != "together")
 
     def _checked(self, dynamics: dict[str, Any], required: bool = True) -> dict[str, Any]:
         """Return the keywords that are not None, having checked their names."""

@@ -65,7 +65,7 @@ class Expansion:
         jets, d = _embedded(kernel, basis, basis.factors.shape[2])
         jets[:, :, d:] *= coefficients[:, None, None]
         table = jets.reshape(-1, jets.shape[2])
-        if basis.shared is not None:
+        if basis.shared is not None and basis.mixing is not None:
             shared = np.column_stack([_points(kernel, basis.shared), coefficients @ basis.mixing])
             table = _stacked(table, shared)
         self._blocks = packed(table, 0.0)
@@ -90,11 +90,11 @@ def gram(kernel: Kernel, left: Functionals, right: Functionals) -> Floats:
     jets, d = _embedded(kernel, left, columns)
     others = jets if right is left else _embedded(kernel, right, columns)[0]
     matrix = jet_matrix(kernel, jets, others, d)
-    if left.shared is not None:
+    if left.shared is not None and left.mixing is not None:
         matrix += left.mixing @ gram(kernel, Functionals.values_at(left.shared), right)
-    if right.shared is not None:
+    if right.shared is not None and right.mixing is not None:
         local = Functionals(left.points, left.factors)
-        matrix += gram(kernel, local, Functionals.values_at(right.shared)) @ right.mixing.T  # type: ignore[union-attr]
+        matrix += gram(kernel, local, Functionals.values_at(right.shared)) @ right.mixing.T
     return matrix
 
 

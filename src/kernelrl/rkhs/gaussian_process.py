@@ -86,9 +86,7 @@ class ExactGP:
         new, amplitude = batch.functionals, as_number(self.amplitude, "amplitude", ends=False)
         old = previous.basis if previous else new[:0]
         remedy = "Pass coherence=0.95 for the sparse one, or use fewer samples."
-        check_size(
-            len(old) + len(new) - batch.known, MAX_EXACT, "An exact Gaussian process", remedy
-        )
+        check_size(len(old) + len(new), MAX_EXACT, "An exact Gaussian process", remedy)
         noise = as_noise(self.noise, batch, amplitude)
         cross, corner = gram(kernel, old, new), gram(kernel, new, new)
         priors = np.maximum(corner.diagonal(), 0.0)
@@ -98,7 +96,9 @@ class ExactGP:
         lower = extended(previous.lower if previous else np.empty((0, 0)), cross, corner, priors)
         targets = np.concatenate([previous.targets if previous else [], batch.targets])
         white = forward(lower, targets)
-        likelihood = -0.5 * white @ white / amplitude**2 - _log_scale(lower.diagonal(), amplitude)
+        likelihood = -0.5 * float(white @ white) / amplitude**2 - _log_scale(
+            lower.diagonal(), amplitude
+        )
         basis, coefficients = old.followed_by(new), backward(lower, white)
         return _ExactPosterior(kernel, basis, coefficients, lower, amplitude, likelihood, targets)
 

@@ -60,7 +60,7 @@ def as_noise(noise: ArrayLike, batch: Batch, amplitude: float = 1.0) -> Noise:
         return Noise(batch.known, variances, links, given / amplitude**2)
     variance = (given / amplitude) ** 2
     variances[batch.known :] = variance
-    if batch.links is not None:
+    if batch.spreads is not None and batch.links is not None:
         variances[batch.known :] *= batch.spreads
         links[batch.known :] = variance * batch.links
     return Noise(batch.known, variances, links)

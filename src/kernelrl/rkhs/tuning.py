@@ -25,10 +25,10 @@ GP = TypeVar("GP", ExactGP, SparseGP)
 
 #: The likelihood is that of at most this many samples, in runs spread over the batch.
 MAX_TUNED = 500
-_RUN = 10
-_WIDTHS = np.log([1 / 64, 1 / 16, 1 / 4, 1, 4, 16, 64])  # as multiples of the given ones
-_RATIOS = np.log([1e-6, 1e-4, 1e-2, 1])  # of the noise to the costs' prior deviation
-_WIDTH_BOUNDS, _RATIO_BOUNDS = (-7.0, 7.0), (np.log(1e-6), np.log(100))
+_RUN, _ANCHORS = 10, 100
+_WIDTHS = np.log(4.0) * np.arange(-3, 6)  # as multiples of the given ones
+_RATIOS = np.log([3e-7, 1e-4, 1e-2, 1])  # of the noise to the costs' prior deviation
+_WIDTH_BOUNDS, _RATIO_BOUNDS = (-9.0, 9.0), (_RATIOS[0], np.log(100))
 
 
 def tuned(kernel: Kernel, learner: GP, batch: Batch, separately: bool) -> tuple[Kernel, GP]:
@@ -50,7 +50,7 @@ class _Evidence:
 
     def __init__(self, kernel: Kernel, learner: ExactGP | SparseGP, batch: Batch) -> None:
         rows = _subset(batch)
-        self.kernel, self.known = kernel, batch.known
+        self.kernel, self.known = kernel, min(batch.known, _ANCHORS)
         self.functionals, self.targets = batch.functionals[rows], batch.targets[rows]
         given = as_noise(learner.noise, batch).variances.any()
         self.shape = np.asarray(learner.noise if given else 1.0, dtype=float)
@@ -87,8 +87,9 @@ def _descend(evidence: _Evidence, start: Floats) -> Floats:
 
 
 def _subset(batch: Batch) -> Array:
+    anchors = np.linspace(0, batch.known - 1, min(batch.known, _ANCHORS)).astype(int)
     if len(batch) - batch.known <= MAX_TUNED:
-        return np.arange(len(batch))
+        return np.r_[anchors, batch.known : len(batch)]
     run = 1 if batch.links is None else _RUN
     starts = np.linspace(batch.known, len(batch) - run, MAX_TUNED // run).astype(int)
-    return np.r_[: batch.known, (starts[:, None] + np.arange(run)).ravel()]
+    return np.r_[anchors, (starts[:, None] + np.arange(run)).ravel()]
