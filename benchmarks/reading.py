@@ -3,7 +3,8 @@
     python benchmarks/reading.py [ROWS]        # needs pandas and pyarrow
 
 Each reading runs in a fresh process, whose imports are not timed but count towards its peak
-memory. The targets, for CSV with a row per step, are 2 s and 600 MB.
+memory; the faster of two runs is shown. The targets, for CSV with a row per step, are 2 s
+and 600 MB.
 """
 
 import subprocess
@@ -11,14 +12,14 @@ import sys
 import tempfile
 from pathlib import Path
 
-DIMENSIONS, LENGTH = 6, 200
+DIMENSIONS, LENGTH, REPEATS = 6, 200, 2
 MEASURE = """
 import resource, sys, time
 {setup}
-start = time.perf_counter()
+start, used = time.perf_counter(), time.process_time()
 count = len(read(sys.argv[1]))
-seconds = time.perf_counter() - start
-print(count, seconds, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024)
+seconds, used = time.perf_counter() - start, time.process_time() - used
+print(count, seconds, used, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024)
 """
 OURS = "from kernelrl import read_transitions\nread = lambda p: read_transitions(p, verbose=False)"
 
@@ -43,8 +44,8 @@ def layouts():
 
 def measure(setup, path):
     command = [sys.executable, "-c", MEASURE.format(setup=setup), path]
-    count, seconds, megabytes = subprocess.check_output(command, text=True).split()
-    return int(count), float(seconds), float(megabytes)
+    count, *figures = subprocess.check_output(command, text=True).split()
+    return int(count), *map(float, figures)
 
 
 def write(columns, rows, path):
@@ -60,9 +61,10 @@ def main(rows):
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder) / name
             write(columns, rows, path)
-            count, *ours = measure(OURS, path)
-            _, *theirs = measure(f"import pandas\nread = lambda p: pandas.{call}", path)
-            cells = [f"{seconds:.2f} s, {peak:.0f} MB" for seconds, peak in (ours, theirs)]
+            count, *ours = min(measure(OURS, path) for _ in range(REPEATS))
+            peer = f"import pandas\nread = lambda p: pandas.{call}"
+            _, *theirs = min(measure(peer, path) for _ in range(REPEATS))
+            cells = ["{:.2f} s ({:.2f} s of CPU), {:.0f} MB".format(*f) for f in (ours, theirs)]
             size = path.stat().st_size / 2**20
             print(f"| {title} | {size:.0f} MB | {count:,} | {' | '.join(cells)} |", flush=True)
 

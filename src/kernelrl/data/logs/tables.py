@@ -27,6 +27,8 @@ _SETTINGS = {
     "autoinstall_known_extensions": "false",
     "autoload_known_extensions": "false",
     "temp_directory": "",
+    # This optimiser would compute, for every cell, what only unusual cells need.
+    "disabled_optimizers": "common_subexpressions",
     # Each file is read once, so hand its memory back instead of keeping it for another query.
     "enable_external_file_cache": "false",
     "allocator_flush_threshold": "4MB",
