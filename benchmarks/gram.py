@@ -86,15 +86,18 @@ def all_pairs(entry, *arrays):
     return jax.vmap(row, (0, 0, 0, None, None, None))(*arrays, *arrays)
 
 
-def milliseconds(function, arrays, expected):
-    """Return the median of up to 15 calls, after one that compiles and is checked."""
-    np.testing.assert_allclose(function(*arrays), expected, rtol=0, atol=1e-10)
-    times = []
-    while len(times) < 15 and (sum(times) < 0.5 or len(times) < 3):
-        start = time.perf_counter()
-        jax.block_until_ready(function(*arrays))
-        times.append(time.perf_counter() - start)
-    return 1e3 * float(np.median(times))
+def milliseconds(functions, arrays):
+    """Return each function's median time. They take turns, so that drift affects all alike."""
+    expected, times = ours(*arrays), {function: [] for function in functions}
+    for function in functions:
+        np.testing.assert_allclose(function(*arrays), expected, rtol=0, atol=1e-10)
+    for _ in range(7):
+        for function, taken in times.items():
+            for _ in range(3 if sum(taken) < 0.7 else 0):
+                start = time.perf_counter()
+                jax.block_until_ready(function(*arrays))
+                taken.append(time.perf_counter() - start)
+    return {function: 1e3 * np.median(taken) for function, taken in times.items()}
 
 
 def main():
@@ -103,14 +106,12 @@ def main():
     for d in 2, 4, 6, 10:
         X, H, eta = *rng.normal(size=(2, POINTS, d)), rng.normal(size=(POINTS, d, d)) / d
         for A in None, eta @ eta.mT:
-            expected = ours(X, H, A)
             # With more noisy states, these two hold gigabytes of intermediate arrays.
             skipped = {automatic} if A is not None and d > 2 else set()
             skipped |= {pairwise} if A is not None and d > 6 else set()
-            mine, *theirs = (
-                np.nan if function in skipped else milliseconds(function, (X, H, A), expected)
-                for function in (ours, pairwise, products, automatic)
-            )
+            functions = ours, pairwise, products, automatic
+            times = milliseconds([f for f in functions if f not in skipped], (X, H, A))
+            mine, *theirs = (times.get(function, np.nan) for function in functions)
             columns = "".join(f"{time:10.1f}" for time in (mine, *theirs))
             noise = "none" if A is None else "full"
             print(f"{d:6}{noise:>12}{columns}{np.nanmin(theirs) / mine:8.1f}", flush=True)
