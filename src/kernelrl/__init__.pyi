@@ -1,10 +1,13 @@
 from . import envs as envs
 from . import kernels as kernels
 from . import rkhs as rkhs
+from .control.controller import Controller as Controller
 from .data.logs.reading import read_transitions as read_transitions
 from .data.logs.writing import write_transitions as write_transitions
 from .data.transitions import Transitions as Transitions
+from .doors.solve import solve as solve
 from .errors import ConvergenceWarning as ConvergenceWarning
+from .errors import InfeasibleWarning as InfeasibleWarning
 from .errors import InputError as InputError
 from .loading import load as load
 from .policy.policy import Policy as Policy
@@ -19,5 +22,10 @@ from .safety.filter import SafetyFilter as SafetyFilter
 from .smoothing.bounds import error_bounds as error_bounds
 from .smoothing.kbrl import KBRL as KBRL
 from .smoothing.kbsf import KBSF as KBSF
+from .systems.simulation import simulate as simulate
 from .systems.system import System as System
 from .systems.system import read_system as read_system
+from .doors.collect import collect as collect
+from .doors.evaluate import evaluate as evaluate
+from .doors.train import train as train
+from .errors import SimulatorError as SimulatorError

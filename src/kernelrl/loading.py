@@ -18,4 +18,8 @@ def _restore(header: dict[str, Any], arrays: dict[str, Array]) -> Any:
         from kernelrl.policy.files import restore_policy
 
         return restore_policy(header, arrays)
+    if header["kind"] == "controller":
+        from kernelrl.control.controller import Controller
+
+        return Controller.restore(header, arrays)
     raise ValueError(f"it holds a {header['kind']!r}, which is unknown")

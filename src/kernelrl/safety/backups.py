@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, fields
+from functools import reduce
 from itertools import product
 from typing import Any, Self
 
@@ -12,20 +13,22 @@ from kernelrl.systems.calculus import depends, jacobian
 from kernelrl.systems.equilibria import equilibria, linearise, riccati
 from kernelrl.systems.stepping import difference, time_scale
 from kernelrl.systems.system import System
-from kernelrl.systems.terms import Term, apply, as_term, dot, substitute
+from kernelrl.systems.terms import OPERATIONS, Term, apply, as_term, dot, substitute
 
 __all__ = ["MOST_SAMPLES", "Backup", "braking_law", "candidates", "relevant_states"]
 
 MOST_SAMPLES = 40_000  # in one rollout
 _REGULATORS = 12  # for each rest point, with and without a pull towards its position
 _HOMES = 3
+_BRAKES = {"brake": 1, "brake straight": 2}
 
 
 @dataclass(frozen=True, eq=False)
 class Backup:
     """A law, and the rule that ends its rollouts.
 
-    The law is `braking_law` if `brakes`, and otherwise offset + gain (x - home). A rollout ends
+    With `brakes` 0 the law is offset + gain (x - home). With 1 it is `braking_law`, and with 2 the
+    same scaled down to the limits, so that it keeps its direction. A rollout ends
     once no state has changed by more than its `envelope` for `dwell` samples in a row. With a
     dwell of 0 the system is at rest, and the law must also be within the limits. A rollout fails
     if that takes more than `horizon` samples. Afterwards barrier j falls by at most `tail[j]`.
@@ -45,6 +48,13 @@ class Backup:
         """Return the controls, before they are limited, as terms in the system's states."""
         gap = difference(system, system.equations.x, list(self.home))
         linear = [dot(row, gap) + u for u, row in zip(self.offset, self.gain, strict=True)]
+        idle = np.clip(0, system.control_low, system.control_high)
+        rooms = np.maximum(system.control_high - idle, idle - system.control_low)
+        excess = [
+            abs(u - c) / (1.001 * room) for u, c, room in zip(braking, idle, rooms, strict=True)
+        ]
+        divisor = apply("where", self.brakes > 1, reduce(OPERATIONS["max"], excess, as_term(1)), 1)
+        braking = [c + (u - c) / divisor for u, c in zip(braking, idle, strict=True)]
         return [apply("where", self.brakes, *pair) for pair in zip(braking, linear, strict=True)]
 
     def settings(self) -> list[Any]:
@@ -66,9 +76,7 @@ class Backup:
         dwell, horizon = as_count(saved["dwell"], "dwell", 0), as_count(saved["horizon"], "horizon")
         if horizon > MOST_SAMPLES:
             raise ValueError(f"a backup runs for more than {MOST_SAMPLES} samples")
-        return cls(
-            str(saved["name"]), bool(saved["brakes"]), **arrays, dwell=dwell, horizon=horizon
-        )
+        return cls(str(saved["name"]), int(saved["brakes"]), **arrays, dwell=dwell, horizon=horizon)
 
 
 def relevant_states(system: System) -> Array:
@@ -120,10 +128,10 @@ def _least_squares(rows: list[list[Term]], targets: list[Term], m: int) -> list[
     return [row[-1] for row in table]
 
 
-def candidates(system: System, scales: Floats, steps: int, best: Floats) -> Iterator[Backup]:
+def candidates(system: System, sizes: Floats, steps: int, best: Floats) -> Iterator[Backup]:
     """Yield laws worth trying: braking, regulators about rest points, and constant controls.
 
-    `best` holds the rest point of least cost, if there is one, and `scales` the barriers' sizes.
+    `best` holds the rest point of least cost, if there is one, and `sizes` the barriers' sizes.
     """
     e, d, m = system.equations, len(system.low), len(system.control_low)
     relevant = relevant_states(system)
@@ -131,22 +139,27 @@ def candidates(system: System, scales: Floats, steps: int, best: Floats) -> Iter
     middle = (system.control_low + system.control_high) / 2
 
     def backup(name: str, home: Floats, offset: Floats, gain: Floats) -> Backup:
-        return Backup(name, name == "brake", home, offset, gain, envelope, np.zeros(len(scales)))
+        return Backup(
+            name, _BRAKES.get(name, 0), home, offset, gain, envelope, np.zeros(len(sizes))
+        )
 
-    yield backup("brake", np.zeros(d), middle, np.zeros((m, d)))
-    crowding = sum(
-        apply("exp", -3 * h / scale) for h, scale in zip(e.barriers, scales, strict=True)
-    )
+    for name in list(_BRAKES)[:m]:
+        yield backup(name, np.zeros(d), middle, np.zeros((m, d)))
+    crowding = sum(apply("exp", -3 * h / size) for h, size in zip(e.barriers, sizes, strict=True))
     effort = [(u - c) / s for u, c, s in zip(e.u, middle, system.control_span, strict=True)]
     roomy = equilibria(system, crowding + dot(effort, effort), relevant)
     felt = relevant & depends([e.rates[i] for i in np.flatnonzero(relevant)], e.x)
     rng = np.random.default_rng(0)
-    for point in [*roomy[: _HOMES - len(best)], *best]:
+    places = system.sample(16 * _REGULATORS, rng)
+    for i, point in enumerate([*best, *roomy][:_HOMES]):
+        # States that the dynamics do not feel can rest anywhere, so vary the way out.
+        homes = np.where(felt | (i == 0), point[:d], places)
+        homes = np.vstack([homes[system.allows(homes)], point[:d]])
         A, B = linearise(system, point, steps)
         for used, name in (felt, "settle"), (relevant, "return"):
             if used.any() and (name == "return" or (felt != relevant).any()):
                 for gain in _regulators(system, A, B, used, rng):
-                    yield backup(name, point[:d], point[d:], gain)
+                    yield backup(name, rng.choice(homes), point[d:], gain)
     if m <= 3:
         for corner in product(*zip(system.control_low, middle, system.control_high, strict=True)):
             yield backup("hold", np.zeros(d), np.array(corner), np.zeros((m, d)))

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Mapping
+from copy import copy
 from itertools import product
 from typing import Any, NamedTuple, Self
 
@@ -168,6 +169,24 @@ class SafetyFilter:
         width = widths.max(axis=1).clip(-1, 1)
         width = np.where(self.certifies(rows), width.clip(0), np.where(width < 0, width, -1.0))
         return float(width[0]) if single else width
+
+    def extended(self, states: ArrayLike) -> Self:
+        """Return a filter with further backups, which certify as many of these states as they can.
+
+        It keeps this one's backups, and takes longer when it has to correct a control.
+        """
+        rows = as_queries(states, len(self.system.low))[0]
+        rows = rows[self.system.allows(rows) & ~self.certifies(rows)]
+        if not len(rows):
+            return self
+        sizes, pushes = self.tables.barriers[SIZE], self.tables.pushes
+        backups = [*self.backups, *choose_backups(self.rollouts, sizes, rows)]
+        barriers = np.array([sizes, *allowances(self.rollouts, backups, sizes, pushes)])
+        guard = copy(self)
+        guard._adopt(
+            self.system, self.disturbance, self._backup_limits, backups, barriers, self.rollouts
+        )
+        return guard
 
     def to_json(self) -> dict[str, Any]:
         """Return the filter, without its system, as plain data."""

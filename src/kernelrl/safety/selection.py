@@ -31,33 +31,42 @@ def allowed_states(system: System, count: int, seed: int | np.random.Generator =
     return states
 
 
-def choose_backups(rollouts: Rollouts, scales: Floats) -> list[Backup]:
-    """Return at least one backup, the most useful first. `scales` holds the barriers' sizes."""
-    system = rollouts.system
+def choose_backups(rollouts: Rollouts, sizes: Floats, states: Floats | None = None) -> list[Backup]:
+    """Return backups for these states, the most useful first. `sizes` holds the barriers' sizes.
+
+    By default the states are spread over the ranges, and there is at least one backup, though it
+    may be one that never ends.
+    """
+    system, given = rollouts.system, states is not None
     best = equilibria(system, system.equations.cost)[:1]
-    states = allowed_states(system, _STATES)
-    for point in best[:, : rollouts.d]:  # a controller will spend most of its time here
-        near = point + 0.1 * system.difference(states[: _STATES // 8], point)
-        states = np.vstack([states, near[system.allows(near)]])
+    states = _usual_states(system, best) if states is None else states[:_STATES]
     patience = int(np.clip(10 * time_scale(system)[1] / system.sample_time, 400, MOST_SAMPLES // 2))
-    trials = []
-    for law in candidates(system, scales, rollouts.steps, best):
-        backup = replace(law, horizon=patience)
-        trials += [
-            (option, *_try(rollouts, option, states))
-            for option in _endings(rollouts, backup, states)
-        ]
-    chosen, fallback = [], trials[0][0]
+    trials = [
+        (backup, *_try(rollouts, backup, states))
+        for law in candidates(system, sizes, rollouts.steps, best)
+        for backup in _endings(rollouts, replace(law, horizon=patience), states)
+    ]
+    endless = replace(trials[0][0], envelope=-system.span, horizon=patience // 4)
+    chosen: list[Backup] = []
     covered = np.zeros(len(states), bool)
     while trials and len(chosen) < _MOST_BACKUPS:
         merits = [(safe & ~covered).sum() * _preference(b, safe, n) for b, safe, n in trials]
         backup, safe, _ = trials.pop(int(np.argmax(merits)))
         if (safe & ~covered).sum() <= _WORTHWHILE * covered.sum():
             break
-        if (checked := _with_tail(rollouts, backup, scales)) is not None:
+        if (checked := _with_tail(rollouts, backup, sizes)) is not None:
             chosen.append(checked)
             covered |= safe
-    return chosen or [replace(fallback, envelope=-system.span, horizon=patience // 4)]
+    return chosen if chosen or given else [endless]
+
+
+def _usual_states(system: System, best: Floats) -> Floats:
+    """Return states from all over the ranges, and more near the rest point of least cost."""
+    states = allowed_states(system, _STATES)
+    for point in best[:, : len(system.low)]:
+        near = point + 0.1 * system.difference(states[: _STATES // 8], point)
+        states = np.vstack([states, near[system.allows(near)]])
+    return states
 
 
 def _try(rollouts: Rollouts, backup: Backup, states: Floats) -> tuple[Array, Floats]:
@@ -107,16 +116,16 @@ def _continued(
     return rollouts.run(endless, np.nan_to_num(states), floor=LOST)
 
 
-def _with_tail(rollouts: Rollouts, backup: Backup, scales: Floats) -> Backup | None:
+def _with_tail(rollouts: Rollouts, backup: Backup, sizes: Floats) -> Backup | None:
     """Measure the horizon, and what barriers lose after the end; None if the end is not final."""
     states = allowed_states(rollouts.system, (8 if backup.dwell else 2) * _STATES, seed=1)
     ends, last, lowest, samples = rollouts.run(backup, states)
     safe = (lowest >= 0).all(axis=1) & (samples <= backup.horizon)
     horizon = int(min(2 * np.quantile(samples[safe], 0.98), MOST_SAMPLES)) if safe.any() else 0
     if not horizon:
-        return replace(backup, tail=1e-3 * scales) if not backup.dwell else None
+        return replace(backup, tail=1e-3 * sizes) if not backup.dwell else None
     later = _continued(rollouts, backup, ends[safe], backup.horizon)[2]
     tail = _TAIL_SAFETY * (last[safe] - later).max(axis=0)
-    if not (tail <= _LARGEST_TAIL * scales).all():
+    if not (tail <= _LARGEST_TAIL * sizes).all():
         return None
     return replace(backup, tail=tail, horizon=horizon + 20)

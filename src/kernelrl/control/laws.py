@@ -1,0 +1,188 @@
+"""A feedback law and its cost-to-go, as a kernel-weighted blend of local models.
+
+Model i has a centre c, a quadratic cost-to-go and an affine control. With δ = x - c:
+
+    V_i(x) = value + gradient·δ + δ·hessian δ / 2          u_i(x) = control + gain δ
+
+The NEIGHBORS nearest models take part, with the weights (1 / d_i - 1 / R)² of Franke and Little,
+where d_i is the distance in units of the ranges and R that of the next model. They make the blend
+continuous, and exact at each centre. Where two routes are about as good, as on either side of an
+obstacle, their mean would be neither; so each weight is multiplied by
+exp(-PREFERENCE s / √(1 + s²)), where s is V_i(x)'s standard score under those weights.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
+
+import numpy as np
+
+from kernelrl.checks import Array, Floats, as_floats
+from kernelrl.compute.jit import compiled, scalar
+from kernelrl.compute.neighbors import Neighbors
+from kernelrl.compute.threads import over_rows
+from kernelrl.kernels import Gaussian
+from kernelrl.systems.system import System
+
+__all__ = ["NEIGHBORS", "LocalLaws", "embed", "spread"]
+
+NEIGHBORS = 10
+NEAREST = 1e-9  # distances are at least this
+FARTHEST = 1e6  # in ranges; a state is brought this near before it is looked up
+PREFERENCE = 4.0  # of models with a low cost-to-go
+TIE = 1e-3  # costs-to-go that differ by this share rank as about equal
+_PARTS = "centres", "values", "gradients", "hessians", "controls", "gains"
+
+
+def embed(system: System, states: Floats) -> Floats:
+    """Return points whose distances are in units of the ranges; a periodic state is a circle."""
+    return Gaussian(system.span, system.periods).embed(states)
+
+
+def spread(points: Floats, order: Array, most: int) -> Array:
+    """Keep the first in `order` from each cell, of the finest grid that keeps at most `most`."""
+    shifted, cell = points - points.min(axis=0, initial=0.0), 2e-3
+    mix = np.random.default_rng(0).integers(2**62, size=points.shape[1])
+    while True:
+        cells = (shifted[order] / cell).astype(np.int64) @ mix
+        order = order[np.sort(np.unique(cells, return_index=True)[1])]
+        if len(order) <= most:
+            return order
+        cell *= max(1.1, (len(order) / most) ** (1 / points.shape[1]))
+
+
+class LocalLaws:
+    """n models: centres (n, d), values (n,), gradients (n, d), hessians (n, d, d), controls
+    (n, m) and gains (n, m, d)."""
+
+    def __init__(self, system: System, *parts: Floats) -> None:
+        self.system, self.parts = system, tuple(np.ascontiguousarray(part) for part in parts)
+        self.centres, self.values, self.gradients, self.hessians, self.controls, self.gains = (
+            self.parts
+        )
+        self._index = Neighbors(embed(system, self.centres))
+        self._ranges = np.array([system.periods, system.span])
+        self._limits = np.array([system.control_low, system.control_high])
+        self._box = system.low - FARTHEST * system.span, system.high + FARTHEST * system.span
+
+    def __len__(self) -> int:
+        return len(self.centres)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.system, *self.parts)
+
+    def __call__(self, states: Floats) -> Floats:
+        """Return the controls (n, m), within their limits."""
+        return self.blend(states)[:, :-3]
+
+    def blend(self, states: Floats) -> Floats:
+        """Return rows of the controls, the cost-to-go, its spread and the nearest distance."""
+        states = states.clip(*self._box)
+        squared, indices = self._index.query(embed(self.system, states), NEIGHBORS + 1)
+        out = np.empty((len(states), self.controls.shape[1] + 3))
+        arguments = (
+            self.parts,
+            self._ranges,
+            self._limits,
+            states,
+            squared,
+            indices,
+            out,
+            PREFERENCE,
+        )
+        over_rows(_blend_rows, len(states), 20 * NEIGHBORS * states.shape[1], *arguments)
+        return out
+
+    def thinned(self, most: int) -> Self:
+        """Return at most this many models, evenly spread. The last one, the regulator, stays."""
+        points = embed(self.system, self.centres)
+        chosen = spread(points, np.arange(len(self))[::-1], most)[::-1]
+        return type(self)(self.system, *(part[chosen] for part in self.parts))
+
+    def arrays(self) -> dict[str, Floats]:
+        """Return the models by name."""
+        return dict(zip(_PARTS, self.parts, strict=True))
+
+    @classmethod
+    def from_arrays(cls, system: System, arrays: Mapping[str, Array]) -> Self:
+        """Undo `arrays`. Anything that does not fit the system raises ValueError."""
+        n, d, m = len(arrays["values"]), len(system.low), len(system.control_low)
+        shapes = (n, d), (n,), (n, d), (n, d, d), (n, m), (n, m, d)
+        parts = [as_floats(arrays[name], name) for name in _PARTS]
+        if n == 0 or tuple(part.shape for part in parts) != shapes:
+            raise ValueError("the controller's tables do not fit its system")
+        return cls(system, *parts)
+
+    @classmethod
+    def joined(cls, system: System, groups: Sequence[Sequence[Floats]]) -> Self:
+        """Return the laws made of several groups of `parts`."""
+        return cls(system, *map(np.concatenate, zip(*groups, strict=True)))
+
+
+@compiled
+def _blend_rows(
+    start: int,
+    stop: int,
+    parts: tuple[Floats, ...],
+    ranges: Floats,
+    limits: Floats,
+    states: Floats,
+    squared: Floats,
+    indices: Array,
+    out: Floats,
+    PREFERENCE: float,
+) -> None:
+    centres, values, gradients, hessians, controls, gains = parts
+    d, m, k = states.shape[1], controls.shape[1], max(squared.shape[1] - 1, 1)
+    gaps, weights, guesses = np.empty((k, d)), np.empty(k), np.empty(k)
+    ranks, typical = np.empty(k), np.empty(k)
+    for i in range(start, stop):
+        edge = 1 / (np.sqrt(squared[i, -1]) * (1 + 1e-9) + 2 * NEAREST)
+        for j in range(k):
+            model = indices[i, j]
+            for a in range(d):
+                gap = states[i, a] - centres[model, a]
+                gaps[j, a] = gap - ranges[0, a] * np.floor(gap / ranges[1, a] + 0.5)
+            guesses[j] = values[model]
+            for a in range(d):
+                slope = gradients[model, a]
+                for b in range(d):
+                    slope += 0.5 * hessians[model, a, b] * gaps[j, b]
+                guesses[j] += slope * gaps[j, a]
+            weights[j] = (1 / (np.sqrt(squared[i, j]) + NEAREST) - edge) ** 2
+        _rank(weights, guesses, values, indices[i], ranks)
+        mass = central = value = scatter = 0.0
+        for j in range(k):
+            typical[j] = weights[j] * (1 - ranks[j] ** 2) ** 8
+            weights[j] *= np.exp(-PREFERENCE * ranks[j])
+            mass, central = mass + weights[j], central + typical[j]
+            value += typical[j] * guesses[j]
+        for j in range(k):
+            scatter += typical[j] * (guesses[j] - value / central) ** 2
+        for c in range(m):
+            total = 0.0
+            for j in range(k):
+                u = controls[indices[i, j], c]
+                for a in range(d):
+                    u += gains[indices[i, j], c, a] * gaps[j, a]
+                total += weights[j] * min(max(u, limits[0, c]), limits[1, c])
+            out[i, c] = min(max(total / mass, limits[0, c]), limits[1, c])
+        out[i, m], out[i, m + 1] = value / central, np.sqrt(scatter / central)
+        out[i, m + 2] = np.sqrt(squared[i, 0])
+
+
+@scalar
+def _rank(weights: Floats, guesses: Floats, values: Floats, models: Array, ranks: Floats) -> None:
+    """Fill each guess's weighted rank, from -1 for the least to 1 for the greatest."""
+    mass, tie = 0.0, 1e-300
+    for j in range(len(weights)):
+        mass, tie, ranks[j] = (
+            mass + weights[j],
+            tie + TIE * weights[j] * abs(values[models[j]]),
+            0.0,
+        )
+    for j in range(len(weights)):
+        for other in range(j):
+            gap = guesses[j] - guesses[other]
+            above = gap / (abs(gap) * mass + tie)
+            ranks[j] += weights[other] * above
+            ranks[other] -= weights[j] * above

@@ -1,0 +1,192 @@
+"""Optimise many paths at once, each to a local optimum, a vector of paths at a time."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache, partial
+
+import numpy as np
+
+from kernelrl.checks import Array, Floats
+from kernelrl.compute.jit import compiled
+from kernelrl.compute.threads import over_rows
+from kernelrl.control.passes import compile_passes
+from kernelrl.control.problem import Problem
+from kernelrl.systems.native import WIDTH, Native, call
+from kernelrl.systems.stepping import steps_needed
+
+__all__ = ["Paths", "Planner", "Policy"]
+
+Policy = Callable[[Floats], Floats]
+Penalty = tuple[float, float]  # its weight in the cost, and in the cost's curvature
+
+_PENALTIES = 1e2, 1e4  # loose at first, so that a path can slide along a constraint
+_MODEL_STIFFNESS = (
+    1e3  # the penalty in a local model's curvature, which must hold over some distance
+)
+_TOLERANCE = 2e-4  # a path has converged when a step lowers its cost by less than this share
+_SMALLEST_SHARE = 2e-3
+_ACCURACY, _MOST_STEPS = 3e-4, 4  # of the integration in one step of a path
+
+
+@dataclass
+class Paths:
+    """Rows (x, u) of n paths (n, length, d + m), their last states, costs, and final discounts."""
+
+    rows: Floats
+    ends: Floats
+    costs: Floats
+    discounts: Floats
+
+    def __getitem__(self, chosen: Array) -> "Paths":
+        return Paths(*(array[chosen] for array in vars(self).values()))
+
+    def __add__(self, other: "Paths") -> "Paths":
+        return Paths(
+            *map(np.concatenate, zip(vars(self).values(), vars(other).values(), strict=True))
+        )
+
+    def take(self, other: "Paths", chosen: Array) -> None:
+        """Replace the chosen paths by those of `other`."""
+        for mine, theirs in zip(vars(self).values(), vars(other).values(), strict=True):
+            mine[chosen] = theirs[chosen]
+
+
+class Planner:
+    """Makes and improves paths of `length` steps, each of which lasts `step`."""
+
+    def __init__(self, problem: Problem, step: float, length: int) -> None:
+        self.problem, self._compiled = problem, cache(partial(compile_passes, problem))
+        self.d, self.m = len(problem.system.low), len(problem.system.control_low)
+        self._correction = self.d + 2 * self.m + self.m * self.d  # columns of (x, u, k, K)
+        self.resize(step, length)
+
+    def resize(self, step: float, length: int) -> None:
+        """Change the paths' steps. Paths that were made before no longer fit."""
+        self.step, self.length = step, length
+        steps = steps_needed(self.problem.system, step, _ACCURACY)
+        self.passes = self._compiled(min(steps, _MOST_STEPS))
+
+    def follow(
+        self, starts: Floats, policy: Policy, detour: Floats | None = None, steps: int = 0
+    ) -> Paths:
+        """Return the paths of a policy; with `detour`, after holding those controls for some steps."""
+        n, d = starts.shape
+        rows = np.empty((n, self.length, d + self.m))
+        carried = np.column_stack([starts, np.zeros(n), np.ones(n), np.zeros(n)])
+        settings = np.tile([self.step, _PENALTIES[-1], 0.0], (n, 1))
+        nothing = np.zeros((n, self._correction - d - self.m))
+        for k in range(self.length):
+            states = np.nan_to_num(carried[:, :d])
+            controls = detour if k < steps else policy(states)
+            out = self.passes.forward(carried, settings, states, controls, nothing)
+            carried, rows[:, k] = out[:, : d + 3], out[:, d + 3 :]
+        return self._finish(rows, carried)
+
+    def improve(self, paths: Paths, iterations: int) -> Paths:
+        """Optimise the paths in place, and return them."""
+        n = len(paths.costs)
+        corrections = np.zeros((n, self.length, self._correction))
+        trial = np.empty_like(paths.rows)
+        for weight in _PENALTIES[0 if self.problem.system.constraints else -1 :]:
+            penalty = weight, weight
+            active, shares = np.arange(n), np.ones(n)
+            corrections[:, :, : self.d + self.m], corrections[:, :, self.d + self.m :] = (
+                paths.rows,
+                0,
+            )
+            paths.take(self._forward(corrections, trial, active, shares, penalty), active)
+            for _ in range(iterations):
+                self._backward(paths, corrections, active, penalty)
+                before, waiting = paths.costs.copy(), active
+                for _ in range(3):
+                    new = self._forward(corrections, trial, waiting, shares, penalty)
+                    better = new.costs[waiting] < paths.costs[waiting]
+                    paths.take(new, waiting[better])
+                    shares[waiting] = np.minimum(shares[waiting] * np.where(better, 2, 0.3), 1)
+                    waiting = waiting[~better]
+                with np.errstate(invalid="ignore"):
+                    gain = before - paths.costs
+                done = (gain > 0) & (gain < _TOLERANCE * shares * np.abs(before))
+                active = active[~done[active] & (shares[active] > _SMALLEST_SHARE)]
+                if not len(active):
+                    break
+        return paths
+
+    def expansions(self, paths: Paths) -> Floats:
+        """Return each step's free law (u, K) and cost-to-go (V, Vx, upper triangle of Vxx)."""
+        width = len(self.passes.backward.program.outputs) - (self.d + 1) * (self.d + 2) // 2
+        out = np.empty((len(paths.costs), self.length, width))
+        self._backward(paths, out, np.arange(len(out)), (_PENALTIES[-1], _MODEL_STIFFNESS))
+        return out[:, :, self._correction :]
+
+    def doubts(self, paths: Paths) -> Floats:
+        """Return how much of each path's cost is a guess at what follows its end."""
+        return np.nan_to_num(paths.discounts * self.passes.final(paths.ends)[:, -1], nan=np.inf)
+
+    def _backward(self, paths: Paths, out: Floats, active: Array, penalty: Penalty) -> None:
+        carried = self.passes.final(paths.ends)[:, :-1].copy()
+        self._scan(self.passes.backward, active, carried, penalty, paths.rows, out, True)
+
+    def _forward(
+        self, corrections: Floats, out: Floats, active: Array, shares: Floats, penalty: Penalty
+    ) -> Paths:
+        n = len(shares)
+        carried = np.column_stack([corrections[:, 0, : self.d], np.zeros(n), np.ones(n), shares])
+        self._scan(self.passes.forward, active, carried, penalty, corrections, out, False)
+        return self._finish(out, carried)
+
+    def _finish(self, rows: Floats, carried: Floats) -> Paths:
+        ends, discounts = carried[:, : self.d].copy(), carried[:, self.d + 1].copy()
+        with np.errstate(all="ignore"):
+            costs = carried[:, self.d] + discounts * self.passes.final(ends)[:, 0]
+        return Paths(rows, ends, np.where(np.isfinite(costs), costs, np.inf), discounts)
+
+    def _scan(
+        self, program: Native, active: Array, carried: Floats, penalty: Penalty, *tables: object
+    ) -> None:
+        settings, outputs = np.array([self.step, *penalty]), len(program.program.outputs)
+        cost = self.length * (100 + 0.2 * len(program.program.steps))
+        arguments = program.address, outputs, active, carried, settings, *tables
+        over_rows(_scan, -(-len(active) // WIDTH), cost, *arguments)
+
+
+@compiled
+def _scan(
+    start: int,
+    stop: int,
+    address: int,
+    outputs: int,
+    active: Array,
+    carried: Floats,
+    settings: Floats,
+    source: Floats,
+    target: Floats,
+    reverse: bool,
+) -> None:
+    """Run a program along the active paths, from `source` to as much of `target` as it has."""
+    kept, length = carried.shape[1], source.shape[1]
+    first = kept + len(settings)
+    given, out = np.empty((first + source.shape[2], WIDTH)), np.empty((outputs, WIDTH))
+    for block in range(start * WIDTH, stop * WIDTH, WIDTH):
+        lanes = min(WIDTH, len(active) - block)
+        for lane in range(WIDTH):
+            for j in range(first):
+                path = active[block + min(lane, lanes - 1)]
+                given[j, lane] = carried[path, j] if j < kept else settings[j - kept]
+        for step in range(length):
+            k = length - 1 - step if reverse else step
+            for lane in range(WIDTH):
+                row = source[active[block + min(lane, lanes - 1)], k]
+                for j in range(len(row)):
+                    given[first + j, lane] = row[j]
+            call(address, given, 0, out, 0, WIDTH)
+            for j in range(kept):
+                for lane in range(WIDTH):
+                    given[j, lane] = out[j, lane]
+            for lane in range(lanes):
+                row = target[active[block + lane], k]
+                for j in range(len(row)):
+                    row[j] = out[kept + j, lane]
+        for lane in range(lanes):
+            for j in range(kept):
+                carried[active[block + lane], j] = given[j, lane]

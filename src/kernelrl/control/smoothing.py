@@ -1,0 +1,137 @@
+"""A first, global solution by kernel smoothing.
+
+From each representative state, hold each of a few controls for a short while, and share the end
+point among the nearest representatives by a Gaussian kernel. That is a finite MDP, whose solution
+cannot be trapped in a local optimum. Breaking a constraint is charged, so the plan keeps away from
+states that the filter could not save.
+"""
+
+from itertools import product
+
+import numpy as np
+
+from kernelrl.checks import Floats
+from kernelrl.compute.neighbors import Neighbors
+from kernelrl.compute.sums import normalised_weights
+from kernelrl.compute.sweeps import SparseRows
+from kernelrl.control.laws import LocalLaws, embed
+from kernelrl.control.problem import Problem
+from kernelrl.kernels import Gaussian
+from kernelrl.mdp import solve_mdp
+from kernelrl.systems.native import Native, compile_terms
+from kernelrl.systems.stepping import MOST_STEPS, advance, at, steps_needed
+from kernelrl.systems.terms import apply, as_term, dot, variables
+
+__all__ = ["Smoothing"]
+
+_PENALTY = 20.0  # cost rates per unit of the cost's scale, for being beyond a constraint or a range
+_SHARPNESS = 4.0  # the squared distance to the last neighbour, in squared kernel widths
+_MOST_ACTIONS = 27
+_BASIN = 0.15  # the regulator takes over below this share of the usual cost-to-go
+
+
+class Smoothing:
+    """The solved MDP with about `work` end points, of all representatives and controls."""
+
+    def __init__(self, problem: Problem, work: int) -> None:
+        self.problem, system = problem, problem.system
+        d, self.actions = len(system.low), _actions(problem)
+        count = max(work // (len(self.actions) * max(2 * len(system.equations.noise[0]), 1)), 256)
+        self.states = system.low + system.span * _even_points(count, d, problem.rng)
+        self._index = Neighbors(embed(system, self.states))
+        # A step must outrun the blur, which is about the spacing of the representatives.
+        self.hold = max(problem.fastest * min(0.75 * count ** (-0.5 / d), 0.25), system.sample_time)
+        self.discount = np.exp(-max(problem.rate, 0.01 / problem.slowest) * self.hold)
+        self._step = self._compile()
+        costs, transitions = self._outcomes(self.states)
+        solution = solve_mdp(transitions, -costs, self.discount, tol=1e-3, max_iter=200, warn=False)
+        self.costs = -solution.q_values
+        self.values = self.costs.min(axis=1)
+        self._basin = _BASIN * (np.median(self.values) - self.values.min())
+
+    def __call__(self, states: Floats) -> Floats:
+        """Return the best of the controls by one step's look-ahead, or near rest the regulator's."""
+        controls, far = np.empty((len(states), self.actions.shape[1])), np.ones(len(states), bool)
+        if self.problem.regulator is not None:
+            local = self.problem.regulator.blend(states)
+            controls[:], far = local[:, :-3], ~(local[:, -3] - self.problem.floor < self._basin)
+        if far.any():
+            costs, transitions = self._outcomes(states[far])
+            costs += self.discount * (transitions @ self.values).reshape(costs.shape)
+            controls[far] = self.actions[costs.argmin(axis=1)]
+        return controls
+
+    def laws(self, most: int) -> LocalLaws:
+        """Return the solution as up to `most` local models, fitted by least squares.
+
+        The fit averages out the errors that the scatter of the representatives leaves in each.
+        """
+        system, centres = self.problem.system, self.states[:most]
+        n, d = centres.shape
+        columns = self._index.query(embed(system, centres), 6 * d)[1]
+        gaps = system.difference(self.states[columns], centres[:, None]) / system.span
+        design = np.concatenate([np.ones((n, gaps.shape[1], 1)), gaps], axis=2)
+        controls = self.actions[self.costs.argmin(axis=1)]
+        targets = np.column_stack([self.values, controls])[columns]
+        fit = np.linalg.solve(design.mT @ design, design.mT @ targets).mT
+        levels, slopes = fit[:, :, 0], fit[:, :, 1:] / system.span
+        parts = levels[:, 0], slopes[:, 0], np.zeros((n, d, d)), levels[:, 1:], slopes[:, 1:]
+        return LocalLaws(system, centres, *parts)
+
+    def _compile(self) -> Native:
+        """Return the program (x, u) -> cost, whether the task goes on, and the likely end points."""
+        problem, system, e = self.problem, self.problem.system, self.problem.system.equations
+        steps = min(steps_needed(system, self.hold, 1e-3, least=2), MOST_STEPS // 2)
+        x, cost, going, h = e.x, as_term(0), as_term(1), self.hold / steps
+        for step in range(steps):
+            going *= 1 - sum(margin >= 0 for margin in at(system, e.goal, x))
+            x, paid = advance(system, x, e.u, h)
+            beyond = sum(problem.intrusions(at(system, e.barriers, x)), as_term(0))
+            for y, low, high, period in zip(
+                x, system.low, system.high, system.periods, strict=True
+            ):
+                beyond += 0 if period else 0.1 * abs(y - apply("clip", y, low, high)) / (high - low)
+            charge = h * _PENALTY * problem.cost_scale * apply("min", 20 * beyond, 1 + beyond)
+            cost += going * np.exp(-e.discount_rate * h * step) * (paid + charge)
+        going *= 1 - sum(margin >= 0 for margin in at(system, e.goal, x))
+        processes = len(e.noise[0])
+        kicks = np.sqrt(processes * self.hold) * np.vstack([np.eye(processes), -np.eye(processes)])
+        middle = [(a + b) / 2 for a, b in zip(e.x, x, strict=True)]
+        noise = [at(system, row, middle) for row in e.noise]
+        ends = [y + dot(row, kick) for kick in kicks for y, row in zip(x, noise, strict=True)]
+        return compile_terms([*e.x, *e.u], [cost, going, *(ends or x)])
+
+    def _outcomes(self, states: Floats) -> tuple[Floats, SparseRows]:
+        """Return the costs (n, actions), and the representatives to which each such pair leads."""
+        (n, d), count = states.shape, len(self.actions)
+        out = self._step(np.repeat(states, count, axis=0), np.tile(self.actions, (n, 1)))
+        failed = ~np.isfinite(out).all(axis=1)
+        out[failed] = 0.0
+        out[failed, 0] = _PENALTY * self.problem.cost_scale * self.hold / (1 - self.discount)
+        system, ends = self.problem.system, out[:, 2:].reshape(-1, d)
+        ends = np.where(system.periods, ends, ends.clip(system.low, system.high))
+        squared, columns = self._index.query(embed(system, ends), d + 2)
+        weights = normalised_weights(Gaussian.formula, squared * (_SHARPNESS / squared[:, -1:]))
+        weights = weights.reshape(len(out), -1) * (out[:, 1:2] * len(out) / len(ends))
+        return out[:, 0].reshape(n, count), SparseRows.regular(
+            columns.reshape(len(out), -1), weights
+        )
+
+
+def _even_points(count: int, d: int, rng: np.random.Generator) -> Floats:
+    """Return a shifted Kronecker sequence in the unit cube, which leaves no large holes."""
+    root = 2.0
+    for _ in range(50):
+        root = (1 + root) ** (1 / (d + 1))
+    return (rng.random(d) + np.outer(np.arange(count), root ** -np.arange(1.0, d + 1))) % 1
+
+
+def _actions(problem: Problem) -> Floats:
+    """Return a grid of controls that holds the limits and the resting control."""
+    system = problem.system
+    low, high = system.control_low, system.control_high
+    idle = (low + high) / 2 if problem.rest is None else problem.rest[len(system.low) :]
+    levels = 3 if len(low) > 1 else 9 if system.noisy else 5  # under noise no path refines them
+    shares = np.array(list(product(np.linspace(-1, 1, levels), repeat=len(low))))
+    shares = shares[np.argsort(np.abs(shares).sum(axis=1), kind="stable")[:_MOST_ACTIONS]]
+    return np.unique(idle + shares * np.where(shares < 0, idle - low, high - idle), axis=0)

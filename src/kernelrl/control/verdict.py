@@ -1,0 +1,116 @@
+"""Judge a controller by running it, beside the best paths known from the same starts."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from kernelrl.checks import Floats
+from kernelrl.control.controller import Controller
+from kernelrl.control.paths import Planner, Policy
+from kernelrl.control.search import best_paths
+from kernelrl.safety.judging import SIZE
+from kernelrl.safety.selection import allowed_states
+from kernelrl.systems.simulation import Simulation, simulate
+
+__all__ = ["Trial", "Verdict", "judge"]
+
+_STARTS, _NOISY_STARTS = 64, 256
+_MOST_SAMPLES = 20_000
+_GAP, _NOISY_GAP = 0.05, 0.25  # a controller that is wary of noise pays for it in calm runs
+_FAILURES = 0.1  # the share of runs that may miss the goal or the rest point
+
+
+class Trial:
+    """Fresh starts, on which controllers are compared under the same noise."""
+
+    def __init__(self, planner: Planner) -> None:
+        self.planner, self.problem = planner, planner.problem
+        system = self.problem.system
+        self.starts = self.problem.starts(_NOISY_STARTS if system.noisy else _STARTS)
+        self.seed = int(self.problem.rng.integers(2**32))
+        longest = _MOST_SAMPLES * system.sample_time
+        self.duration = min(1.25 * planner.step * planner.length, longest)
+
+    def run(self, controller: Controller, noise: bool = True) -> tuple[Simulation, Floats]:
+        """Return the runs, and their costs with an estimate of what comes after their ends."""
+        system = self.problem.system
+        runs = simulate(system, controller, self.starts, self.duration, seed=self.seed, noise=noise)
+        after = self.planner.passes.final(runs.states[:, -1])[:, 0] * ~runs.reached
+        return runs, runs.costs + np.exp(-self.problem.rate * runs.times[-1]) * after
+
+    def best_cost(self, guesses: Sequence[Policy]) -> float:
+        """Return the mean cost, above that of resting, of the best paths from these policies."""
+        return float(
+            best_paths(self.planner, self.starts, guesses).costs.mean() - self.problem.floor
+        )
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """How a controller did. docs/equations.md explains the fields, as the keys of `info`."""
+
+    verdict: str
+    problems: list[str]
+    cost: float | None
+    gap: float | None
+    violation: float | None
+    violating_runs: float
+    certified: float
+    runs: int
+    duration: float
+
+
+def judge(controller: Controller, trial: Trial, guesses: Sequence[Policy]) -> Verdict:
+    """Run the controller on the trial's starts, which must have had no part in choosing it."""
+    system, problem = controller.system, trial.problem
+    runs, costs = trial.run(controller)
+    calm, calm_costs = trial.run(controller, noise=False) if system.noisy else (runs, costs)
+    best = trial.best_cost([controller.laws, *guesses])
+    with np.errstate(all="ignore"):
+        size = max(abs(best), abs(best + problem.floor)) if problem.floor > 0 else abs(best)
+        gap = np.float64(calm_costs.mean() - problem.floor - best) / size
+    certified = float(controller.certifies(allowed_states(system, 512, problem.rng)).mean())
+    rounding = 1e-9 * controller.guard.tables.barriers[SIZE].max(initial=0.0)
+    violating = float((runs.violations > rounding).mean())
+    failures = _failures(trial, calm)
+    aim = "reach the goal" if system.has_goal else "come to rest where the cost is least"
+    checks = {
+        "some runs diverge": not np.isfinite(costs).all(),
+        f"{violating:.0%} of runs break a constraint": violating
+        > (_FAILURES if system.noisy else 0),
+        f"the safety filter certifies only {certified:.0%} of the allowed states": certified < 0.1,
+        f"{failures:.0%} of runs do not {aim}": failures > _FAILURES,
+        f"{_strays(trial, calm):.0%} of runs end far outside the ranges": _strays(trial, calm)
+        > _FAILURES,
+        f"the cost is {gap:.0%} above that of the best paths found": (
+            (_NOISY_GAP if system.noisy else _GAP) < gap < np.inf
+        ),
+    }
+    problems = [text for text, failed in checks.items() if failed]
+    figures = [float(x) if np.isfinite(x) else None for x in (costs.mean(), gap, runs.violation)]
+    counts = violating, certified, len(costs), trial.duration
+    return Verdict("poor" if problems else "good", problems, *figures, *counts)
+
+
+def _failures(trial: Trial, runs: Simulation) -> float:
+    """Return the share of runs that miss the goal, or end at a cost rate well above the least."""
+    system, rest = trial.problem.system, trial.problem.rest
+    if rest is None:
+        return float((~runs.reached).mean()) if system.has_goal else 0.0
+    d = len(system.low)
+    rates = system.cost(runs.states[:, -1], runs.controls[:, -1])
+    usual = system.cost(trial.starts, np.tile(rest[d:], (len(rates), 1))).mean()
+    least = system.cost(rest[:d], rest[d:])
+    return float(
+        (rates - least > 0.2 * abs(usual - least) + 1e-6 * trial.problem.cost_scale).mean()
+    )
+
+
+def _strays(trial: Trial, runs: Simulation) -> float:
+    """Return the share of runs that end more than a range's width outside it, in a costly state."""
+    system = trial.problem.system
+    ends, inside = runs.states[:, -1], runs.states[:, -1].clip(system.low, system.high)
+    far = (np.abs(ends - inside) > system.span).any(axis=1)
+    controls = runs.controls[:, -1]
+    return float((far & (system.cost(ends, controls) != system.cost(inside, controls))).mean())
