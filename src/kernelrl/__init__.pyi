@@ -5,10 +5,16 @@ from .control.controller import Controller as Controller
 from .data.logs.reading import read_transitions as read_transitions
 from .data.logs.writing import write_transitions as write_transitions
 from .data.transitions import Transitions as Transitions
+from .doors.collect import collect as collect
+from .doors.estimate import estimate as estimate
+from .doors.evaluate import evaluate as evaluate
+from .doors.fit import fit as fit
 from .doors.solve import solve as solve
+from .doors.train import train as train
 from .errors import ConvergenceWarning as ConvergenceWarning
 from .errors import InfeasibleWarning as InfeasibleWarning
 from .errors import InputError as InputError
+from .errors import SimulatorError as SimulatorError
 from .loading import load as load
 from .policy.policy import Policy as Policy
 from .rkhs.iteration import PolicyIteration as PolicyIteration
@@ -25,7 +31,3 @@ from .smoothing.kbsf import KBSF as KBSF
 from .systems.simulation import simulate as simulate
 from .systems.system import System as System
 from .systems.system import read_system as read_system
-from .doors.collect import collect as collect
-from .doors.evaluate import evaluate as evaluate
-from .doors.train import train as train
-from .errors import SimulatorError as SimulatorError

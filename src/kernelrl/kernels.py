@@ -122,7 +122,7 @@ class Kernel:
 
     def __repr__(self) -> str:
         periods = "" if self.periods is None else f", periods={self.periods}"
-        return f"{type(self).__name__}({self.width}{periods})"
+        return f"{type(self).__name__}({self.width!s}{periods})"
 
     def _embed_both(self, X: ArrayLike, Y: ArrayLike) -> tuple[Floats, Floats]:
         points = as_rows(X, "X")

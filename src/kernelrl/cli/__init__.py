@@ -7,7 +7,9 @@ import sys
 
 import typer
 
+from kernelrl.cli.evaluate import evaluate
 from kernelrl.cli.fit import fit
+from kernelrl.cli.train import collect, train
 from kernelrl.errors import InputError
 
 __all__ = ["app", "main"]
@@ -20,7 +22,7 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 
-for _command in (fit,):
+for _command in (train, fit, collect, evaluate):
     app.command()(_command)
 
 

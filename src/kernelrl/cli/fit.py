@@ -1,5 +1,6 @@
 """`kernelrl fit`: from a log to a saved policy."""
 
+from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
 
@@ -20,6 +21,7 @@ def fit(
     discount: Discount = 0.99,
     seed: Seed = 0,
     dry_run: DryRun = False,
+    estimate: Annotated[bool, typer.Option(help="Also estimate the policy's value.")] = True,
     as_json: Json = False,
     *,
     log_options: LogOptions,
@@ -41,4 +43,13 @@ def fit(
     with working("Fitting") as progress:
         policy = krl.fit(data, discount=discount, seed=seed, progress=progress)
     policy.save(output)
-    finish({"output": str(output), **result}, f"Saved the policy to {output}.", as_json)
+    lines = [f"Saved the policy to {output}."]
+    result |= {"output": str(output), "improves_on_log": policy.info["improves_on_log"]}
+    if not policy.info["improves_on_log"]:
+        lines.append("The log gives no evidence for anything better, so the policy imitates it.")
+    if estimate:
+        with working("Estimating") as progress:
+            verdict = krl.estimate(policy, data, seed, progress=progress)
+        result["estimate"] = asdict(verdict)
+        lines.append(str(verdict))
+    finish(result, "\n".join(lines), as_json)

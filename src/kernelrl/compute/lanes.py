@@ -14,9 +14,9 @@ from typing import Any
 
 import numpy as np
 from llvmlite import ir
-from numba import types
+from numba import extending, types
 from numba.core import cgutils
-from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+from numba.extending import lower_builtin, models, register_model, type_callable
 
 from kernelrl.checks import Array
 
@@ -41,6 +41,8 @@ __all__ = [
 
 LANES = 32
 LANES32 = 64
+# Compiled loops call an intrinsic without its first parameter, the typing context.
+intrinsic: Callable[[Any], Callable[..., Any]] = extending.intrinsic
 _FUSE = ("contract",)
 _INT32 = ir.IntType(32)
 
@@ -78,7 +80,8 @@ def packed(rows: Array, fill: float) -> Array:
 
 
 def _pack_among(*operands: Any) -> Pack | None:
-    return next((operand for operand in operands if isinstance(operand, Pack)), None)
+    packs = {operand for operand in operands if isinstance(operand, Pack)}
+    return packs.pop() if len(packs) == 1 else None
 
 
 def _as_pack(context: Any, builder: Any, value: Any, given: Any, pack: Pack) -> Any:
@@ -207,7 +210,9 @@ def smallest(_: Any, pack: Any) -> Any:
 def splat(_: Any, number: Any) -> Any:
     """Return a pack with this float in every lane."""
     pack = Pack(number)
-    return pack(number), lambda context, builder, _, x: _as_pack(context, builder, *x, number, pack)
+    return pack(number), lambda context, builder, _, x: _as_pack(
+        context, builder, x[0], number, pack
+    )
 
 
 def _address(context: Any, builder: Any, signature: Any, values: Any) -> Any:

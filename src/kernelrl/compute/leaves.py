@@ -1,5 +1,7 @@
 """Sort points into the leaves of the neighbour index, by median splits of the widest dimension."""
 
+from typing import Any
+
 import numpy as np
 
 from kernelrl.checks import Array, Floats
@@ -34,7 +36,7 @@ def split_into_leaves(points: Floats) -> tuple[Array, Floats, Floats]:
 
 
 @scalar
-def _select(start: int, stop: int, middle: int, keys: Floats, order: Array) -> None:
+def _select(start: Any, stop: Any, middle: int, keys: Floats, order: Array) -> None:
     """Quickselect without branches: no key before `middle` ends up above one from there on."""
     while start < middle < stop:
         step = (stop - start) // 4

@@ -6,14 +6,15 @@ that is safe both when several threads call at once and in a child process after
 
 import os
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from functools import cache
 from typing import Any, TypeVar
 
 import numba
 
-__all__ = ["over_rows", "parallel_map", "thread_count"]
+__all__ = ["over_rows", "parallel_map", "serial_blas", "thread_count"]
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -74,3 +75,31 @@ def over_rows(loop: Callable[..., Any], rows: int, nanoseconds: float, *argument
     else:
         ranges = [(rows * i // pieces, rows * (i + 1) // pieces) for i in range(pieces)]
         parallel_map(lambda piece: loop(*piece, *arguments), ranges)
+
+
+_blas_users: list[Any] = []
+_blas_lock = threading.Lock()
+
+
+@contextmanager
+def serial_blas() -> Iterator[None]:
+    """Keep BLAS on the calling thread: its own threads would spin on the cores that the pool needs.
+
+    It also makes results independent of the thread count. The last user out restores the setting.
+    """
+    with _blas_lock:
+        _blas_users.append(None if _blas_users else _blas().limit(limits=1, user_api="blas"))
+    try:
+        yield
+    finally:
+        with _blas_lock:
+            if limit := _blas_users.pop():
+                limit.restore_original_limits()
+
+
+@cache
+def _blas() -> Any:
+    import scipy.linalg  # noqa: F401  It brings a BLAS of its own, which must be loaded to be seen.
+    from threadpoolctl import ThreadpoolController
+
+    return ThreadpoolController()

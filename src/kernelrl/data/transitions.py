@@ -79,8 +79,15 @@ class Transitions:
     def __len__(self) -> int:
         return len(self.states)
 
-    def __getitem__(self, index: slice | ArrayLike) -> "Transitions":
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The number of samples and of state dimensions."""
+        return self.states.shape
+
+    def __getitem__(self, index: Any) -> "Transitions":
         """Return the rows that a slice, a mask or an array of positions selects."""
+        if isinstance(index, tuple) and index[-1] is Ellipsis:  # as scikit-learn's splitters ask
+            index = index[0]
         rows: Any = index if isinstance(index, slice) else np.atleast_1d(index)
         return self._with({field: getattr(self, field)[rows] for field in _PER_SAMPLE})
 

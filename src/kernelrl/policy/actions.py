@@ -102,6 +102,30 @@ class ActionSet:
         )
         return cls(components, actions.shape[1:], actions.dtype.str)
 
+    @classmethod
+    def from_space(cls, space: Any) -> "ActionSet":
+        """Return the actions of a Gymnasium space."""
+        from gymnasium import spaces
+
+        match space:
+            case spaces.Discrete():
+                return cls.listing(space.start + np.arange(space.n, dtype=np.int64))
+            case spaces.MultiDiscrete():
+                pairs = zip(space.start.flat, space.nvec.flat, strict=True)
+                components = [Component(int(start) + np.arange(n)) for start, n in pairs]
+            case spaces.MultiBinary():
+                components = [Component(np.arange(2))] * int(np.prod(space.shape))
+            case spaces.Box() if space.is_bounded():
+                marks, whole = cls.marks(space.low.size), space.dtype.kind != "f"
+                pairs = zip(space.low.flat, space.high.flat, strict=True)
+                components = [Component.between(low, high, marks, whole) for low, high in pairs]
+            case _:
+                raise InputError(
+                    f"The action space {space} is not supported. It must be Discrete, "
+                    "MultiDiscrete, MultiBinary, or a Box with finite bounds."
+                )
+        return cls(tuple(components), space.shape, space.dtype.str)
+
     @staticmethod
     def marks(components: int) -> int:
         """Return at how many values each continuous component reports action values."""
@@ -112,6 +136,12 @@ class ActionSet:
         """Where each component's scores lie among all the scores."""
         stops = list(accumulate(component.width for component in self.components))
         return tuple(map(slice, [0, *stops], stops))
+
+    @cached_property
+    def table(self) -> Array:
+        """A row (first score, stop, continuous) for each component."""
+        pairs = zip(self.spans, self.components, strict=True)
+        return np.array([(span.start, span.stop, c.continuous) for span, c in pairs])
 
     @property
     def width(self) -> int:
@@ -143,6 +173,14 @@ class ActionSet:
         parts = [c.decode(scores[:, s]) for c, s in zip(self.components, self.spans, strict=True)]
         joined = parts[0] if len(parts) == 1 else np.column_stack(parts)
         return joined.astype(self.dtype, copy=False).reshape(len(scores), *self.shape)
+
+    def picked(self, scores: Array) -> Array:
+        """Return the scores that stand for the actions which these scores pick."""
+        picked = np.clip(scores, -1, 1)
+        for first, stop, continuous in self.table:
+            if not continuous:
+                picked[:, first:stop] = np.eye(stop - first)[scores[:, first:stop].argmax(axis=1)]
+        return picked
 
     def random(self, count: int, rng: np.random.Generator) -> Floats:
         """Return the scores of uniformly random actions."""

@@ -55,15 +55,17 @@ def restore_policy(header: dict[str, Any], arrays: dict[str, Array]) -> Policy:
         return Projection(**{name: numbers(place) for name, place in tree.items()})
 
     def smoother(tree: dict[str, Any]) -> Smoother:
-        parts = (numbers(tree[name]) for name in ("centres", "table", "linear"))
-        neighbors = tree["neighbors"] and int(tree["neighbors"])
-        return Smoother(
-            _KERNELS[tree["kernel"]], projection(tree["projection"]), *parts, neighbors=neighbors
-        )
+        centres, table, linear = (numbers(tree[name]) for name in ("centres", "table", "linear"))
+        kernel, neighbors = _KERNELS[tree["kernel"]], tree["neighbors"] and int(tree["neighbors"])
+        return Smoother(kernel, projection(tree["projection"]), centres, table, linear, neighbors)
 
     tree = header["policy"]
     actions, evidence, experience = tree["action_set"], tree["evidence"], tree["experience"]
     components = (Component(arrays[c["values"]], c["continuous"]) for c in actions["components"])
+    shared = {
+        "names": tree["names"],
+        "continuous": any(c["continuous"] for c in actions["components"]),
+    }
     policy = Policy(
         scores=tuple(map(smoother, tree["scores"])),
         critic=tree["critic"] and smoother(tree["critic"]),
@@ -81,8 +83,9 @@ def restore_policy(header: dict[str, Any], arrays: dict[str, Array]) -> Policy:
         forbid=tuple((int(position), str(text)) for position, text in tree["forbid"]),
         layout=tree["layout"],
         info=dict(tree["info"]),
-        episode_hashes=stored(tree["episode_hashes"]),
-        experience=experience and Transitions(**{n: arrays[p] for n, p in experience.items()}),
+        fingerprints=stored(tree["fingerprints"]),
+        experience=experience
+        and Transitions(**{n: stored(p) for n, p in experience.items()}, **shared),
     )
     state = policy.evidence.states[:1]
     policy.rules.mask(state)

@@ -31,7 +31,7 @@ class Policy:
         forbid: pairs of an action's position and an expression that is true where it is forbidden.
         layout: how structured observations are flattened, if they are.
         info: how the policy was learnt, as plain JSON.
-        episode_hashes: identify the episodes that it was learnt from.
+        fingerprints: hashes of some of the rows that it was learnt from.
         experience: what `train` saw, so that it can resume.
     """
 
@@ -45,11 +45,11 @@ class Policy:
     forbid: tuple[tuple[int, str], ...] = ()
     layout: Layout | None = None
     info: dict[str, Any] = field(default_factory=dict)
-    episode_hashes: Array | None = None
+    fingerprints: Array | None = None
     experience: Transitions | None = None
 
     def __post_init__(self) -> None:
-        parts = [*self.scores, self.evidence, *filter(None, [self.critic])]
+        parts: list[Any] = [*self.scores, self.evidence, *filter(None, [self.critic])]
         marks = sum(len(component.values) for component in self.action_set.components)
         if (
             any(len(part.projection.periods) != len(self.names) for part in parts)
@@ -110,14 +110,17 @@ class Policy:
 
         save_policy(self, path)
 
-    def allowed_scores(self, rows: Floats) -> Floats:
-        """Return the action scores of checked states (n, d), with -inf for forbidden actions."""
+    def allowed_scores(self, rows: Floats, strict: bool = True) -> Floats:
+        """Return the action scores of checked states (n, d), with -inf for forbidden actions.
+
+        If `strict`, a state in which every action is forbidden is an error.
+        """
         if len(self.scores) == 1:
             scores = self.scores[0](rows)
         else:
             scores = np.hstack([part(rows) for part in self.scores])
         if self.forbid:
-            scores[self.rules.forbidden(rows)] = -np.inf
+            scores[self.rules.forbidden(rows) if strict else self.rules.mask(rows)] = -np.inf
         return scores
 
     @cached_property

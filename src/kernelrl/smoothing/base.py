@@ -55,6 +55,7 @@ class SmoothingEstimator(BaseEstimator):
         states: Floats,
         actions: Array,
         like: Transitions,
+        fingerprints: Array,
     ) -> None:
         self.actions_ = actions
         self.bound_, self.converged_ = solution.bound, solution.converged
@@ -67,6 +68,7 @@ class SmoothingEstimator(BaseEstimator):
             names=like.names,
             action_names=like.action_names,
             forbid=positions_of(like.forbid, action_set),
+            fingerprints=fingerprints,
             info={"method": type(self).__name__, "error_bound": solution.bound},
         )
 

@@ -7,6 +7,7 @@ import numpy as np
 from kernelrl.checks import Array, Floats, as_count, as_discount
 from kernelrl.compute.sums import kernel_sums
 from kernelrl.compute.sweeps import SparseRows
+from kernelrl.data.fingerprints import fingerprints
 from kernelrl.data.transitions import Transitions, as_transitions
 from kernelrl.errors import InputError
 from kernelrl.kernels import Kernel
@@ -65,7 +66,7 @@ class KBRL(SmoothingEstimator):
         self.values_ = solution.values
         targets = data.rewards + discount * np.where(data.terminated, 0.0, self.values_)
         scores = sample_smoothers(kernel, data, rows, targets, count)
-        self._publish(solution, scores, data.states, actions, data)
+        self._publish(solution, scores, data.states, actions, data, fingerprints(data))
         return self
 
 

@@ -11,6 +11,7 @@ from kernelrl.checks import Array, Floats, as_count, as_discount, as_rows
 from kernelrl.compute.neighbors import Neighbors
 from kernelrl.compute.placement import far_from_all
 from kernelrl.compute.sweeps import SparseRows
+from kernelrl.data.fingerprints import fingerprints
 from kernelrl.data.transitions import Transitions, as_transitions
 from kernelrl.errors import InputError
 from kernelrl.kernels import Kernel
@@ -98,6 +99,7 @@ class KBSF(SmoothingEstimator):
         self.statistics_: dict[Any, Any] = dict(sorted(statistics.items()))
         self.representatives_ = basis.representatives
         self._like: Transitions = like
+        self._seen: Array = fingerprints(data, None if first else self._seen)
         kept = [] if first else self._samples
         self._samples: list[Transitions] = [*kept, data] if self.act == "samples" else []
         return self.solve() if solve else self
@@ -126,7 +128,7 @@ class KBSF(SmoothingEstimator):
             ahead = without_forbidden(average(data.next_states), data.next_states, actions, data)
             targets = data.rewards + self.discount * ahead.max(axis=1) * ~data.terminated
             scores = sample_smoothers(basis.kernel, data, by_action(data.actions)[1], targets, mu)
-        self._publish(solution, scores, basis.representatives, actions, self._like)
+        self._publish(solution, scores, basis.representatives, actions, self._like, self._seen)
         return self
 
     def _first_basis(self, data: Transitions) -> Basis:

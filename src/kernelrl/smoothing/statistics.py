@@ -9,6 +9,7 @@ The three forms differ in which t enter row i: all of them; those that count c_i
 nearest representatives (additive); or the mu nearest to c_i (the paper's sparse form).
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -46,6 +47,7 @@ class Basis:
 
     def summarise(self, data: Transitions, rows: Array, known: Any = None) -> Any:
         """Return the statistics of these rows, which share an action, merged into `known`."""
+        summary: Callable[[Transitions, Array], Any]
         if self.neighbors is None:
             summary, size = self._dense, max(256, _DENSE_CHUNK_ENTRIES // len(self))
         elif self.additive:

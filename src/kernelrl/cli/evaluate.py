@@ -1,0 +1,77 @@
+"""`kernelrl evaluate`: score a saved policy or controller."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from kernelrl.cli.console import Json, Seed, finish, working
+from kernelrl.cli.logs import LogOptions, read_log, takes_log_options
+from kernelrl.cli.simulate import Duration, Starts, evaluate_controller
+from kernelrl.errors import InputError
+
+__all__ = ["Against", "evaluate", "names_logs"]
+
+Against = Annotated[
+    list[str] | None,
+    typer.Argument(
+        metavar="[ENV | LOG... | SYSTEM]",
+        help="By default, the environment or the system that it was made for.",
+    ),
+]
+
+
+def names_logs(against: list[str]) -> bool:
+    """Tell logs from a Gymnasium id, which has no suffix and is no file."""
+    name = against[0].rpartition(":")[2]
+    return len(against) > 1 or Path(against[0]).exists() or "." in Path(name).name or "*" in name
+
+
+@takes_log_options
+def evaluate(
+    file: Annotated[Path, typer.Argument(help="A saved policy or controller.")],
+    against: Against = None,
+    episodes: Annotated[int, typer.Option(help="How many episodes or runs.")] = 100,
+    max_steps: Annotated[int, typer.Option(help="Where to cut an endless episode.")] = 10_000,
+    starts: Starts = None,
+    duration: Duration = None,
+    seed: Seed = 0,
+    as_json: Json = False,
+    *,
+    log_options: LogOptions,
+) -> None:
+    """Score a policy in an environment or on a log, or a controller on a system.
+
+    A log is read as the policy's own log was, unless options say otherwise.
+    """
+    import kernelrl as krl
+
+    policy = krl.load(file)
+    if not isinstance(policy, krl.Policy):
+        system = against[0] if against else None
+        evaluate_controller(
+            policy,
+            system,
+            starts=starts,
+            episodes=episodes,
+            duration=duration,
+            seed=seed,
+            as_json=as_json,
+        )
+    elif against and names_logs(against):
+        data = read_log(against, log_options, like=policy.info.get("reading") or None)
+        with working("Estimating") as progress:
+            estimate = krl.estimate(policy, data, seed, progress=progress)
+        finish(asdict(estimate), str(estimate), as_json)
+    else:
+        env = against[0] if against else policy.info.get("env")
+        # An id from a file may not name a module, which Gymnasium would import.
+        if not env or (not against and ":" in env):
+            raise InputError("Name an environment or a log on which to evaluate the policy.")
+        with working("Evaluating") as progress:
+            scores = krl.evaluate(
+                policy, env, episodes, seed, max_steps=max_steps, progress=progress
+            )
+        result = {"mean": scores.mean, "interval": scores.interval, "returns": scores.returns}
+        finish(result, str(scores), as_json)

@@ -1,0 +1,76 @@
+"""`kernelrl train` and `kernelrl collect`: the commands that step a simulator."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from kernelrl.cli.console import Json, Output, Seed, check_output, finish, note, working
+from kernelrl.errors import SimulatorError
+
+__all__ = ["collect", "train"]
+
+Env = Annotated[str, typer.Argument(help="A Gymnasium id, or MODULE:ID to import a module first.")]
+Steps = Annotated[int, typer.Option(help="How many steps of the environment to take.")]
+_INTERRUPTED = 130
+
+
+def train(
+    env: Env,
+    output: Output = Path("policy.krl"),
+    steps: Steps = 10_000,
+    discount: Annotated[
+        float | None, typer.Option(help="The weight of the next step's value.  [default: 0.99]")
+    ] = None,
+    seed: Seed = 0,
+    resume: Annotated[Path | None, typer.Option(help="Go on from this trained policy.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Learn a policy from a Gymnasium environment.
+
+    Ctrl-C saves the policy learnt so far.
+    """
+    import kernelrl as krl
+
+    check_output(output)
+    try:
+        with working("Training") as progress:
+            policy = krl.train(env, steps, discount, seed, resume=resume, progress=progress)
+    except SimulatorError as error:
+        if error.policy:
+            error.policy.save(output)
+            note(f"Saved what was learnt first to {output}.")
+        raise
+    policy.save(output)
+    taken, interrupted = policy.info["steps"], policy.info.get("interrupted", False)
+    episodes = len(policy.info["episodes"])
+    result = {
+        "output": str(output),
+        "steps": taken,
+        "episodes": episodes,
+        "interrupted": interrupted,
+    }
+    finish(result, f"Saved the policy to {output}, after {taken:,} steps.", as_json)
+    if interrupted:
+        raise typer.Exit(_INTERRUPTED)
+
+
+def collect(
+    env: Env,
+    output: Output = Path("log.csv"),
+    steps: Steps = 10_000,
+    policy: Annotated[Path | None, typer.Option(help="Act by this policy, not at random.")] = None,
+    seed: Seed = 0,
+    as_json: Json = False,
+) -> None:
+    """Record transitions from an environment, as .csv, .parquet or .npz."""
+    import kernelrl as krl
+    from kernelrl.data.logs.writing import check_suffix
+
+    check_output(output, *filter(None, [policy]))
+    check_suffix(output)
+    with working("Collecting") as progress:
+        data = krl.collect(env, policy and krl.load(policy), steps, seed, progress=progress)
+    krl.write_transitions(data, output)
+    result = {"output": str(output), "transitions": len(data)}
+    finish(result, f"Saved {len(data):,} transitions to {output}.", as_json)

@@ -1,0 +1,112 @@
+"""Kernel expansions in single precision, on one pack of 64 points at a time.
+
+An expansion is a tuple (affine, pairs, centres, normalised, weights). A point x goes to
+p = affine @ (x, 1). Its features are 1, then p, then the products p[i] p[j] for the rows (i, j) of
+`pairs`, then one Gaussian exp(centre @ (p, |p|², 1)) for each row of `centres`. If `normalised`,
+the Gaussians are scaled to sum to 1. The outputs are features @ weights, whose columns come in
+fours. Arrays of points have one pack in each row.
+"""
+
+import numpy as np
+
+from kernelrl.checks import Array
+from kernelrl.compute.jit import compiled, scalar
+from kernelrl.compute.lanes import LANES32, exp, greater, load, splat, store
+
+__all__ = ["Arrays", "evaluate", "evaluate_blocks", "feature_blocks", "row", "set_row", "workspace"]
+
+Arrays = tuple[Array, Array, Array, bool, Array]
+ZERO, ONE = np.float32(0), np.float32(1)
+
+
+@scalar
+def row(array: Array, i: int) -> Array:
+    return load(array, i * LANES32)
+
+
+@scalar
+def set_row(array: Array, i: int, pack: Array) -> None:
+    store(array, i * LANES32, pack)
+
+
+@scalar
+def workspace(rows: int) -> Array:
+    """Return zeros for this many packs, starting on a cache line."""
+    raw = np.zeros(rows * LANES32 + 16, np.float32)
+    start = (16 - np.int64(raw.ctypes.data) // 4 % 16) % 16
+    return raw[start : start + rows * LANES32]
+
+
+@compiled
+def _features(expansion: Arrays, x: Array, out: Array) -> None:
+    """Write the features, and after them the largest exponent of a Gaussian."""
+    affine, pairs, centres, normalised, _ = expansion
+    d = len(affine)
+    set_row(out, 0, splat(ONE))
+    square = splat(ZERO)
+    for i in range(d):
+        p = splat(affine[i, -1])
+        for k in range(affine.shape[1] - 1):
+            p += row(x, k) * affine[i, k]
+        set_row(out, 1 + i, p)
+        square += p * p
+    for j in range(len(pairs)):
+        set_row(out, 1 + d + j, row(out, 1 + pairs[j, 0]) * row(out, 1 + pairs[j, 1]))
+    first, largest = 1 + d + len(pairs), splat(np.float32(-1e30))
+    for j in range(0, len(centres), 2):
+        a = square * centres[j, d] + centres[j, d + 1]
+        b = square * centres[j + 1, d] + centres[j + 1, d + 1]
+        for k in range(d):
+            p = row(out, 1 + k)
+            a += p * centres[j, k]
+            b += p * centres[j + 1, k]
+        largest = greater(greater(a, b), largest)
+        set_row(out, first + j, a)
+        set_row(out, first + j + 1, b)
+    shift, mass = largest if normalised else splat(ZERO), splat(ZERO)
+    for j in range(first, first + len(centres)):
+        gaussian = exp(row(out, j) - shift)
+        mass += gaussian
+        set_row(out, j, gaussian)
+    if normalised:
+        scale = 1.0 / mass
+        for j in range(first, first + len(centres)):
+            set_row(out, j, row(out, j) * scale)
+    set_row(out, first + len(centres), largest)
+
+
+@compiled
+def evaluate(expansion: Arrays, x: Array, work: Array, out: Array) -> None:
+    """Write the outputs at x. `work` has a row for each feature, and one more."""
+    _features(expansion, x, work)
+    weights = expansion[4]
+    for column in range(0, weights.shape[1], 4):
+        a = b = c = d = splat(ZERO)
+        for j in range(len(weights)):
+            feature = row(work, j)
+            a += feature * weights[j, column]
+            b += feature * weights[j, column + 1]
+            c += feature * weights[j, column + 2]
+            d += feature * weights[j, column + 3]
+        set_row(out, column, a)
+        set_row(out, column + 1, b)
+        set_row(out, column + 2, c)
+        set_row(out, column + 3, d)
+
+
+@compiled
+def evaluate_blocks(start: int, stop: int, expansion: Arrays, points: Array, out: Array) -> None:
+    """Write the outputs of `packed` points (blocks, inputs * 64) to (blocks, outputs * 64)."""
+    work = workspace(len(expansion[4]) + 1)
+    for block in range(start, stop):
+        evaluate(expansion, points[block], work, out[block])
+
+
+@compiled
+def feature_blocks(start: int, stop: int, expansion: Arrays, points: Array, out: Array) -> None:
+    """Write the features of `packed` points, and the largest exponents, to (F + 1, blocks * 64)."""
+    work = workspace(len(out))
+    for block in range(start, stop):
+        _features(expansion, points[block], work)
+        for j in range(len(out)):
+            set_row(out, j * len(points) + block, row(work, j))

@@ -1,0 +1,178 @@
+"""Run a policy on a learnt model, for 64 trajectories at a time.
+
+Termination is not sampled: each trajectory carries a weight, the discount so far times the chance
+that it is still running. That takes much of the noise out of the returns.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from kernelrl.checks import Array
+from kernelrl.compute.expansions import ONE, ZERO, Arrays, evaluate, row, set_row, workspace
+from kernelrl.compute.jit import compiled, scalar
+from kernelrl.compute.lanes import LANES32, at_most, exp, greater, lesser, load, splat, where_below
+
+__all__ = ["PROBES", "ModelArrays", "Trajectories", "advance"]
+
+PROBES = 4
+_NEGLIGIBLE = 1e-3
+_NEWTON_STEPS = 3
+
+
+class ModelArrays(NamedTuple):
+    """A model of d states and k action scores, in single precision.
+
+    Attributes:
+        dynamics: maps (state, action) to the move (d), the reward, the logarithm of the noise's
+            size, and `PROBES` outputs whose squares sum to the doubt.
+        ending: maps (state + move, action) to the log-odds of termination and the reward then.
+        limits: the lowest and highest move (d), reward, log noise size, final reward and state (d).
+        noise: (d, many) residuals, each divided by its predicted size.
+        surfaces: (s, d + 1, d + 1) quadratic forms in (state, 1) that vanish at all real states.
+        hazards: the doubt and the remoteness at which a trajectory starts to get lost, each
+            followed by its slope; then the value of being lost.
+    """
+
+    dynamics: Arrays
+    ending: Arrays
+    limits: Array
+    noise: Array
+    surfaces: Array
+    hazards: Array
+
+
+class Trajectories(NamedTuple):
+    """Blocks of 64 trajectories, with one pack for each quantity.
+
+    Attributes:
+        tallies: the return so far, the weight, the weight that got lost, and for how many steps
+            the held action lasts.
+        overrides: the held action's scores (k); 1 for each forbidden action (k); and optionally a
+            linear policy (k, d + 1) that is added to the shared one.
+        seeds: blocks with one seed meet the same noise and the same model.
+    """
+
+    states: Array
+    tallies: Array
+    overrides: Array
+    seeds: Array
+
+
+@compiled
+def advance(
+    start: int,
+    stop: int,
+    model: ModelArrays,
+    member: tuple[int, int],
+    actor: Arrays,
+    spans: Array,
+    discount: float,
+    trajectories: Trajectories,
+    steps: tuple[int, int],
+) -> None:
+    """Take a range of steps in place, in the blocks whose seed is member[0] modulo member[1]."""
+    dynamics, ending, limits, noise, surfaces, hazards = model
+    d, k = len(noise), spans[-1, 1]
+    x, out = workspace(d + k), workspace(d + k + PROBES + 8)
+    work = workspace(max(len(dynamics[4]), len(ending[4]), len(actor[4])) + 1)
+    for block in range(start, stop):
+        seed = trajectories.seeds[block]
+        if seed % member[1] != member[0]:
+            continue
+        state, tally = trajectories.states[block], trajectories.tallies[block]
+        earned, weight, lost = row(tally, 0), row(tally, 1), row(tally, 2)
+        for i in range(d):
+            set_row(x, i, row(state, i))
+        for step in range(steps[0], steps[1]):
+            if at_most(weight, _NEGLIGIBLE) == -1:
+                break
+            evaluate(actor, x, work, out)
+            _override(out, trajectories.overrides[block], row(tally, 3) - step, x, d, k)
+            _choose(out, spans, x, d)
+
+            evaluate(dynamics, x, work, out)
+            reward, spread = (
+                _within(row(out, d), limits, d),
+                _within(row(out, d + 1), limits, d + 1),
+            )
+            doubt = splat(ZERO)
+            for j in range(d + 2, d + 2 + PROBES):
+                doubt += row(out, j) * row(out, j)
+            for i in range(d):
+                moved = row(x, i) + _within(row(out, i), limits, i)
+                set_row(x, i, _within(moved, limits, d + 3 + i))
+
+            evaluate(ending, x, work, out)
+            ends = 1.0 / (1.0 + exp(0.0 - lesser(greater(row(out, 0), -30.0), 30.0)))
+            final = _within(row(out, 1), limits, d + 2)
+            remoteness = 0.0 - row(work, len(ending[4]))
+            odds = lesser(greater(doubt - hazards[0], ZERO), 1e12) * hazards[1]
+            odds += lesser(greater(remoteness - hazards[2], ZERO), 1e12) * hazards[3]
+
+            kept = weight / (1.0 + odds)
+            lost += weight - kept
+            earned += (weight - kept) * hazards[4] + kept * (reward + ends * (final - reward))
+            weight = kept * (1.0 - ends) * discount
+            weight = where_below(weight, 1e-12, ZERO, weight)
+            draw = (seed + step * 7919) % (noise.shape[1] - LANES32)
+            spread = exp(spread)
+            for i in range(d):
+                set_row(x, i, row(x, i) + spread * load(noise, i * noise.shape[1] + draw))
+            _return_to_surfaces(surfaces, x, work)
+        for i in range(d):
+            set_row(state, i, row(x, i))
+        set_row(tally, 0, earned)
+        set_row(tally, 1, weight)
+        set_row(tally, 2, lost)
+
+
+@scalar
+def _within(pack: Any, limits: Array, column: int) -> Any:
+    return lesser(greater(pack, limits[0, column]), limits[1, column])
+
+
+@scalar
+def _override(scores: Array, overrides: Array, holding: Any, x: Array, d: int, k: int) -> None:
+    for j in range(k):
+        score = row(scores, j)
+        if len(overrides) > 2 * k * LANES32:
+            first = 2 * k + j * (d + 1)
+            score += row(overrides, first + d)
+            for i in range(d):
+                score += row(overrides, first + i) * row(x, i)
+        score = where_below(ZERO, holding, row(overrides, j), score)
+        set_row(scores, j, score - 1e30 * row(overrides, k + j))
+
+
+@scalar
+def _choose(scores: Array, spans: Array, x: Array, d: int) -> None:
+    """Write the actions that the scores pick to x, from row d on."""
+    for component in range(len(spans)):
+        first, stop, continuous = spans[component, 0], spans[component, 1], spans[component, 2]
+        best, free = row(scores, first), splat(ONE)
+        for j in range(first + 1, stop):
+            best = greater(row(scores, j), best)
+        for j in range(first, stop):
+            chosen = where_below(row(scores, j), best, ZERO, free)
+            set_row(x, d + j, lesser(greater(best, -1.0), 1.0) if continuous else chosen)
+            free -= chosen
+
+
+@scalar
+def _return_to_surfaces(surfaces: Array, x: Array, work: Array) -> None:
+    """Take damped Newton steps towards g = 0, for each g(x) = (x, 1)' surface (x, 1) in turn."""
+    d = surfaces.shape[1] - 1
+    for turn in range(_NEWTON_STEPS * len(surfaces)):
+        s = turn % len(surfaces)
+        value, slope = splat(surfaces[s, d, d]), splat(np.float32(1e-6))
+        for i in range(d):
+            half = splat(surfaces[s, i, d])
+            for j in range(d):
+                half += row(x, j) * surfaces[s, i, j]
+            value += row(x, i) * (half + surfaces[s, i, d])
+            slope += half * half
+            set_row(work, i, half)
+        step = value / (2.0 * slope + 0.5 * greater(value, 0.0 - value))
+        for i in range(d):
+            set_row(x, i, row(x, i) - step * row(work, i))

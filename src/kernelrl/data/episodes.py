@@ -1,0 +1,40 @@
+"""A log seen episode by episode."""
+
+import numpy as np
+
+from kernelrl.checks import Array
+from kernelrl.data.transitions import Transitions
+
+__all__ = ["logged_value", "pieces"]
+
+
+def pieces(data: Transitions, least: int) -> list[Array]:
+    """Return each episode's rows, with long episodes cut to give at least `least` pieces."""
+    order, steps, _ = _in_order(data)
+    return np.split(order, np.flatnonzero(steps % max(1, len(data) // least) == 0)[1:])
+
+
+def logged_value(data: Transitions, discount: float) -> float:
+    """Return the mean discounted return from the episodes' starts.
+
+    An episode that was cut off is taken to go on as the last quarters of such episodes went, and
+    to terminate as often as episodes of that age did.
+    """
+    order, steps, lengths = _in_order(data)
+    rewards, terminated = data.rewards[order], data.terminated[order]
+    cut = ~terminated[np.cumsum(lengths) - 1]
+    total = rewards @ discount**steps
+    if cut.any():
+        late = np.repeat(cut, lengths) & (steps >= np.repeat(3 * lengths // 4, lengths))
+        old = steps >= int(0.75 * np.median(lengths[cut]))
+        ending = terminated[old].mean()
+        pay = (1 - ending) * rewards[late].mean() + (rewards * terminated)[old].mean()
+        total += (discount ** lengths[cut]).sum() * pay / (1 - discount * (1 - ending))
+    return float(total / len(lengths))
+
+
+def _in_order(data: Transitions) -> tuple[Array, Array, Array]:
+    """Return the rows with each episode's together, each one's step, and the episodes' lengths."""
+    order = np.argsort(data.episodes, kind="stable")
+    lengths = np.unique(data.episodes, return_counts=True)[1]
+    return order, np.arange(len(data)) - np.repeat(np.cumsum(lengths) - lengths, lengths), lengths

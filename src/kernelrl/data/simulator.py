@@ -1,0 +1,183 @@
+"""Step any Gymnasium environment, single or vectorised, and keep a record of true transitions."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import gymnasium
+import numpy as np
+from gymnasium.vector.utils import iterate
+
+from kernelrl.checks import Array, Floats
+from kernelrl.data.spaces import flatten, layout_of, names_in
+from kernelrl.data.transitions import Transitions
+from kernelrl.errors import InputError
+
+__all__ = ["Simulator", "opened"]
+
+_CHUNK = 10_000  # transitions that wait as Python objects before they become arrays
+
+
+@contextmanager
+def opened(env: Any, seed: int) -> Iterator["Simulator"]:
+    """Yield a simulator of an id, an Env or a VectorEnv. One made here is closed afterwards."""
+    if isinstance(env, gymnasium.Env | gymnasium.vector.VectorEnv):
+        yield Simulator(env, seed)
+        return
+    if not isinstance(env, str):
+        raise InputError(f"Expected a Gymnasium id, Env or VectorEnv, not {type(env).__name__}.")
+    try:
+        made = gymnasium.make(env)
+    except (gymnasium.error.Error, ImportError) as error:
+        raise InputError(f"Cannot make the environment {env!r}: {error}") from None
+    with made:
+        yield Simulator(made, seed)
+
+
+class Simulator:
+    """`count` copies of a task, stepped together, with resets hidden.
+
+    Attributes:
+        observation: what the environment last returned, for policies that want its own form.
+        states: (count, d), the flat state from which each copy takes its next step.
+        taken: steps asked of the environment so far, those that only reset a copy included.
+        recorded: transitions so far.
+        finished: (copy, step at the end, return, length) of each whole episode, in order.
+    """
+
+    def __init__(self, env: Any, seed: int) -> None:
+        self.env, self.vectorised = env, isinstance(env, gymnasium.vector.VectorEnv)
+        self.count: int = env.num_envs if self.vectorised else 1
+        self.action_space = env.single_action_space if self.vectorised else env.action_space
+        self.layout = layout_of(
+            env.single_observation_space if self.vectorised else env.observation_space
+        )
+        self.names = tuple(names_in(self.layout))
+        self._mode = _autoreset_mode(env) if self.vectorised else None
+        self.taken = self.recorded = 0
+        self.finished: list[tuple[int, int, float, int]] = []
+        self._record: list[tuple[Any, ...]] = []
+        self._chunks: list[list[Array]] = []
+        self._episodes, self._started = list(range(self.count)), self.count
+        self._returns, self._lengths = [0.0] * self.count, [0] * self.count
+        self._resetting = [False] * self.count
+        self._see(env.reset(seed=seed)[0])
+
+    def step(self, actions: Array, limit: float = np.inf, record: bool = True) -> list[int]:
+        """Take actions (count, ...), and return the copies whose episodes ended.
+
+        An episode that reaches `limit` steps is reset if the environment allows it.
+        """
+        before, kept = self.states, actions.copy()  # an environment may change what it is given
+        self.taken += self.count
+        if self.vectorised:
+            observation, rewards, terminated, truncated, info = self.env.step(actions)
+        else:
+            action = actions[0] if actions.ndim > 1 or actions.dtype.kind == "f" else actions.item()
+            observation, *outcome, info = self.env.step(action)
+            rewards, terminated, truncated = ([value] for value in outcome)
+        self._see(observation)
+        ended = []
+        for copy in range(self.count):
+            if self._resetting[copy]:  # this step only reset the copy, and ignored its action
+                self._resetting[copy] = False
+                continue
+            after, reward = self.states[copy], _as_reward(rewards[copy])
+            self._returns[copy] += reward
+            self._lengths[copy] += 1
+            stopped = bool(terminated[copy])
+            cut = bool(truncated[copy]) or (self._lengths[copy] >= limit and not self.vectorised)
+            if (stopped or cut) and self._mode == "SameStep":
+                after = flatten(self.layout, info["final_obs"][copy])[0][0]
+            if record:
+                action, episode = kept[copy], self._episodes[copy]
+                self._record.append((before[copy], action, reward, after, stopped, cut, episode))
+                self.recorded += 1
+            if stopped or cut:
+                ended.append(copy)
+                self._close_episode(copy)
+        if len(self._record) >= _CHUNK:
+            self._compact()
+        if ended and not self.vectorised:
+            self._see(self.env.reset()[0])
+        elif ended and self._mode == "Disabled":
+            self._see(self.env.reset(options={"reset_mask": np.isin(range(self.count), ended)})[0])
+        return ended
+
+    def transitions(self, most: int | None = None) -> Transitions:
+        """Return the first `most` transitions, or all, with each episode's rows together."""
+        self._compact()
+        columns = [np.concatenate(parts)[:most] for parts in zip(*self._chunks, strict=True)]
+        order = np.argsort(columns[-1], kind="stable")
+        continuous = isinstance(self.action_space, gymnasium.spaces.Box)
+        return Transitions(*(c[order] for c in columns), names=self.names, continuous=continuous)
+
+    def chooser(self, policy: Any) -> Callable[[], Array]:
+        """Return a function that gives the actions (count, ...) of a policy in the present states.
+
+        A policy is one of kernelrl's, an object with `predict` as in stable-baselines3 or
+        scikit-learn, or a function of one observation.
+        """
+        space, policy = self.action_space, getattr(policy, "policy_", policy)
+        if hasattr(policy, "support") and len(policy.names) != len(self.names):
+            raise InputError(
+                f"The policy takes {len(policy.names)} state variables, but the environment's "
+                f"observation has {len(self.names)}."
+            )
+        if not callable(policy) and not hasattr(policy, "predict"):
+            raise InputError(f"A policy must be callable or have predict(); {policy!r} is neither.")
+
+        def raw() -> Any:
+            if hasattr(policy, "support"):
+                return policy(self.states)
+            each = [self.observation]
+            if self.vectorised:
+                each = list(iterate(self.env.observation_space, self.observation))
+            if hasattr(policy, "predict"):
+                return [policy.predict(one, deterministic=True)[0] for one in each]
+            return [policy(one) for one in each]
+
+        def choose() -> Array:
+            given = np.asarray(raw())
+            if given.dtype.kind not in "biuf" or given.size != self.count * np.prod(space.shape):
+                raise InputError(f"The policy's action {given[0]!r} does not fit {space}.")
+            actions = given.astype(space.dtype).reshape(self.count, *space.shape)
+            if space.dtype.kind != "f" and not (
+                (actions.ravel() == given.ravel()).all() and all(map(space.contains, actions))
+            ):
+                raise InputError(f"The policy's action {given[0]!r} does not fit {space}.")
+            return actions
+
+        return choose
+
+    def _compact(self) -> None:
+        if self._record:
+            self._chunks, self._record = (
+                [*self._chunks, list(map(np.array, zip(*self._record, strict=True)))],
+                [],
+            )
+
+    def _see(self, observation: Any) -> None:
+        self.observation = observation
+        self.states: Floats = flatten(self.layout, observation)[0]
+
+    def _close_episode(self, copy: int) -> None:
+        self.finished.append((copy, self.taken, self._returns[copy], self._lengths[copy]))
+        self._returns[copy], self._lengths[copy] = 0.0, 0
+        self._episodes[copy], self._started = self._started, self._started + 1
+        self._resetting[copy] = self._mode == "NextStep"
+
+
+def _autoreset_mode(env: Any) -> str:
+    """Read the attribute first: some versions of Gymnasium leave a wrong mode in the metadata."""
+    mode = getattr(env.unwrapped, "autoreset_mode", None) or env.metadata.get("autoreset_mode")
+    return str(getattr(mode, "value", mode or "NextStep"))
+
+
+def _as_reward(reward: Any) -> float:
+    value = reward if type(reward) is float else np.asarray(reward, dtype=float).item()
+    if not abs(value) < np.inf:
+        raise InputError(
+            f"The environment returned the reward {value}; it must not be NaN or infinite."
+        )
+    return value

@@ -1,0 +1,213 @@
+"""Learn a policy from a simulator, in rounds that alternate acting and planning."""
+
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from kernelrl.archive import PathLike
+from kernelrl.checks import as_count, as_discount
+from kernelrl.compute.threads import serial_blas
+from kernelrl.data.fingerprints import fingerprints
+from kernelrl.data.simulator import Simulator, opened
+from kernelrl.data.transitions import Transitions
+from kernelrl.errors import InputError, SimulatorError
+from kernelrl.loading import load
+from kernelrl.planning.expansion import Expansion
+from kernelrl.planning.exploration import Behaviour
+from kernelrl.planning.samples import Samples, check_dimensions
+from kernelrl.planning.search import explorers
+from kernelrl.planning.study import Study
+from kernelrl.policy.actions import ActionSet
+from kernelrl.policy.policy import Policy
+from kernelrl.policy.smoother import Smoother
+
+__all__ = ["Round", "train"]
+
+_FIRST_ROUND = 400
+_GROWTH = 1.45
+_DRESS_REHEARSAL = 0.87  # of the steps: the last plan is tried out, and mended, on the rest
+_ITERATIONS = 6
+_CAUTION = 0.005
+_REMEMBERED = 3
+
+
+@dataclass(frozen=True, eq=False)
+class Round:
+    """What a callback is told: the steps so far, each whole episode's return, and the policy."""
+
+    steps: int
+    returns: list[float]
+    _study: Study
+    _actor: Expansion
+    _fields: dict[str, Any]
+
+    @cached_property
+    def policy(self) -> Policy:
+        with serial_blas():
+            return self._study.policy(self._actor, **self._fields)
+
+
+def train(
+    env: Any,
+    steps: int = 10_000,
+    discount: float | None = None,
+    seed: int = 0,
+    *,
+    callback: Callable[[Round], bool | None] | None = None,
+    resume: Policy | PathLike | None = None,
+    progress: Callable[[float], None] | None = None,
+) -> Policy:
+    """Learn a policy in at most `steps` steps of an id, an Env or a VectorEnv.
+
+    Args:
+        discount: 0.99, or that of the run which is resumed.
+        callback: is given a `Round` after each plan. Returning False stops the run.
+        resume: a policy from an earlier `train`, or its file; `steps` more are taken.
+        progress: is given the fraction of the steps taken.
+
+    Ctrl-C returns the policy learnt so far, with a warning. If the environment fails, the
+    `SimulatorError` carries that policy.
+    """
+    steps, seed = as_count(steps, "steps"), as_count(seed, "seed", 0)
+    earlier = _resumable(resume)
+    discount = as_discount(
+        (earlier.discount if earlier else 0.99) if discount is None else discount
+    )
+    done = earlier.info["steps"] if earlier else 0
+    rng = np.random.default_rng([seed, done])
+    # The episodes are seeded apart from those of `evaluate`, whose starts must be fresh.
+    with opened(env, int(rng.integers(2**31))) as simulator:
+        if steps < simulator.count:
+            raise InputError(f"{simulator.count} environments need at least as many steps.")
+        run = _Run(simulator, discount, seed, rng, earlier)
+        try:
+            marks = _marks(done, done + steps)
+            for mark in marks:
+                run.gather(mark - done, lambda: progress and progress(simulator.taken / steps))
+                planned = run.plan(len(marks) - marks.index(mark))
+                if planned and callback and callback(planned) is False:
+                    break
+            assert run.latest is not None
+            return run.latest.policy
+        except KeyboardInterrupt:
+            if run.latest is None:
+                raise
+            warnings.warn(f"Interrupted; the policy is from step {run.latest.steps}.", stacklevel=2)
+            run.latest.policy.info["interrupted"] = True
+            return run.latest.policy
+
+
+class _Run:
+    def __init__(
+        self,
+        simulator: Simulator,
+        discount: float,
+        seed: int,
+        rng: np.random.Generator,
+        earlier: Policy | None,
+    ) -> None:
+        self.simulator, self.discount, self.seed, self.rng = simulator, discount, seed, rng
+        self.action_set, self.earlier = ActionSet.from_space(simulator.action_space), earlier
+        check_dimensions(len(simulator.names))
+        self.action_set.check_size()
+        self.behaviour = Behaviour(self.action_set, simulator.count, rng)
+        self.latest: Round | None = None
+        self.past: list[Smoother] = []
+        if earlier:
+            same_actions = np.array_equal(earlier.action_set.table, self.action_set.table)
+            if earlier.names != simulator.names or not same_actions:
+                raise InputError("The run to resume had other observations or actions.")
+            self.past = [earlier.scores[0]]
+            self.behaviour.adopt(earlier.scores[0], None)
+
+    def gather(self, until: int, report: Callable[[], object]) -> None:
+        """Act until `until` steps of this run are taken, or one more would pass it."""
+        simulator, behaviour = self.simulator, self.behaviour
+        while simulator.taken + simulator.count <= until:
+            actions = self.action_set.decode(behaviour(simulator.states))
+            try:
+                ended = simulator.step(actions)
+            except Exception as error:
+                raise self._failure(error) from error
+            for copy in ended:
+                behaviour.restart(copy)
+            if simulator.taken % 128 < simulator.count:
+                report()
+
+    def plan(self, rounds_left: int) -> Round | None:
+        """Study the data so far. Nothing is planned while they give nothing to aim for."""
+        if not self.simulator.recorded:
+            return None
+        data, late = self.simulator.transitions(), rounds_left <= 2
+        if self.earlier and self.earlier.experience:
+            data = Transitions.concatenate([self.earlier.experience, data])
+        with serial_blas():
+            study = Study(data, self.action_set, self.discount, _CAUTION, self.rng, 1 + late)
+            simulation, scores = study.simulation, None
+            if late or _has_aim(simulation.samples):
+                known = [simulation.assess(study.actor(scores)) for scores in self.past]
+                if rounds_left > 1 or not known:
+                    known = study.proposals(known)
+                ranked = sorted(known, key=lambda assessment: -assessment.score)
+                iterations = _ITERATIONS * (2 if late or not self.past else 1)
+                tries = [study.improved(a, iterations) for a in ranked[: 1 + (rounds_left == 2)]]
+                best = max(tries, key=lambda assessment: assessment.score)
+                scores = study.scores(best.actor)
+                self.past = [scores, *self.past[: _REMEMBERED - 1]]
+                self.latest = self._round(study, best.actor)
+            self.behaviour.adopt(scores, (study.frame.projection, explorers(simulation)))
+        return self.latest if scores else None
+
+    def _round(self, study: Study, actor: Expansion) -> Round:
+        before: Any = self.earlier.info if self.earlier else {"steps": 0, "episodes": []}
+        episodes = [[before["steps"] + end, total] for _, end, total, _ in self.simulator.finished]
+        info = {
+            "method": "train",
+            "env": getattr(self.simulator.env.spec, "id", None),
+            "seed": self.seed,
+            "steps": before["steps"] + self.simulator.taken,
+            "episodes": before["episodes"] + episodes,
+        }
+        layout = self.simulator.layout
+        structured = None if len(layout.get("shape", ())) == 1 else layout
+        fields: dict[str, Any] = {"info": info, "layout": structured, "experience": study.data}
+        fields["fingerprints"] = fingerprints(study.data)
+        return Round(info["steps"], [total for _, total in info["episodes"]], study, actor, fields)
+
+    def _failure(self, error: Exception) -> SimulatorError:
+        cause = error if isinstance(error, InputError) else f"It raised {error!r}."
+        failure = SimulatorError(f"The environment failed at step {self.simulator.taken}. {cause}")
+        latest = self.plan(1)
+        failure.policy = latest and latest.policy
+        return failure
+
+
+def _resumable(resume: Policy | PathLike | None) -> Policy | None:
+    if resume is None:
+        return None
+    policy = resume if isinstance(resume, Policy) else load(resume)
+    if getattr(policy, "experience", None) is None:
+        raise InputError("Only a policy from train can be resumed; this one holds no experience.")
+    return policy
+
+
+def _marks(done: int, total: int) -> list[int]:
+    """Return the steps after which to plan: each a fixed factor more than the one before."""
+    marks = [total, max(int(_DRESS_REHEARSAL * total), (done + total) // 2)]
+    while marks[-1] > max(_FIRST_ROUND, _GROWTH * done):
+        marks.append(int(marks[-1] / _GROWTH))
+    return sorted({mark for mark in marks if mark > done})
+
+
+def _has_aim(samples: Samples) -> bool:
+    """Whether anything but the price of the action has been seen to affect the return."""
+    if samples.terminated.any():
+        return True
+    prices = np.column_stack([samples.actions, samples.actions**2, np.abs(samples.actions)])
+    prices = np.column_stack([prices, np.ones(len(prices))]).astype(float)
+    unexplained = samples.rewards - prices @ np.linalg.lstsq(prices, samples.rewards)[0]
+    return bool(np.abs(unexplained).max() > 1e-4)

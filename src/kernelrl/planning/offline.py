@@ -1,0 +1,43 @@
+"""Plan from a log, where a mistake cannot be found out by trying it.
+
+Plans are made on cautious models. The best one then meets the log's own behaviour on models that
+it has not been fitted to, and replaces that behaviour only if it clearly wins.
+"""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from kernelrl.data.transitions import Transitions
+from kernelrl.planning.expansion import Expansion
+from kernelrl.planning.simulation import Assessment
+from kernelrl.planning.study import Study
+from kernelrl.policy.actions import ActionSet
+
+__all__ = ["CAUTION", "cautious_actor"]
+
+CAUTION = 0.02
+_ITERATIONS = 12
+_MARGIN = 2.0  # standard errors
+
+
+def cautious_actor(
+    data: Transitions,
+    action_set: ActionSet,
+    discount: float,
+    rng: np.random.Generator,
+    progress: Callable[[float], None] | None = None,
+) -> tuple[Study, Expansion, bool]:
+    """Return the study, the actor to use, and whether that is more than an imitation of the log."""
+    report = progress or (lambda _: None)
+    study = Study(data, action_set, discount, CAUTION, rng, members=2)
+    report(0.3)
+    imitation = study.simulation.assess(study.imitation())
+    tries: list[Assessment] = []
+    for start in study.proposals([imitation])[:2]:
+        report(0.45 + 0.25 * len(tries))
+        tries.append(study.improved(start, _ITERATIONS))
+    best = max(tries, key=lambda assessment: assessment.score)
+    lead, error = best.lead(imitation)
+    improved = lead > _MARGIN * error
+    return study, (best if improved else imitation).actor, improved

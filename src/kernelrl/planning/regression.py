@@ -1,0 +1,122 @@
+"""Least squares on an expansion's features."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.linalg import cho_factor, cho_solve, solve_triangular
+
+from kernelrl.checks import Array, Floats
+from kernelrl.compute.threads import parallel_map
+from kernelrl.planning.expansion import Expansion
+
+__all__ = ["Ridge", "least_squares", "moments", "rough_factor"]
+
+_CHUNK = 1024
+_SHARES = 4  # fixed, so that sums do not depend on the number of threads
+_PENALTIES = np.logspace(-7, 1, 9)
+_LINEAR_PENALTY = 1e-3
+_RUN = 50  # neighbouring steps are alike, so they are held out together
+_MOST_HELD = 4000
+_SLACK = 1.1
+
+
+def moments(basis: Expansion, points: Array, targets: Array, emphasis: Array) -> Floats:
+    """Return Σ emphasis v v' in double precision, where v is a point's features and targets."""
+
+    def share(first: int) -> Floats:
+        total = np.zeros((len(basis.weights) + targets.shape[1],) * 2)
+        for start in range(first * _CHUNK, len(points), _SHARES * _CHUNK):
+            rows = slice(start, start + _CHUNK)
+            both = np.vstack([basis.features(points[rows]), targets[rows].T], dtype=float)
+            both *= np.sqrt(emphasis[rows])
+            total += both @ both.T
+        return total
+
+    return np.sum(parallel_map(share, range(min(_SHARES, 1 + len(points) // _CHUNK))), axis=0)
+
+
+def rough_factor(features: Array, emphasis: Array, penalties: Floats) -> tuple[Floats, bool]:
+    """Factorise features @ diag(emphasis) @ features.T + diag(penalties), in single precision."""
+
+    def half(columns: slice) -> Array:
+        scaled = features[:, columns] * np.sqrt(emphasis[columns], dtype=np.float32)
+        return scaled @ scaled.T
+
+    middle = len(emphasis) // 2
+    gram = np.add(*parallel_map(half, [slice(middle), slice(middle, None)]), dtype=float)
+    # The relative term outweighs rounding, which would otherwise make the matrix indefinite.
+    gram[np.diag_indices_from(gram)] += penalties + 2e-5 * gram.diagonal()
+    return cho_factor(gram, check_finite=False)
+
+
+def least_squares(basis: Expansion, points: Array, targets: Array, penalty: float) -> Expansion:
+    """Return a quick fit of targets (n, c), with this penalty for each point."""
+    features, mean = basis.features(points), targets.mean(axis=0, dtype=float)
+    penalties = penalty * len(points) * basis.penalties(1e-2)
+    factor = rough_factor(features, np.ones(len(points)), penalties)
+    weights = cho_solve(factor, features @ (targets - mean).astype(np.float32), check_finite=False)
+    weights[0] += mean
+    return basis.with_weights(weights)
+
+
+@dataclass(frozen=True, eq=False)
+class Ridge:
+    """A ridge regression of standardised targets, with a penalty for each output.
+
+    `errors` are the squares of typical errors on held-out samples, and `products` the `moments`.
+    """
+
+    basis: Expansion
+    products: Floats
+    penalties: Floats
+    errors: Floats
+
+    @classmethod
+    def of(cls, basis: Expansion, points: Array, targets: Array, emphasis: Array) -> "Ridge":
+        """Choose the penalties on runs of held-out samples."""
+        n = len(points)
+        held = np.arange(n) // np.clip(n // 40, 1, _RUN) % max(5, n // _MOST_HELD) == min(2, n - 1)
+        fitting = moments(basis, points[~held], targets[~held], emphasis[~held])
+        grid = _PENALTIES * n**0.5
+        trials = np.hstack(parallel_map(lambda penalty: _solve(basis, fitting, penalty), grid))
+        guesses = basis.with_weights(trials)(points[held]).reshape(held.sum(), len(grid), -1)
+        # One wild extrapolation must not decide the penalty, so misses are capped.
+        misses = np.minimum(np.abs(guesses - targets[held, None]), 2.0)
+        losses = np.average(misses**1.5, axis=0, weights=emphasis[held]) ** (1 / 1.5)
+        # The heaviest penalty that does nearly as well as the best extrapolates most calmly.
+        good = losses <= _SLACK * losses.min(axis=0) + 1e-5
+        best = len(grid) - 1 - good[::-1].argmax(axis=0)
+        products = fitting + moments(basis, points[held], targets[held], emphasis[held])
+        return cls(basis, products, grid[best], losses[best, np.arange(len(best))] ** 2)
+
+    def function(self) -> Expansion:
+        """Return the fit to all the samples."""
+        penalties, which = np.unique(self.penalties, return_inverse=True)
+        solved = parallel_map(lambda p: _solve(self.basis, self.products, p), penalties)
+        weights = np.column_stack([solved[i][:, output] for output, i in enumerate(which)])
+        return self.basis.with_weights(weights)
+
+    def probes(self, count: int, rng: np.random.Generator) -> Floats:
+        """Return weights (F, count) whose squared outputs sum to about the posterior variance."""
+        errors = self.errors + 1e-30
+        upper, _ = _factor(
+            self.basis, self.products, errors.sum() / (errors / self.penalties).sum()
+        )
+        draws = solve_triangular(
+            upper, rng.standard_normal((len(upper), count)), check_finite=False
+        )
+        return draws * np.sqrt(errors.mean() / count)
+
+
+def _factor(basis: Expansion, products: Floats, penalty: float) -> tuple[Floats, bool]:
+    size = len(basis.weights)
+    gram = products[:size, :size].copy()
+    gram[np.diag_indices(size)] += (
+        penalty * basis.penalties(_LINEAR_PENALTY) + 1e-12 * gram.diagonal()
+    )
+    return cho_factor(gram.T, overwrite_a=True, check_finite=False)
+
+
+def _solve(basis: Expansion, products: Floats, penalty: float) -> Floats:
+    size = len(basis.weights)
+    return cho_solve(_factor(basis, products, penalty), products[:size, size:], check_finite=False)

@@ -1,0 +1,127 @@
+"""Transitions in the form that models are learnt in: whitened states, and rewards of unit size.
+
+Whitening undoes any linear mixing of the columns. The results are rounded to single precision,
+which removes the last trace of the user's units.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from kernelrl.checks import Array, Floats
+from kernelrl.data.transitions import Transitions
+from kernelrl.errors import InputError
+from kernelrl.policy.actions import ActionSet
+from kernelrl.policy.smoother import Projection
+
+__all__ = ["Frame", "Samples", "at_most", "check_dimensions"]
+
+MAX_DIMENSIONS = 64
+_THINNEST = 3e-7  # a direction with less spread than this, against the widest, is rounding error
+
+
+def check_dimensions(dimensions: int) -> None:
+    if dimensions > MAX_DIMENSIONS:
+        raise InputError(
+            f"The state has {dimensions} dimensions, and the limit is {MAX_DIMENSIONS}; kernelrl "
+            "works best up to about 15. Keep the columns that matter, or use deep RL."
+        )
+
+
+def at_most(count: int, rows: Array, rng: np.random.Generator) -> Array:
+    """Return the rows, or if there are more than `count`, that many at random and in order."""
+    if len(rows) <= count:
+        return rows
+    return rows[np.sort(rng.choice(len(rows), count, replace=False))]
+
+
+@dataclass(frozen=True, eq=False)
+class Samples:
+    """Whitened states beside action scores (n, d + k), what followed, and where episodes begin."""
+
+    inputs: Array
+    moves: Array
+    rewards: Array
+    terminated: Array
+    firsts: Array
+
+    def __len__(self) -> int:
+        return len(self.inputs)
+
+    def __getitem__(self, rows: Array) -> "Samples":
+        """Return these rows, to learn a model from."""
+        outcomes = self.moves[rows], self.rewards[rows], self.terminated[rows]
+        return Samples(self.inputs[rows], *outcomes, np.zeros(1, int))
+
+    @property
+    def points(self) -> Array:
+        return self.inputs[:, : self.moves.shape[1]]
+
+    @property
+    def actions(self) -> Array:
+        return self.inputs[:, self.moves.shape[1] :]
+
+
+@dataclass(frozen=True, eq=False)
+class Frame:
+    """The change of coordinates. `inverse` undoes the projection's matrix."""
+
+    projection: Projection
+    inverse: Floats
+    action_set: ActionSet
+    reward_offset: float
+    reward_unit: float
+
+    @classmethod
+    def of(cls, data: Transitions, action_set: ActionSet) -> "Frame":
+        check_dimensions(data.states.shape[1])
+        action_set.check_size()
+        width = len(data.periods) + int(np.count_nonzero(data.periods))
+        x = Projection(data.periods, np.zeros(width), np.eye(width))(data.states)
+        offset, varies = x.mean(axis=0), np.ptp(x, axis=0) > 0
+        spread = np.where(varies, x.std(axis=0), 0.0)
+        scale = np.divide(1, spread, out=np.zeros(width), where=spread > 0)
+        standard = (x - offset) * scale
+        values, vectors = np.linalg.eigh(standard.T @ standard / len(x))
+        kept = values > _THINNEST**2 * values[-1]
+        lengths, vectors = np.sqrt(values[kept]), vectors[:, kept]
+        if not kept.any():
+            lengths, vectors = np.ones(1), np.zeros((width, 1))
+        # Signs from the skew make the axes independent of the columns' order and units.
+        along = standard @ vectors
+        vectors = vectors * np.where(np.einsum("ni,ni,ni->i", along, along, along) < 0, -1, 1)
+        matrix = np.ascontiguousarray(scale[:, None] * vectors / lengths)
+        # Where nothing ends, a constant added to every reward changes no choice.
+        shifts = not data.terminated.any() and np.ptp(data.rewards) > 0
+        reward_offset = float(data.rewards.mean()) if shifts else 0.0
+        return cls(
+            Projection(data.periods, offset, matrix),
+            (spread[:, None] * vectors * lengths).T,
+            action_set,
+            reward_offset,
+            float(np.abs(data.rewards - reward_offset).mean()) or 1.0,
+        )
+
+    def samples(self, data: Transitions) -> Samples:
+        points = self.projection(data.states)
+        inputs = np.hstack([points, self.action_set.encode(data.actions)], dtype=np.float32)
+        moves = self.projection(data.next_states) - points
+        moves[data.terminated] = 0.0  # logs often hold a placeholder there
+        rewards = (data.rewards - self.reward_offset) / self.reward_unit
+        firsts = np.sort(np.unique(data.episodes, return_index=True)[1])
+        return Samples(
+            inputs, moves.astype(np.float32), rewards.astype(np.float32), data.terminated, firsts
+        )
+
+    def states(self, points: Array) -> Floats:
+        """Return the user's states at these points."""
+        periods = self.projection.periods
+        x = points @ self.inverse + self.projection.offset
+        states, angular = x[:, : len(periods)].copy(), periods > 0
+        turns = np.arctan2(x[:, len(periods) :], states[:, angular]) / (2 * np.pi)
+        states[:, angular] = turns * periods[angular]
+        return states
+
+    def values(self, returns: Array, discount: float) -> Floats:
+        """Return discounted returns in the user's units."""
+        return np.asarray(returns, float) * self.reward_unit + self.reward_offset / (1 - discount)

@@ -1,0 +1,232 @@
+"""Try policies on learnt models."""
+
+from collections.abc import Callable, Sequence
+from copy import copy
+from dataclasses import dataclass
+
+import numpy as np
+
+from kernelrl.checks import Array
+from kernelrl.compute.lanes import LANES32
+from kernelrl.compute.rollouts import Trajectories, advance
+from kernelrl.compute.threads import over_rows
+from kernelrl.planning.expansion import Expansion, draw, from_blocks, to_blocks
+from kernelrl.planning.model import Model
+from kernelrl.planning.samples import Samples
+from kernelrl.policy.actions import ActionSet
+
+__all__ = ["Actor", "Assessment", "Batch", "Simulation", "actor_basis"]
+
+#: Maps points (n, d) to action scores (n, k). An `Expansion` runs inside the compiled loop.
+Actor = Callable[[Array], Array]
+
+_HORIZONS = 2.5  # in units of 1 / (1 - discount); the rest is extrapolated
+_LONGEST = 1500
+_TRIALS = 128  # from the episodes' starts, and as many from any logged state
+_WEIGHT_OF_STARTS = 0.75
+
+
+@dataclass(frozen=True, eq=False)
+class Assessment:
+    """How an actor fared from the trial starts, and where it went.
+
+    Attributes:
+        worth: each trial's return, weighted so that the mean is the actor's score.
+        lost: the discounted share of the trials from episodes' starts that got lost.
+        visited, chances, values: states on the way, how much each counts, and the return from it.
+    """
+
+    actor: Expansion
+    worth: Array
+    lost: float
+    visited: Array
+    chances: Array
+    values: Array
+
+    @property
+    def score(self) -> float:
+        return float(self.worth.mean(dtype=float))
+
+    def lead(self, other: "Assessment") -> tuple[float, float]:
+        """Return by how much this score is above the other, and the standard error of that."""
+        gaps = (self.worth - other.worth).astype(float)
+        return float(gaps.mean()), float(gaps.std() / len(gaps) ** 0.5)
+
+
+class Simulation:
+    """Models of one task, which share the trajectories among them.
+
+    `barred` maps points to the mask of forbidden actions, where there are rules.
+    """
+
+    def __init__(
+        self,
+        models: Sequence[Model],
+        samples: Samples,
+        action_set: ActionSet,
+        discount: float,
+        caution: float,
+        rng: np.random.Generator,
+        barred: Callable[[Array], Array] | None = None,
+    ) -> None:
+        self.models, self.samples, self.action_set = models, samples, action_set
+        self.discount, self.rng, self.barred = discount, rng, barred
+        self.arrays = [model.arrays(discount, caution) for model in models]
+        self.horizon = int(np.clip(_HORIZONS / (1 - discount), 4, _LONGEST))
+        firsts = draw(samples.points[samples.firsts], _TRIALS, rng)
+        self.trials = np.vstack([firsts, draw(samples.points, _TRIALS, rng)])
+        self._trial_seed = int(rng.integers(2**30))
+        self.idle = self.blank(2)
+        #: The typical length of a step, in whitened units.
+        self.pace = float(np.median(np.linalg.norm(draw(samples.moves, 1000, rng), axis=1))) + 1e-9
+
+    def with_caution(self, caution: float) -> "Simulation":
+        other = copy(self)
+        other.arrays = [model.arrays(self.discount, caution) for model in self.models]
+        return other
+
+    def blank(self, count: int, points: Array | None = None) -> Expansion:
+        """Return an actor with up to `count` centres, whose scores are all 0."""
+        points = self.samples.points if points is None else points
+        return actor_basis(points, np.eye(points.shape[1]), count, self.action_set, self.rng)
+
+    def states_of(self, assessment: Assessment, count: int) -> Array:
+        """Draw states that matter to an actor: mostly those it visits, and some logged ones."""
+        own = draw(assessment.visited, count * 3 // 4, self.rng, assessment.chances)
+        return np.vstack([own, draw(self.samples.points, count - len(own), self.rng)])
+
+    def assess(self, actor: Expansion) -> Assessment:
+        """Run the trials, which have the same starts and noise for every actor."""
+        batch, stages = Batch(self, self.trials, seed=self._trial_seed), []
+        while batch.step < 0.8 * self.horizon:
+            gap = int(self.rng.integers(1, 3 + batch.step // 4 + self.horizon // 60))
+            gap = min(gap, int(np.ceil(0.8 * self.horizon)) - batch.step)
+            # Late states count for more than their discount says, since the task goes on.
+            chance = gap * self.discount ** (-0.5 * batch.step) if self.discount else 1.0
+            stages.append((batch.states[0], batch.earned[0], batch.weight[0], chance))
+            batch.run(actor, gap)
+        returns = batch.finish(actor, self.horizon)[0]
+        visited, earned, weights, chances = map(np.array, zip(*stages, strict=True))
+        alive = weights > 0.01
+        shares = np.repeat([2 * _WEIGHT_OF_STARTS, 2 - 2 * _WEIGHT_OF_STARTS], _TRIALS)
+        return Assessment(
+            actor,
+            returns * shares,
+            float(batch.lost[0, :_TRIALS].mean()),
+            visited[alive],
+            (weights * chances[:, None])[alive],
+            (returns - earned)[alive] / weights[alive],
+        )
+
+
+def actor_basis(
+    points: Array,
+    metric: Array,
+    count: int,
+    action_set: ActionSet,
+    rng: np.random.Generator,
+    chances: Array | None = None,
+) -> Expansion:
+    """Return zero scores on the features that a saved policy can hold."""
+    basis = Expansion.over(
+        points, metric, count, rng, overlap=0.7, normalised=True, chances=chances
+    )
+    return basis.with_weights(np.zeros((len(basis.weights), action_set.width)))
+
+
+class Batch:
+    """Trajectories from n starts, in one or more branches that meet the same noise.
+
+    Branch b holds the action `held[b]` (n, k) for the first `holds` steps. `linear` (n, k, d + 1)
+    adds a linear policy of its own to each start's actor. Results have the shape (branches, n).
+    """
+
+    def __init__(
+        self,
+        simulation: Simulation,
+        starts: Array,
+        *,
+        held: Array | None = None,
+        holds: Array | int = 0,
+        linear: Array | None = None,
+        seed: int | None = None,
+    ) -> None:
+        self._simulation, self._size, self.step = simulation, len(starts), 0
+        self._width = k = simulation.action_set.width
+        self._branches = 1 if held is None else len(held)
+        tallies = np.zeros((len(starts), 4), np.float32)
+        tallies[:, 1], tallies[:, 3] = 1.0, holds
+        rest = np.zeros((len(starts), k), np.float32)
+        if linear is not None:
+            rest = np.hstack([rest, linear.reshape(len(starts), -1)])
+        firsts = [rest[:, :k]] if held is None else held
+        overrides = [to_blocks(np.hstack([first, rest])) for first in firsts]
+        rng = simulation.rng if seed is None else np.random.default_rng(seed)
+        blocks = len(overrides[0])
+        seeds = rng.integers(2**20, size=blocks) * len(simulation.models) + np.arange(blocks)
+        states, counts = (np.tile(to_blocks(a), (self._branches, 1)) for a in (starts, tallies))
+        self._arrays = Trajectories(
+            states, counts, np.vstack(overrides), np.tile(seeds, self._branches)
+        )
+
+    @property
+    def states(self) -> Array:
+        return self._unpack(self._arrays.states)
+
+    @property
+    def earned(self) -> Array:
+        return self._tally(0)
+
+    @property
+    def weight(self) -> Array:
+        return self._tally(1)
+
+    @property
+    def lost(self) -> Array:
+        return self._tally(2)
+
+    def run(self, actor: Actor, steps: int) -> "Batch":
+        """Take more steps."""
+        simulation, arrays, k = self._simulation, self._arrays, self._width * LANES32
+        if isinstance(actor, Expansion) and simulation.barred is None:
+            self._advance(actor, steps)
+            return self
+        for _ in range(steps):
+            points = from_blocks(arrays.states, len(arrays.states) * LANES32)
+            if simulation.barred is not None:
+                arrays.overrides[:, k : 2 * k] = to_blocks(simulation.barred(points))
+            if not isinstance(actor, Expansion):
+                arrays.overrides[:, :k], arrays.tallies[:, 3 * LANES32 :] = (
+                    to_blocks(actor(points)),
+                    np.inf,
+                )
+            self._advance(actor if isinstance(actor, Expansion) else simulation.idle, 1)
+        return self
+
+    def finish(self, actor: Actor, horizon: int) -> Array:
+        """Run to the horizon, and return the returns as if the last stretch repeated for ever."""
+        self.run(actor, max(0, int(0.8 * horizon) - self.step))
+        earned, weight, stretch = self.earned, self.weight, max(1, horizon - self.step)
+        self.run(actor, stretch)
+        spent = np.maximum(weight - self.weight, weight * (1 - self._simulation.discount**stretch))
+        return self.earned + self.weight * (self.earned - earned) / (spent + 1e-12)
+
+    def _advance(self, actor: Expansion, steps: int) -> None:
+        simulation, span = self._simulation, (self.step, self.step + steps)
+        task = actor.arrays, simulation.action_set.table, simulation.discount, self._arrays, span
+
+        def advance_all(start: int, stop: int) -> None:
+            for member, model in enumerate(simulation.arrays):
+                advance(start, stop, model, (member, len(simulation.arrays)), *task)
+
+        cost = steps * (actor.cost + simulation.models[0].dynamics.function.cost)
+        over_rows(advance_all, len(self._arrays.seeds), cost)
+        self.step += steps
+
+    def _tally(self, column: int) -> Array:
+        packs = self._arrays.tallies[:, column * LANES32 : (column + 1) * LANES32]
+        return packs.copy().reshape(self._branches, -1)[:, : self._size]
+
+    def _unpack(self, blocks: Array) -> Array:
+        rows = from_blocks(blocks, len(blocks) * LANES32).copy()
+        return rows.reshape(self._branches, -1, rows.shape[1])[:, : self._size]

@@ -1,0 +1,155 @@
+"""One look at the data: learn models, find the best actor on them, and make it a policy."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from kernelrl.checks import Array
+from kernelrl.compute.placement import k_centres
+from kernelrl.data.transitions import Transitions
+from kernelrl.kernels import Gaussian
+from kernelrl.planning.blueprint import smoothed_actor
+from kernelrl.planning.choices import Examples
+from kernelrl.planning.expansion import Expansion
+from kernelrl.planning.improvement import improve, teach
+from kernelrl.planning.model import learn_model
+from kernelrl.planning.samples import Frame, at_most
+from kernelrl.planning.search import linear_actor
+from kernelrl.planning.simulation import Assessment, Batch, Simulation
+from kernelrl.policy.actions import ActionSet
+from kernelrl.policy.evidence import Evidence
+from kernelrl.policy.policy import Policy
+from kernelrl.policy.rules import Rules, positions_of
+from kernelrl.policy.smoother import Projection, Smoother
+
+__all__ = ["Study"]
+
+_STATES_PER_ROOT, _STATES = 16, (512, 6144)
+_CENTRES = 48, 256
+_ANCHORS = 1024
+_CRITIC_NEIGHBORS = 8
+
+
+class Study:
+    """`members` models of the data, and the work that is done on them.
+
+    The effort grows with the square root of the number of samples.
+    """
+
+    def __init__(
+        self,
+        data: Transitions,
+        action_set: ActionSet,
+        discount: float,
+        caution: float,
+        rng: np.random.Generator,
+        members: int = 1,
+    ) -> None:
+        self.data, self.frame = data, Frame.of(data, action_set)
+        self.forbid = positions_of(data.forbid, action_set)
+        rules = Rules(self.forbid, data.names, action_set.width)
+        barred = (lambda points: rules.mask(self.frame.states(points))) if self.forbid else None
+        samples = self.frame.samples(data)
+        models = [learn_model(samples, rng) for _ in range(members)]
+        self.simulation = Simulation(models, samples, action_set, discount, caution, rng, barred)
+        self._states = int(np.clip(_STATES_PER_ROOT * len(data) ** 0.5, *_STATES)) // 64 * 64
+        self._centres = int(np.clip(len(data) ** 0.5, *_CENTRES))
+
+    def proposals(self, known: Sequence[Assessment]) -> list[Assessment]:
+        """Return the known actors and two fresh ones, the best first."""
+        simulation, best = self.simulation, max(known, key=lambda a: a.score, default=None)
+        fresh = (
+            smoothed_actor(simulation, best, 2 * self._states, self._centres),
+            linear_actor(simulation, self._centres),
+        )
+        return sorted([*known, *map(simulation.assess, fresh)], key=lambda a: -a.score)
+
+    def improved(self, start: Assessment, iterations: int) -> Assessment:
+        return improve(self.simulation, start, iterations, self._states, self._centres)
+
+    def imitation(self) -> Expansion:
+        """Return the actor that does what the log did."""
+        simulation = self.simulation
+        rows = at_most(20_000, np.arange(len(self.data)), simulation.rng)
+        points, actions = simulation.samples.points[rows], simulation.samples.actions[rows]
+        examples = Examples(points, actions, np.ones(len(rows)))
+        return teach(simulation.blank(self._centres), simulation.action_set.table, examples, 8)
+
+    def actor(self, scores: Smoother) -> Expansion:
+        """Return a policy's scores as an actor in this study's coordinates; `scores` undoes it."""
+        projection, linear = scores.projection, scores.linear
+        assert linear is not None
+        shift = (self.frame.projection.offset - projection.offset) @ projection.matrix
+        metric, weights = (
+            self.frame.inverse @ projection.matrix,
+            [shift @ linear, linear, scores.table],
+        )
+        no_pairs, widths = np.zeros((0, 2), int), np.ones(len(scores.centres))
+        return Expansion(
+            np.zeros(len(metric)),
+            metric,
+            no_pairs,
+            scores.centres - shift,
+            widths,
+            True,
+            np.vstack(weights),
+        )
+
+    def scores(self, actor: Expansion) -> Smoother:
+        """Return an actor as a function of the user's states."""
+        width, d = actor.widths[0], actor.metric.shape[1]
+        linear, shift = actor.weights[1 : 1 + d], actor.offset @ actor.metric
+        table = actor.weights[1 + d :] + actor.weights[0] - shift @ linear
+        projection = self.frame.projection.then(actor.metric / width)
+        centres = (actor.centres + shift) / width
+        return Smoother(
+            Gaussian,
+            projection,
+            centres,
+            np.ascontiguousarray(table),
+            np.ascontiguousarray(linear * width),
+        )
+
+    def policy(self, actor: Expansion, **fields: Any) -> Policy:
+        """Return the policy of an actor, with the values that the models give it."""
+        data, samples = self.data, self.simulation.samples
+        rng = np.random.default_rng(0)  # of its own, so that asking for a policy changes nothing
+        drawn = at_most(8 * _ANCHORS, np.arange(len(data)), rng)
+        spread = drawn[k_centres(samples.points[drawn].astype(float), _ANCHORS // 2)]
+        rows = np.union1d(spread, at_most(_ANCHORS // 2, drawn, rng))
+        states = data.states[rows]
+        projection = Evidence.spaced(states, self.frame.projection)
+        actions = self.frame.action_set.encode(data.actions[rows])
+        sharper: Projection = projection.then(6 * np.eye(samples.points.shape[1]))
+        table, count = (
+            self._critique(actor, samples.points[rows]),
+            min(_CRITIC_NEIGHBORS, len(rows)),
+        )
+        return Policy(
+            scores=(self.scores(actor),),
+            critic=Smoother(Gaussian, sharper, sharper(states), table, None, count),
+            action_set=self.frame.action_set,
+            evidence=Evidence(states, projection, data.rows[rows], actions, data.rewards[rows]),
+            discount=self.simulation.discount,
+            names=data.names,
+            action_names=data.action_names,
+            forbid=self.forbid,
+            **fields,
+        )
+
+    def _critique(self, actor: Expansion, points: Array) -> Array:
+        """Return the value at each point, and the gain of each value of each action component."""
+        simulation, action_set = self.simulation.with_caution(0.0), self.frame.action_set
+        scores = actor(points)
+        if simulation.barred is not None:
+            scores = np.where(simulation.barred(points), -np.inf, scores)
+        tried = [action_set.picked(scores)]
+        for component, span in zip(action_set.components, action_set.spans, strict=True):
+            for encoded in component.encode(component.values):
+                tried.append(tried[0].copy())
+                tried[-1][:, span] = encoded
+        batch = Batch(simulation, points, held=np.array(tried), holds=1, seed=0)
+        values = self.frame.values(batch.finish(actor, simulation.horizon).T, simulation.discount)
+        values[:, 1:] -= values[:, :1]
+        return np.ascontiguousarray(values)
