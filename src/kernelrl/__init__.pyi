@@ -25,6 +25,7 @@ from .rkhs.methods import GPTD as GPTD
 from .rkhs.methods import EmbeddedMDP as EmbeddedMDP
 from .rkhs.methods import ResidualGradient as ResidualGradient
 from .safety.filter import SafetyFilter as SafetyFilter
+from .safety.wrapper import SafetyWrapper as SafetyWrapper
 from .smoothing.bounds import error_bounds as error_bounds
 from .smoothing.kbrl import KBRL as KBRL
 from .smoothing.kbsf import KBSF as KBSF

@@ -8,7 +8,8 @@ The NEIGHBORS nearest models take part, with the weights (1 / d_i - 1 / R)² of 
 where d_i is the distance in units of the ranges and R that of the next model. They make the blend
 continuous, and exact at each centre. Where two routes are about as good, as on either side of an
 obstacle, their mean would be neither; so each weight is multiplied by
-exp(-PREFERENCE s / √(1 + s²)), where s is V_i(x)'s standard score under those weights.
+exp(-PREFERENCE s), where s in [-1, 1] is V_i(x)'s rank under those weights. The cost-to-go is
+nearly their weighted median: the mean with the weights times (1 - s²)⁸.
 """
 
 from collections.abc import Mapping, Sequence
@@ -28,8 +29,9 @@ __all__ = ["NEIGHBORS", "LocalLaws", "embed", "spread"]
 NEIGHBORS = 10
 NEAREST = 1e-9  # distances are at least this
 FARTHEST = 1e6  # in ranges; a state is brought this near before it is looked up
-PREFERENCE = 4.0  # of models with a low cost-to-go
+PREFERENCE = 3.0  # of models with a low cost-to-go
 TIE = 1e-3  # costs-to-go that differ by this share rank as about equal
+_WORSE = 0.05
 _PARTS = "centres", "values", "gradients", "hessians", "controls", "gains"
 
 
@@ -79,18 +81,23 @@ class LocalLaws:
         states = states.clip(*self._box)
         squared, indices = self._index.query(embed(self.system, states), NEIGHBORS + 1)
         out = np.empty((len(states), self.controls.shape[1] + 3))
-        arguments = (
-            self.parts,
-            self._ranges,
-            self._limits,
-            states,
-            squared,
-            indices,
-            out,
-            PREFERENCE,
-        )
+        arguments = self.parts, self._ranges, self._limits, states, squared, indices, out
         over_rows(_blend_rows, len(states), 20 * NEIGHBORS * states.shape[1], *arguments)
         return out
+
+    def pruned(self) -> Self:
+        """Return the laws without models that expect clearly more cost than their neighbours have.
+
+        Those come from paths that took a worse route, or that hold only in a sliver of states.
+        """
+        others = self._index.query(embed(self.system, self.centres), 32)[1][:, ::2]
+        gaps = self.system.difference(self.centres[others], self.centres[:, None])
+        rises = ((self.gradients[:, None] + gaps @ self.hessians / 2) * gaps).sum(axis=2)
+        excess = np.median(self.values[:, None] + rises - self.values[others], axis=1)
+        heights = self.values - self.values.min()
+        kept = excess <= _WORSE * (heights + np.median(heights))
+        kept[-1] = True
+        return type(self)(self.system, *(part[kept] for part in self.parts))
 
     def thinned(self, most: int) -> Self:
         """Return at most this many models, evenly spread. The last one, the regulator, stays."""
@@ -129,7 +136,6 @@ def _blend_rows(
     squared: Floats,
     indices: Array,
     out: Floats,
-    PREFERENCE: float,
 ) -> None:
     centres, values, gradients, hessians, controls, gains = parts
     d, m, k = states.shape[1], controls.shape[1], max(squared.shape[1] - 1, 1)

@@ -10,6 +10,8 @@ from kernelrl.safety.judging import SIZE
 __all__ = ["models"]
 
 _BREACH = 0.01  # of a barrier's size; steps that lead further beyond it are left out
+_AGREED = 0.02  # of a control's range
+_ASTRAY = 10  # ranges away
 _DOUBT = 0.2  # a step is left out if more of its cost-to-go than this is a guess
 
 
@@ -26,13 +28,16 @@ def models(planner: Planner, paths: Paths, most: int) -> tuple[Floats, ...]:
         doubts = planner.doubts(paths)[:, None] / fading
         useful = doubts <= _DOUBT * np.abs(table[:, :-1, first] - problem.floor)
         useful &= np.isfinite(table.sum(axis=2))[:, :-1] & np.isfinite(paths.costs)[:, None]
+        useful &= (np.abs(system.wrap(states[:, :-1]) - system.low) < _ASTRAY * system.span).all(
+            axis=2
+        )
     if system.constraints:
         barriers = system.barriers(np.nan_to_num(states).reshape(-1, d))
         broken = ~(barriers >= -_BREACH * problem.guard.tables.barriers[SIZE]).all(axis=1)
         ahead = np.logical_or.accumulate(broken.reshape(states.shape[:2])[:, ::-1], axis=1)
         useful &= ~ahead[:, :0:-1]
     path, step = np.nonzero(useful)
-    going = ~system.at_goal(states[path, step])
+    going = table[path, step, first] != 0 if system.has_goal else slice(None)
     path, step = path[going], step[going]
     centres = system.wrap((states[path, step] + states[path, step + 1]) / 2)
     chosen = spread(embed(system, centres), problem.rng.permutation(len(path)), most)
@@ -40,5 +45,11 @@ def models(planner: Planner, paths: Paths, most: int) -> tuple[Floats, ...]:
     here, value = table[path, step], (table[path, step, first:] + table[path, step + 1, first:]) / 2
     hessians, upper = np.empty((len(path), d, d)), np.triu_indices(d)
     hessians[:, upper[0], upper[1]] = hessians[:, upper[1], upper[0]] = value[:, 1 + d :]
-    law = here[:, :m], here[:, m:first].reshape(-1, m, d)
+    # A path that has not quite converged still knows its own controls best.
+    held, wanted = paths.rows[path, step, d:], here[:, :m]
+    agreed = (
+        np.abs(wanted.clip(system.control_low, system.control_high) - held)
+        < _AGREED * system.control_span
+    )
+    law = np.where(agreed, wanted, held), here[:, m:first].reshape(-1, m, d)
     return centres, value[:, 0], value[:, 1 : 1 + d], hessians, *law

@@ -47,7 +47,8 @@ def compile_passes(problem: Problem, steps: int) -> Passes:
     moved = advance(system, e.x, e.u, h, steps)[0]
     cost, curvature = _stage_cost(problem, moved, *settings)
     onward = 1 / (1 + problem.rate * h * (1 + problem.rate * h / 2))
-    for before, after in zip(e.goal, at(system, e.goal, moved), strict=True):
+    for before in problem.aim():
+        [after] = at(system, [before], moved)
         share = apply("where", after >= 0, before / apply("min", before - after, -1e-300), 1)
         cost, onward = apply("max", share, 0) * cost, onward * (after < 0)
     forward = _forward(problem, settings, moved, cost, onward)
@@ -125,7 +126,9 @@ def _backward(
     F = _array(jacobian(moved, z))
     slope, Q = jacobian([cost], z)[0] + F.T @ Vx, curvature + F.T @ (Vxx @ F)
     Q.T[np.triu_indices(len(z))] = Q[np.triu_indices(len(z))]
-    Q[d:, d:] += np.diag(_RIDGE * problem.cost_scale / system.control_span**2) * settings[0]
+    Q[d:, d:] += (
+        np.diag(_RIDGE * problem.cost_scale / np.diff(problem.useful.T)[:, 0] ** 2) * settings[0]
+    )
     Qu, Quu, Qux = slope[d:], Q[d:, d:], Q[d:, :d]
     k, K, free_k, free_K = _limited_step(
         Qu, Quu, Qux, system.control_low - _array(e.u), system.control_high - _array(e.u)
@@ -160,16 +163,23 @@ def _limited_step(Qu: Array, Quu: Array, Qux: Array, low: Array, high: Array) ->
 
 
 def _final(problem: Problem) -> Native:
-    """Paths end with the regulator's cost-to-go, levelled off far away, or else with a constant."""
-    x, regulator = problem.system.equations.x, problem.regulator
-    d, ceiling = len(x), 3 * problem.cost_scale / max(problem.rate, 0.01 / problem.slowest)
+    """Paths end with the regulator's cost-to-go, levelled off far away, or else with a constant.
+
+    One that misses its goal pays the ceiling, and more for the distance, which draws it nearer.
+    """
+    system, regulator, ceiling = problem.system, problem.regulator, problem.ceiling
+    x = system.equations.x
+    for margin in problem.aim():
+        miss = apply("min", margin, 0) / system.goal_margins(system.sample(512)).std()
+        [slope] = _array(jacobian([miss], x))
+        hessian = np.outer(slope * (2 * ceiling), slope)[np.triu_indices(len(x))]
+        value = ceiling * (1 + miss * (miss - 1))
+        return compile_terms(x, [value, *jacobian([value], x)[0], *hessian, value])
     if regulator is None:
-        return compile_terms(
-            x, [ceiling * problem.system.has_goal, *[0] * (d * (d + 3) // 2), ceiling]
-        )
+        return compile_terms(x, [*[0] * ((len(x) + 1) * (len(x) + 2) // 2), ceiling])
     gap, P = _array(difference(problem.system, x, regulator.centres[0])), regulator.hessians[0]
     bowl = gap @ (P @ gap) / 2
     level = 1 / (1 + bowl / ceiling)
     value = regulator.values[0] + regulator.gradients[0] @ gap + bowl * level
-    hessian = P[np.triu_indices(d)] * level**2
+    hessian = P[np.triu_indices(len(x))] * level**2
     return compile_terms(x, [value, *jacobian([value], x)[0], *hessian, bowl * level])

@@ -3,44 +3,59 @@
 import numpy as np
 
 from kernelrl.checks import Floats
-from kernelrl.control.laws import LocalLaws
+from kernelrl.control.regulator import regulator
 from kernelrl.safety.filter import SafetyFilter
 from kernelrl.safety.judging import CLEARANCE, SIZE
 from kernelrl.safety.selection import allowed_states
-from kernelrl.systems.calculus import jacobian
-from kernelrl.systems.equilibria import equilibria, linearise, riccati
-from kernelrl.systems.native import compile_terms
-from kernelrl.systems.plant import Plant
+from kernelrl.systems.equilibria import equilibria
 from kernelrl.systems.stepping import time_scale
 from kernelrl.systems.terms import Term, apply, as_term
 
 __all__ = ["Problem"]
+
+_DEAREST = 200  # a control that costs this many times what the states do is seldom of use
 
 
 class Problem:
     """A system with its filter.
 
     Attributes:
-        fastest, slowest: how long the states typically take to cross their ranges.
-        rate: the discount rate, or a slight one if it is 0.
-        cost_scale: how much the cost rate varies over the ranges.
         rest: the allowed rest point (x, u) of least cost, or None.
         regulator: the linear-quadratic regulator about it, or None. A task with a goal has neither.
         floor: the regulator's cost-to-go at rest, or 0.
+        useful: the range (2, m) of controls worth trying, which is less than very wide limits.
+        fastest, slowest: how long the states typically take to cross their ranges.
+        rate: the discount rate, or a slight one if it is 0.
+        cost_scale: how much the cost rate varies over the ranges.
+        ceiling: about the cost-to-go of never getting anywhere.
     """
 
     def __init__(self, guard: SafetyFilter, rng: np.random.Generator) -> None:
         self.guard, self.system, self.rng = guard, guard.system, rng
-        system = self.system
-        self.plant = Plant(system)
-        self.fastest, self.slowest = time_scale(system)
-        self.rate = max(system.discount_rate, 1e-4 / self.slowest)
-        costs = system.cost(system.sample(512), system.sample_controls(512, seed=1))
-        self.cost_scale = float(np.abs(costs).mean() if system.has_goal else costs.std()) or 1.0
+        system, states = self.system, self.system.sample(512, rng)
+        self.rate = system.discount_rate or 1e-4 / max(
+            time_scale(system)[1], 1e3 * system.sample_time
+        )
         points = [] if system.has_goal else equilibria(system, system.equations.cost)
         self.rest = points[0] if len(points) else None
-        self.regulator = None if self.rest is None else self._regulator(self.rest)
-        self.floor = 0.0 if self.regulator is None else float(self.regulator.values[0])
+        self.regulator = None if self.rest is None else regulator(system, self.rest, self.rate)
+        self.floor, self.useful = 0.0, np.array([system.control_low, system.control_high])
+        if self.regulator is not None:
+            self.floor, idle = float(self.regulator.values[0]), self.regulator.controls[0]
+            Q, _, M = system.cost_terms(states)
+            dearness = np.diagonal(M, axis1=1, axis2=2).min(axis=0) + 1e-300
+            affordable = np.sqrt(_DEAREST * Q.std() + 1e-100) / np.sqrt(np.abs(dearness))
+            reach = np.maximum(np.abs(self.regulator.gains[0]) @ system.span, affordable)
+            self.useful = np.clip([idle - reach, idle + reach], *self.useful)
+        controls = self.controls(len(states))
+        self.fastest, self.slowest = time_scale(system, controls)
+        costs = system.cost(states, controls)
+        self.cost_scale = float(np.abs(costs).mean() if system.has_goal else costs.std()) or 1.0
+        self.ceiling = 3 * self.cost_scale / max(self.rate, 0.05 / self.slowest)
+
+    def controls(self, count: int) -> Floats:
+        """Return random controls from the useful range."""
+        return self.rng.uniform(*self.useful, (count, self.useful.shape[1]))
 
     def intrusions(self, barriers: list[Term]) -> list[Term]:
         """Return how far within the filter's clearance each barrier is, as a share of its size."""
@@ -67,33 +82,10 @@ class Problem:
             states = states[chosen] if chosen.mean() > 0.02 else states
         return states[:count]
 
-    def _regulator(self, point: Floats) -> LocalLaws | None:
-        """Solve the sampled, discounted problem with the dynamics linear and the cost quadratic."""
-        system, e = self.system, self.system.equations
-        d, z, dt = len(e.x), [*e.x, *e.u], system.sample_time
-        [slope] = jacobian([e.cost], z)
-        expansion = compile_terms(z, [e.cost, *slope, *np.ravel(np.array(jacobian(slope, z)))])
-        values, span = expansion(point[None])[0], np.diff(e.ranges)[:, 0]
-        gradient = values[1 : 1 + len(z)] * span
-        levels, axes = np.linalg.eigh(
-            values[1 + len(z) :].reshape(len(z), -1) * np.outer(span, span)
-        )
-        hessian = axes * np.maximum(levels, 1e-9 * self.cost_scale) @ axes.T
-        step = np.eye(len(z))
-        step[:d] = np.hstack(linearise(system, point, self.plant.steps)) * span / span[:d, None]
-        middle, discount = (np.eye(len(z)) + step) / 2, np.exp(-self.rate * dt)
-        weight = dt * np.sqrt(discount)
-        W, w = weight * middle.T @ hessian @ middle, weight * middle.T @ gradient
-        A, B = step[:d, :d], step[:d, d:]
-        solution = riccati(np.sqrt(discount) * A, np.sqrt(discount) * B, (W + W.T) / 2)
-        if solution is None:
-            return None
-        P, K = solution
-        p = np.linalg.solve(np.eye(d) - discount * (A + B @ K).T, w[:d] + K.T @ w[d:])
-        pull = w[d:] + discount * B.T @ p
-        k = -np.linalg.solve(W[d:, d:] + discount * B.T @ P @ B, pull)
-        P, p = P / np.outer(span[:d], span[:d]), p / span[:d]
-        shaking = dt * np.sum(system.covariance(point[:d]) * P) / 2
-        value = (weight * values[0] + pull @ k / 2 + shaking) / (1 - discount)
-        law = point[d:] + k * span[d:], K * span[d:, None] / span[:d]
-        return LocalLaws(system, *(np.array([part]) for part in (point[:d], value, p, P, *law)))
+    def aim(self) -> list[Term]:
+        """Return the goal's margin, less a little: the quickest path would only graze the goal."""
+        margins = self.system.goal_margins(self.system.sample(2**16))
+        depths = np.minimum(0.5 * margins.max(axis=0), 0.05 * margins.std(axis=0)).clip(0)
+        return [
+            margin - depth for margin, depth in zip(self.system.equations.goal, depths, strict=True)
+        ]

@@ -64,12 +64,14 @@ def _settling_time(planner: Planner, paths: Paths) -> float:
         left = left.reshape(n, length) * np.exp(-planner.problem.rate * times)
         size = np.abs(paths.costs - planner.problem.floor)
         usual = np.median(size) if np.isfinite(size).all() else 0.0
-        unsettled = ~(left <= _SETTLED * np.clip(size, usual, np.inf)[:, None])
+        unsettled = ~(
+            left <= _SETTLED * np.clip(size, usual, None).clip(0, planner.problem.ceiling)[:, None]
+        )
     ends = np.where(unsettled[:, -1] | ~np.isfinite(size), np.inf, (unsettled * times).max(axis=1))
     settled = ends[ends < np.inf]  # the others may only have had a bad first guess
     if len(settled) < n / 2:
         return math.inf
-    return float(min(np.quantile(settled, 0.95), 2.5 * np.median(settled)) + planner.step)
+    return float(min(np.quantile(settled, 0.95), 4 * np.median(settled)) + planner.step)
 
 
 def search(
@@ -101,13 +103,13 @@ def search(
 
 def _joined(problem: Problem, *groups: Sequence[Floats]) -> LocalLaws:
     regulator = [] if problem.regulator is None else [problem.regulator.parts]
-    return LocalLaws.joined(problem.system, [*groups, *regulator])
+    return LocalLaws.joined(problem.system, [*groups, *regulator]).pruned()
 
 
 def _challenge(planner: Planner, paths: Paths, laws: LocalLaws, steps: int) -> float:
     """Try the law from each path's start, after a detour. Return the share that gain clearly."""
     problem, starts = planner.problem, paths.rows[:, 0, : planner.d]
-    detour = problem.system.sample_controls(len(starts), problem.rng)
+    detour = problem.controls(len(starts))
     rivals = planner.improve(planner.follow(starts, laws, detour, steps), _ITERATIONS)
     news = _excess(problem, paths.costs, rivals.costs) > _CLEAR
     paths.take(rivals, rivals.costs < paths.costs)

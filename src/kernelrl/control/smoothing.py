@@ -20,7 +20,7 @@ from kernelrl.kernels import Gaussian
 from kernelrl.mdp import solve_mdp
 from kernelrl.systems.native import Native, compile_terms
 from kernelrl.systems.stepping import MOST_STEPS, advance, at, steps_needed
-from kernelrl.systems.terms import apply, as_term, dot, variables
+from kernelrl.systems.terms import apply, as_term, dot
 
 __all__ = ["Smoothing"]
 
@@ -82,9 +82,10 @@ class Smoothing:
         """Return the program (x, u) -> cost, whether the task goes on, and the likely end points."""
         problem, system, e = self.problem, self.problem.system, self.problem.system.equations
         steps = min(steps_needed(system, self.hold, 1e-3, least=2), MOST_STEPS // 2)
+        aim = problem.aim()
         x, cost, going, h = e.x, as_term(0), as_term(1), self.hold / steps
         for step in range(steps):
-            going *= 1 - sum(margin >= 0 for margin in at(system, e.goal, x))
+            going *= 1 - sum(margin >= 0 for margin in at(system, aim, x))
             x, paid = advance(system, x, e.u, h)
             beyond = sum(problem.intrusions(at(system, e.barriers, x)), as_term(0))
             for y, low, high, period in zip(
@@ -93,7 +94,7 @@ class Smoothing:
                 beyond += 0 if period else 0.1 * abs(y - apply("clip", y, low, high)) / (high - low)
             charge = h * _PENALTY * problem.cost_scale * apply("min", 20 * beyond, 1 + beyond)
             cost += going * np.exp(-e.discount_rate * h * step) * (paid + charge)
-        going *= 1 - sum(margin >= 0 for margin in at(system, e.goal, x))
+        going *= 1 - sum(margin >= 0 for margin in at(system, aim, x))
         processes = len(e.noise[0])
         kicks = np.sqrt(processes * self.hold) * np.vstack([np.eye(processes), -np.eye(processes)])
         middle = [(a + b) / 2 for a, b in zip(e.x, x, strict=True)]
@@ -129,8 +130,12 @@ def _even_points(count: int, d: int, rng: np.random.Generator) -> Floats:
 def _actions(problem: Problem) -> Floats:
     """Return a grid of controls that holds the limits and the resting control."""
     system = problem.system
-    low, high = system.control_low, system.control_high
-    idle = (low + high) / 2 if problem.rest is None else problem.rest[len(system.low) :]
+    low, high = problem.useful
+    idle = (
+        (low + high) / 2
+        if problem.rest is None
+        else problem.rest[len(system.low) :].clip(low, high)
+    )
     levels = 3 if len(low) > 1 else 9 if system.noisy else 5  # under noise no path refines them
     shares = np.array(list(product(np.linspace(-1, 1, levels), repeat=len(low))))
     shares = shares[np.argsort(np.abs(shares).sum(axis=1), kind="stable")[:_MOST_ACTIONS]]

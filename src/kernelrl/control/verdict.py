@@ -18,6 +18,7 @@ __all__ = ["Trial", "Verdict", "judge"]
 _STARTS, _NOISY_STARTS = 64, 256
 _MOST_SAMPLES = 20_000
 _GAP, _NOISY_GAP = 0.05, 0.25  # a controller that is wary of noise pays for it in calm runs
+_LOST = 30  # times the cost of never getting anywhere
 _FAILURES = 0.1  # the share of runs that may miss the goal or the rest point
 
 
@@ -29,21 +30,30 @@ class Trial:
         system = self.problem.system
         self.starts = self.problem.starts(_NOISY_STARTS if system.noisy else _STARTS)
         self.seed = int(self.problem.rng.integers(2**32))
+        self.lost = self.problem.floor + _LOST * self.problem.ceiling
         longest = _MOST_SAMPLES * system.sample_time
-        self.duration = min(1.25 * planner.step * planner.length, longest)
+        self.duration = min((1 + system.has_goal) * planner.step * planner.length, longest)
 
     def run(self, controller: Controller, noise: bool = True) -> tuple[Simulation, Floats]:
-        """Return the runs, and their costs with an estimate of what comes after their ends."""
+        """Return the runs, and their costs with an estimate of what comes after their ends.
+
+        The costs stop at that of a lost run, so that a start which nothing saves decides nothing.
+        """
         system = self.problem.system
         runs = simulate(system, controller, self.starts, self.duration, seed=self.seed, noise=noise)
         after = self.planner.passes.final(runs.states[:, -1])[:, 0] * ~runs.reached
-        return runs, runs.costs + np.exp(-self.problem.rate * runs.times[-1]) * after
+        costs = runs.costs + np.exp(-self.problem.rate * runs.times[-1]) * after
+        return runs, np.fmin(costs, self.lost)
 
-    def best_cost(self, guesses: Sequence[Policy]) -> float:
-        """Return the mean cost, above that of resting, of the best paths from these policies."""
-        return float(
-            best_paths(self.planner, self.starts, guesses).costs.mean() - self.problem.floor
-        )
+    def gap(self, costs: Floats, guesses: Sequence[Policy]) -> float:
+        """Return how much more these runs cost than the best paths from these policies."""
+        best = np.minimum(best_paths(self.planner, self.starts, guesses).costs, costs)
+        saved = best < self.lost
+        if not saved.any():
+            return 0.0
+        mean, discounted = best[saved].mean(), self.problem.system.discount_rate > 0
+        size = max(abs(mean - self.problem.floor), abs(mean) * discounted, 1e-100)
+        return float((costs[saved].mean() - mean) / size)
 
 
 @dataclass(frozen=True)
@@ -66,45 +76,44 @@ def judge(controller: Controller, trial: Trial, guesses: Sequence[Policy]) -> Ve
     system, problem = controller.system, trial.problem
     runs, costs = trial.run(controller)
     calm, calm_costs = trial.run(controller, noise=False) if system.noisy else (runs, costs)
-    best = trial.best_cost([controller.laws, *guesses])
-    with np.errstate(all="ignore"):
-        size = max(abs(best), abs(best + problem.floor)) if problem.floor > 0 else abs(best)
-        gap = np.float64(calm_costs.mean() - problem.floor - best) / size
+    gap = trial.gap(calm_costs, [controller.laws, *guesses])
     certified = float(controller.certifies(allowed_states(system, 512, problem.rng)).mean())
     rounding = 1e-9 * controller.guard.tables.barriers[SIZE].max(initial=0.0)
     violating = float((runs.violations > rounding).mean())
-    failures = _failures(trial, calm)
+    failures, strays = _failures(trial, calm, calm_costs), _strays(trial, calm)
     aim = "reach the goal" if system.has_goal else "come to rest where the cost is least"
+    most_gap, most_violating = (_NOISY_GAP, _FAILURES) if system.noisy else (_GAP, 0.0)
     checks = {
-        "some runs diverge": not np.isfinite(costs).all(),
-        f"{violating:.0%} of runs break a constraint": violating
-        > (_FAILURES if system.noisy else 0),
+        f"{violating:.0%} of runs break a constraint": violating > most_violating,
         f"the safety filter certifies only {certified:.0%} of the allowed states": certified < 0.1,
         f"{failures:.0%} of runs do not {aim}": failures > _FAILURES,
-        f"{_strays(trial, calm):.0%} of runs end far outside the ranges": _strays(trial, calm)
-        > _FAILURES,
-        f"the cost is {gap:.0%} above that of the best paths found": (
-            (_NOISY_GAP if system.noisy else _GAP) < gap < np.inf
-        ),
+        f"{strays:.0%} of runs diverge or end far outside the ranges": strays > _FAILURES,
+        f"the cost is {gap:.1%} above that of the best paths found": gap > most_gap,
     }
     problems = [text for text, failed in checks.items() if failed]
-    figures = [float(x) if np.isfinite(x) else None for x in (costs.mean(), gap, runs.violation)]
+    cost = costs.mean() if costs.max() < trial.lost else np.inf
+    figures = [float(x) if np.isfinite(x) else None for x in (cost, gap, runs.violation)]
     counts = violating, certified, len(costs), trial.duration
     return Verdict("poor" if problems else "good", problems, *figures, *counts)
 
 
-def _failures(trial: Trial, runs: Simulation) -> float:
-    """Return the share of runs that miss the goal, or end at a cost rate well above the least."""
-    system, rest = trial.problem.system, trial.problem.rest
+def _failures(trial: Trial, runs: Simulation, costs: Floats) -> float:
+    """Return the share of runs that miss the goal, or end at a cost rate well above the least.
+
+    A run that costs what the regulator foretold is excused: discounting can make it best to drift.
+    """
+    problem, system, rest = trial.problem, trial.problem.system, trial.problem.rest
     if rest is None:
         return float((~runs.reached).mean()) if system.has_goal else 0.0
     d = len(system.low)
     rates = system.cost(runs.states[:, -1], runs.controls[:, -1])
     usual = system.cost(trial.starts, np.tile(rest[d:], (len(rates), 1))).mean()
     least = system.cost(rest[:d], rest[d:])
-    return float(
-        (rates - least > 0.2 * abs(usual - least) + 1e-6 * trial.problem.cost_scale).mean()
-    )
+    restless = rates - least > 0.2 * abs(usual - least) + 1e-6 * problem.cost_scale
+    if problem.regulator is not None:
+        foretold = problem.regulator.blend(trial.starts)[:, -3]
+        restless &= np.abs(costs - foretold) > _GAP * np.abs(foretold - problem.floor)
+    return float(restless.mean())
 
 
 def _strays(trial: Trial, runs: Simulation) -> float:

@@ -10,19 +10,19 @@ then judge the winner.
 """
 
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import asdict
-from functools import cache
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from kernelrl.archive import PathLike
 from kernelrl.checks import as_count, as_floats
+from kernelrl.control.contest import Contest
 from kernelrl.control.controller import Controller
 from kernelrl.control.laws import LocalLaws
-from kernelrl.control.paths import Planner, Policy
+from kernelrl.control.paths import Policy
 from kernelrl.control.problem import Problem
 from kernelrl.control.refinement import refined
 from kernelrl.control.search import best_paths, fitted_planner, search
@@ -35,8 +35,9 @@ from kernelrl.systems.system import System, as_system
 __all__ = ["solve"]
 
 MAX_EFFORT = 16
-_CLOSE = 0.005  # a gap to the best paths below which nothing more is tried
-_CANDOUR = 0.1  # the weight of an error in a controller's cost-to-go, which breaks near ties
+_CLOSE = 0.003  # a gap to the best paths below which nothing more is tried
+_FAR = 0.03  # one above which the search is repeated, twice as wide
+_MOST_SMOOTHED = 6  # states
 _MODEL_NUMBERS = 800_000  # in all local models together
 _PATH_NUMBERS = 12_000_000  # in one table of all paths' steps
 
@@ -64,17 +65,12 @@ def solve(
         raise InputError(f"effort must be above 0 and at most {MAX_EFFORT}, not {effort!r}.")
     report = progress or (lambda _: None)
     problem = Problem(SafetyFilter(system, disturbance), rng)
-    d = len(system.low)
-    smoothing = Smoothing(
-        problem, int(effort * (400_000 if system.noisy else 15_000 if d < 3 else 100_000))
-    )
-    guesses: list[Policy] = [smoothing, *filter(None, [problem.regulator])]
+    smoothing = _smoothing(problem, effort)
+    guesses: list[Policy] = [guess for guess in (smoothing, problem.regulator) if guess is not None]
     planner = fitted_planner(problem, guesses)
     report(0.2)
-    contest = _Contest(planner, guesses)
-    for method, laws in _stages(contest, smoothing, effort, lambda done: report(0.2 + 0.6 * done)):
-        if laws is not None:
-            contest.enter(method, Controller(laws, problem.guard))
+    contest = Contest(planner, guesses)
+    _run_stages(contest, smoothing, effort, lambda done: report(0.2 + 0.7 * done))
     report(0.9)
     controller = contest.winner
     verdict = judge(controller, Trial(planner), guesses)
@@ -91,65 +87,56 @@ def solve(
     return controller
 
 
-class _Contest:
-    """Keeps the controller that costs least on one set of starts."""
-
-    winner: Controller
-
-    def __init__(self, planner: Planner, guesses: list[Policy]) -> None:
-        self.planner, self.guesses, self.trial = planner, guesses, Trial(planner)
-        self.method, self.least = "", np.inf
-        self.costs: dict[str, float | None] = {}
-        self._best = cache(lambda controller: self.trial.best_cost([controller.laws, *guesses]))
-
-    def enter(self, method: str, controller: Controller) -> bool:
-        """Run a controller, and return whether it is the best so far."""
-        mean = float(self.trial.run(controller)[1].mean())
-        self.costs[method] = mean if np.isfinite(mean) else None
-        misjudged = abs(controller.cost_to_go(self.trial.starts).mean() - mean)
-        cost = (
-            mean - self.planner.problem.floor + min(_CANDOUR * misjudged, _CANDOUR / 10 * abs(mean))
-        )
-        if wins := bool(not self.method or cost < self.least):
-            self.winner, self.method, self.least = controller, method, cost
-        return wins
-
-    def open(self, gap: float = _CLOSE) -> bool:
-        """Return whether more than this may be left to gain. Under noise the paths cannot tell."""
-        if not self.method or self.planner.problem.system.noisy:
-            return True
-        best = self._best(self.winner)
-        return not self.least <= best + gap * abs(best)
+def _smoothing(problem: Problem, effort: float) -> Smoothing | None:
+    """In many dimensions no affordable number of representatives beats the regulator as a guess."""
+    system = problem.system
+    if len(system.low) > _MOST_SMOOTHED and problem.regulator is not None:
+        return None
+    decisive = system.noisy or system.has_goal  # where paths may fail, smoothing must be fine
+    work = 400_000 if decisive else 15_000 if len(system.low) < 3 else 100_000
+    return Smoothing(problem, int(effort * work))
 
 
-def _stages(
-    contest: _Contest, smoothing: Smoothing, effort: float, progress: Callable[[float], None]
-) -> Iterator[tuple[str, LocalLaws | None]]:
-    """Yield candidate laws, the simplest first, for as long as there is something to gain."""
+def _run_stages(
+    contest: Contest, smoothing: Smoothing | None, effort: float, progress: Callable[[float], None]
+) -> None:
+    """Enter candidates, the simplest first, for as long as there is something to gain."""
     planner, problem = contest.planner, contest.planner.problem
-    d, m = planner.d, planner.m
-    yield "regulator", problem.regulator
-    size = (d + 1) * (d + m + 1)  # numbers in one model
-    paths = min(600 if d < 3 else 2000, _PATH_NUMBERS // (planner.length * size))
-    models = min(4000 if d < 3 else 20_000, _MODEL_NUMBERS // size)
+    system, size = problem.system, (planner.d + 1) * (planner.d + planner.m + 1)  # of one model
+    paths = min(600 if planner.d < 3 else 2000, _PATH_NUMBERS // (planner.length * size))
+    models = min(4000 if planner.d < 3 else 20_000, _MODEL_NUMBERS // size)
     paths, models = (max(int(effort * count), 16) for count in (paths, models))
-    if contest.open(_CLOSE / 2):
-        yield "paths", search(planner, contest.guesses, paths, models, progress)
-    if contest.open():
-        yield "smoothing", smoothing.laws(models)
-    if problem.system.constraints and contest.open():
+
+    def enter(method: str, laws: LocalLaws | None) -> None:
+        if laws is not None:
+            contest.enter(method, Controller(laws, problem.guard))
+
+    enter("regulator", problem.regulator)
+    if contest.gap > _CLOSE:
+        enter("paths", search(planner, contest.guesses, paths, models, lambda x: progress(x / 2)))
+    if contest.gap > 2 * _CLOSE and smoothing is not None:
+        enter("smoothing", smoothing.laws(models * (1 + 3 * system.has_goal)))
+    if system.constraints:
         _make_way(contest)
-    if problem.system.noisy and np.isfinite(contest.least):
+    if _FAR < contest.gap < np.inf:
+        guesses = [contest.winner.laws, contest.guesses[0]]
+        enter(
+            "more paths",
+            search(planner, guesses, 2 * paths, 2 * models, lambda x: progress((1 + x) / 2)),
+        )
+    if system.noisy:
         with suppress(InputError):  # it may find no safe state to learn on, or no finite value
-            yield "policy iteration", refined(problem, contest.winner.laws)
+            enter("policy iteration", refined(problem, contest.winner.laws))
 
 
-def _make_way(contest: _Contest) -> None:
+def _make_way(contest: Contest) -> None:
     """Give the filter more backups, in case it stands in the way of the best paths."""
     planner, problem, laws = contest.planner, contest.planner.problem, contest.winner.laws
     rows = best_paths(planner, problem.starts(512), [laws]).rows[:, :, : planner.d]
     states = problem.rng.permutation(rows.reshape(-1, planner.d))[:8192]
-    guard = problem.guard.extended(states[np.isfinite(states).all(axis=1)])
+    states = states[np.isfinite(states).all(axis=1)]
+    guard = problem.guard.extended(states)
+    freed = (guard.certifies(states) & ~problem.guard.certifies(states)).sum()
     method = f"{contest.method}, more backups"
-    if guard is not problem.guard and contest.enter(method, Controller(laws, guard)):
+    if freed > _CLOSE * len(states) and contest.enter(method, Controller(laws, guard), _CLOSE):
         problem.guard = guard

@@ -18,14 +18,15 @@ __all__ = ["allowances", "backup_limits", "barrier_sizes"]
 
 _STATES = 1024
 _FINER = 8
-_NOISY_SAMPLES = 20
+_NOISY_SAMPLES, _NOISE_SAFETY = 8, 2.0
+_MOST_PUSHED, _PUSH_SAFETY = 2000, 1.25
 _NOISE_RESERVE = 0.125  # of a control's range, at each end
 _LARGEST_RESERVE = 0.475
 
 
 def barrier_sizes(system: System) -> Floats:
     """Return how much each barrier varies over the ranges."""
-    low, high = np.nanquantile(system.barriers(system.sample(_STATES)), [0.05, 0.95], axis=0)
+    low, high = np.quantile(system.barriers(system.sample(_STATES)), [0.05, 0.95], axis=0)
     return np.where(high > low, high - low, 1.0)
 
 
@@ -54,7 +55,7 @@ def allowances(
     controls = system.sample_controls(len(states), rng)
     record = rollouts.first(states, controls, np.zeros_like(states))
     d, count = rollouts.d, rollouts.count
-    fine, _, lowest = Plant(system, _FINER * rollouts.steps)(states, controls)
+    fine, _, lowest = Plant(system, _FINER * rollouts.steps, stops=False)(states, controls)
     bound = np.minimum(record[:, d + count : d + 2 * count], record[:, -count:])
     error = 2 * np.nanmax(bound - lowest, axis=0, initial=0.0, where=lowest < 0.25 * sizes)
     error[error < 1e-12 * sizes] = 0.0
@@ -62,11 +63,11 @@ def allowances(
     for backup in backups:
         loss = 4 * _loss(rollouts, backup, record[:, :d], fine, np.inf)
         if system.noisy:
-            loss += _loss(rollouts, backup, states, *_shaken(rollouts, backup, states, None, rng))
+            loss += _NOISE_SAFETY * _shaken(rollouts, backup, states, _NOISY_SAMPLES, rng=rng)
         if pushes.any():
             push = pushes[rng.integers(len(pushes), size=len(states))]
-            shaken = _shaken(rollouts, backup, states, push, None)
-            loss += 1.25 * _loss(rollouts, backup, states, *shaken)
+            samples = min(backup.horizon // 2, _MOST_PUSHED)
+            loss += _PUSH_SAFETY * _shaken(rollouts, backup, states, samples, push=push)
         clearance = np.maximum(clearance, loss + backup.tail + error)
     return clearance, error
 
@@ -74,19 +75,20 @@ def allowances(
 def _shaken(
     rollouts: Rollouts,
     backup: Backup,
-    states: Floats,
-    push: Floats | None,
-    rng: np.random.Generator | None,
-) -> tuple[Floats, Floats]:
-    """Run a backup under noise for a few samples, or under a steady push until it should be done.
-
-    Return the last states and the barriers' least values.
-    """
-    plant, lowest = Plant(rollouts.system, rollouts.steps), np.inf
-    for _ in range(_NOISY_SAMPLES if push is None else min(backup.horizon // 2, 2000)):
+    starts: Floats,
+    samples: int,
+    rng: np.random.Generator | None = None,
+    push: Floats | None = None,
+) -> Floats:
+    """Return the most that barriers lose while a backup runs under noise or a steady push."""
+    plant = Plant(rollouts.system, rollouts.steps, stops=False)
+    states, lowest, losses = starts, np.full(rollouts.count, np.inf), []
+    for sample in range(1, samples + 1):
         states, _, dips = plant(states, rollouts.law(backup)(states), rng, push)
         lowest = np.minimum(lowest, dips)
-    return states, np.asarray(lowest)
+        if sample.bit_count() == 1 or sample == samples:
+            losses.append(_loss(rollouts, backup, starts, states, lowest))
+    return np.max(losses, axis=0)
 
 
 def _loss(

@@ -31,7 +31,8 @@ class Backup:
     same scaled down to the limits, so that it keeps its direction. A rollout ends
     once no state has changed by more than its `envelope` for `dwell` samples in a row. With a
     dwell of 0 the system is at rest, and the law must also be within the limits. A rollout fails
-    if that takes more than `horizon` samples. Afterwards barrier j falls by at most `tail[j]`.
+    if that takes more than `horizon` samples. Afterwards barrier j falls by at most `tail[j]` below
+    its last value or, in steady motion, its lowest.
     """
 
     name: str

@@ -5,7 +5,8 @@ For each state:
 1. If the nominal control, within its limits, has a full grade under any backup, it stands.
 2. Otherwise, for each backup, linearise the barriers in the control, solve the quadratic program
    for the nearest control that clears them, judge that, and add its linearisation if it fails.
-3. If none has a full grade, search the line from each backup's own control to the nominal one.
+3. If none has a full grade, do the same from each backup's own control, and search the line from
+   that control to the nominal one.
 
 The answer has the highest grade of all that were judged, and is the nearest among those. So it is
 never called safe on the strength of a linearisation, and never does worse than a backup.
@@ -85,6 +86,9 @@ def correct(
                 _cut(tables, b, work, search, rows, z, u)
         if best[m + 1] < FULL:
             for b in range(len(code)):
+                own_control(tables, b, work, u)
+                probe(tables, b, u, work)
+                _cut(tables, b, work, search, rows, z, u)
                 _section(tables, b, work, search, wanted, z, u)
         for j in range(count):
             now = work[1][d + 2 * count + 3 + j, 0]
@@ -196,7 +200,7 @@ def _consider(barriers: Floats, work: Work, lane: int, search: Search, z: Floats
     return mark
 
 
-@scalar
+@compiled
 def _cut(
     tables: Tables, b: int, work: Work, search: Search, rows: Floats, z: Floats, u: Floats
 ) -> None:

@@ -46,7 +46,7 @@ def choose_backups(rollouts: Rollouts, sizes: Floats, states: Floats | None = No
         for law in candidates(system, sizes, rollouts.steps, best)
         for backup in _endings(rollouts, replace(law, horizon=patience), states)
     ]
-    endless = replace(trials[0][0], envelope=-system.span, horizon=patience // 4)
+    laws = [backup for backup, _, _ in trials if not backup.dwell]
     chosen: list[Backup] = []
     covered = np.zeros(len(states), bool)
     while trials and len(chosen) < _MOST_BACKUPS:
@@ -57,7 +57,10 @@ def choose_backups(rollouts: Rollouts, sizes: Floats, states: Floats | None = No
         if (checked := _with_tail(rollouts, backup, sizes)) is not None:
             chosen.append(checked)
             covered |= safe
-    return chosen if chosen or given else [endless]
+    if chosen or given:
+        return chosen
+    endless = [replace(law, envelope=-system.span, horizon=patience // 4) for law in laws]
+    return [max(endless, key=lambda law: rollouts.run(law, states)[3].mean())]
 
 
 def _usual_states(system: System, best: Floats) -> Floats:
@@ -112,7 +115,7 @@ def _endings(rollouts: Rollouts, backup: Backup, states: Floats) -> Iterator[Bac
 def _continued(
     rollouts: Rollouts, backup: Backup, states: Floats, samples: int
 ) -> tuple[Floats, ...]:
-    endless = replace(backup, envelope=-np.ones(rollouts.d), horizon=samples - 1)
+    endless = replace(backup, envelope=-np.ones(rollouts.d), dwell=0, horizon=samples - 1)
     return rollouts.run(endless, np.nan_to_num(states), floor=LOST)
 
 

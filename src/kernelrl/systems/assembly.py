@@ -16,6 +16,11 @@ _COMPARISONS = {"less": "olt", "less_equal": "ole", "equal": "oeq", "min": "olt"
 _INTRINSICS = {"abs": "fabs", "sqrt": "sqrt", "floor": "floor"}
 
 
+def _constant(number: float) -> str:
+    bits = f"double 0x{np.float64(number).view(np.uint64):016X}"
+    return f"<{', '.join([bits] * WIDTH)}>"
+
+
 class Writer:
     """Writes `void run(double *inputs, double *outputs, int64 columns)` as LLVM assembly."""
 
@@ -58,8 +63,7 @@ class Writer:
         registers = list(inputs)
         for operation, *operands in program.steps:
             if operation == "number":
-                bits = f"double 0x{np.float64(operands[0]).view(np.uint64):016X}"
-                registers.append(f"<{', '.join([bits] * WIDTH)}>")
+                registers.append(_constant(operands[0]))
             else:
                 registers.append(self.value(self.step(operation, [registers[i] for i in operands])))
         return [registers[i] for i in program.outputs]
@@ -70,6 +74,12 @@ class Writer:
             return f"{_ARITHMETIC[operation]} contract {_VECTOR} {a}, {b}"
         if operation == "negative":
             return f"fneg {_VECTOR} {a}"
+        if operation == "two_to":  # the sum's low bits are the biased exponent
+            whole = f"<{WIDTH} x i64>"
+            total = self.value(f"fadd {_VECTOR} {a}, {_constant(2.0**52 + 1023)}")
+            bits = self.value(f"bitcast {_VECTOR} {total} to {whole}")
+            shifted = self.value(f"shl {whole} {bits}, <{', '.join(['i64 52'] * WIDTH)}>")
+            return f"bitcast {whole} {shifted} to {_VECTOR}"
         if operation == "where":
             return self.choice(self.truth(a), operands[1], b)
         if operation in _INTRINSICS:

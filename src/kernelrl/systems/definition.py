@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import reduce
 from typing import Any, Self
 
@@ -13,7 +13,7 @@ from kernelrl.errors import InputError, suggestion
 from kernelrl.systems.calculus import degree
 from kernelrl.systems.entries import Scope, margins
 from kernelrl.systems.program import Program, as_text
-from kernelrl.systems.terms import OPERATIONS, Term, apply, as_term, substitute, variables
+from kernelrl.systems.terms import OPERATIONS, Term, apply, as_term, rewrite, substitute, variables
 
 __all__ = ["Equations", "check_keys", "define"]
 
@@ -36,6 +36,13 @@ class Equations:
     goal: list[Term]  # none, or one that is at least 0 at the goal
     discount_rate: float
     sample_time: float
+
+    def with_floored_roots(self) -> Self:
+        """Count the root of a negative number as 0: a step may overshoot, as when a tank runs dry."""
+        table = {"sqrt": lambda a: apply("max", 0, a) ** 0.5}
+        groups = self.rates, [self.cost], *self.noise
+        rates, [cost], *noise = (rewrite(group, table) for group in groups)
+        return replace(self, rates=rates, cost=cost, noise=noise)
 
     def to_json(self) -> dict[str, Any]:
         """Return plain data, with the terms as programs in (x, u)."""

@@ -16,6 +16,7 @@ _PENALTIES = np.repeat([1e0, 1e2, 1e4, 1e6, 1e8], 10)
 _DISTINCT = 0.05  # share of a range
 
 
+@np.errstate(all="ignore")
 def equilibria(system: System, objective: Term, resting: Array | None = None) -> Floats:
     """Return distinct rows (x, u) that locally minimise a term among the allowed rest points.
 

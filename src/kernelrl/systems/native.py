@@ -5,7 +5,6 @@ program goes straight to LLVM, and the loops, which are compiled once and cached
 it by its address. Data lie in a table with one row per input or output and one column per sample.
 """
 
-import math
 from collections.abc import Sequence
 from functools import cache, lru_cache
 from typing import Any
@@ -20,12 +19,11 @@ from kernelrl.checks import Floats
 from kernelrl.compute.jit import compiled
 from kernelrl.compute.threads import over_rows
 from kernelrl.systems.assembly import WIDTH, Writer
+from kernelrl.systems.polynomials import with_polynomials
 from kernelrl.systems.program import Program
-from kernelrl.systems.terms import Term, apply, as_term, in_order, variables
+from kernelrl.systems.terms import Term
 
 __all__ = ["WIDTH", "Native", "call", "compile_terms"]
-
-_PI_PARTS = 3.140625, 9.67502593994140625e-4, 1.509957990978376432e-7  # short, so n * part is exact
 
 
 class Native:
@@ -38,7 +36,7 @@ class Native:
     def __init__(self, program: Program, repeat: bool = False) -> None:
         self.program, self.repeat = program, repeat
         machine = llvm.Target.from_default_triple().create_target_machine(*_host(), jit=True)
-        module = llvm.parse_assembly(Writer().module(_with_polynomials(program), repeat))
+        module = llvm.parse_assembly(Writer().module(with_polynomials(program), repeat))
         self._engine = llvm.create_mcjit_compiler(module, machine)
         self._engine.finalize_object()
         #: For `call`. It is valid for as long as this object lives.
@@ -105,32 +103,3 @@ def _host() -> tuple[str, str]:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     return llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten()
-
-
-def _with_polynomials(program: Program) -> Program:
-    """Replace sines and cosines, which the C library takes one lane at a time, by arithmetic."""
-    inputs = variables(program.inputs)
-    outputs = program(*inputs)
-    new: dict[Term, Term] = {}
-    for term in in_order(outputs):
-        below = [new[argument] for argument in term.arguments]
-        if term.operation in ("sin", "cos"):
-            new[term] = _wave(below[0], odd=term.operation == "sin")
-        else:
-            new[term] = apply(term.operation, *below) if below else term
-    return Program.of(inputs, [new[output] for output in outputs])
-
-
-def _wave(angle: Term, odd: bool) -> Term:
-    """With angle = nπ + r and |r| <= π/2, return (-1)^n times Taylor's series in r, to 2e-16."""
-    n = apply("floor", angle / math.pi + 0.5)
-    r = angle - n * _PI_PARTS[0] - n * _PI_PARTS[1] - n * _PI_PARTS[2]
-    r = apply("min", 2, apply("max", -2, r))  # a huge angle stays bounded, and NaN stays NaN
-    series = [as_term((-1) ** k / math.factorial(2 * k + odd)) for k in range(12)]
-    power = r * r
-    while len(series) > 1:  # Estrin's scheme, whose chain of dependent steps is short
-        series += [as_term(0)] * (len(series) % 2)
-        series = [a + b * power for a, b in zip(series[::2], series[1::2], strict=True)]
-        power = power * power
-    sign = 1 - 2 * (n - 2 * apply("floor", n / 2))
-    return series[0] * (sign * r if odd else sign)

@@ -30,16 +30,18 @@ def steps_per_sample(system: System) -> int:
 
 
 class Plant:
-    """Advances many states by one sample, in `steps` integration steps."""
+    """Advances many states by one sample, in `steps` integration steps. The goal `stops` them."""
 
-    def __init__(self, system: System, steps: int | None = None) -> None:
+    def __init__(self, system: System, steps: int | None = None, stops: bool = True) -> None:
         self.system, self.steps = system, steps or steps_per_sample(system)
         e, h = system.equations, system.sample_time / self.steps
         push, draws = variables(len(e.x)), variables(len(e.noise[0]))
         [cost, weight], lowest = variables(2), variables(len(e.barriers))
         moved, paid = advance(system, e.x, e.u, h, push=push)
         moved = [y + math.sqrt(h) * dot(row, draws) for y, row in zip(moved, e.noise, strict=True)]
-        over = reduce(OPERATIONS["logical_or"], [margin >= 0 for margin in e.goal], as_term(0))
+        over = reduce(
+            OPERATIONS["logical_or"], [margin >= 0 for margin in e.goal if stops], as_term(0)
+        )
         new = [apply("where", over, old, y) for old, y in zip(e.x, moved, strict=True)]
         carried = [cost + apply("where", over, 0, weight * paid)]
         carried.append(weight * math.exp(-e.discount_rate * h))
@@ -56,7 +58,7 @@ class Plant:
     ) -> tuple[Floats, Floats, Floats]:
         """Return the next states, the discounted costs, and each barrier's least value on the way.
 
-        Without `rng` there is no noise. `push` is added to the rates. The goal stops a state.
+        Without `rng` there is no noise. `push` is added to the rates.
         """
         n, d = states.shape
         table = np.zeros((n, d + 2 + len(self.system.constraints)))

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from kernelrl.checks import Floats
 from kernelrl.systems.native import compile_terms
 from kernelrl.systems.system import System
 from kernelrl.systems.terms import Term, apply, as_term, substitute, variables
@@ -90,9 +91,13 @@ def steps_needed(system: System, duration: float, tolerance: float, least: int =
     return steps
 
 
-def time_scale(system: System) -> tuple[float, float]:
-    """Return how long the fastest and the slowest state typically take to cross their ranges."""
-    speeds = np.abs(system.rates(system.sample(512), system.sample_controls(512, seed=1)))
+def time_scale(system: System, controls: Floats | None = None) -> tuple[float, float]:
+    """Return how long the fastest and the slowest state typically take to cross their ranges.
+
+    `controls` are typical ones; by default they are drawn from their ranges.
+    """
+    controls = system.sample_controls(512, seed=1) if controls is None else controls
+    speeds = np.abs(system.rates(system.sample(len(controls)), controls))
     typical = np.quantile(speeds, 0.75, axis=0)
     times = system.span[typical > 0] / typical[typical > 0]
     return (times.min(), times.max()) if len(times) else (system.sample_time,) * 2

@@ -66,6 +66,7 @@ class System:
         times = {"sample_time": sample_time, "discount_rate": discount_rate}
         self._adopt(define({**tables, **task, **times}))
         self._check()
+        self._adopt(self.equations.with_floored_roots())
 
     def _adopt(self, equations: Equations) -> None:
         self.equations, d = equations, len(equations.x)
@@ -145,9 +146,13 @@ class System:
         """Return whether every constraint holds, (n,)."""
         return (self.barriers(states) >= 0).all(axis=-1)
 
+    def goal_margins(self, states: ArrayLike) -> Floats:
+        """Return a column that is at least 0 at the goal, (n, 1); or (n, 0) if there is none."""
+        return self._evaluate("goal", lambda e: e.goal, states)
+
     def at_goal(self, states: ArrayLike) -> Array:
         """Return whether the goal condition holds, (n,)."""
-        return (self._evaluate("goal", lambda e: e.goal, states) >= 0).any(axis=-1)
+        return (self.goal_margins(states) >= 0).any(axis=-1)
 
     @cached_property
     def relative_degrees(self) -> list[int | None]:

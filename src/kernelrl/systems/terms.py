@@ -23,6 +23,7 @@ __all__ = [
     "as_term",
     "dot",
     "in_order",
+    "rewrite",
     "substitute",
     "variables",
 ]
@@ -212,9 +213,18 @@ def in_order(terms: Sequence[Term]) -> list[Term]:
 
 def substitute(terms: Sequence[Term], replacements: Mapping[Term, Any]) -> list[Term]:
     """Return the terms with some variables replaced by terms or numbers."""
-    new = {old: as_term(value) for old, value in replacements.items()}
+    return rewrite(terms, {}, {old: as_term(value) for old, value in replacements.items()})
+
+
+def rewrite(
+    terms: Sequence[Term],
+    operations: Mapping[str, Callable[..., Term]],
+    replacements: Mapping[Term, Term] = {},
+) -> list[Term]:
+    """Return the terms rebuilt, with other functions in place of some operations."""
+    new, table = dict(replacements), {**OPERATIONS, **operations}
     for term in in_order(terms):
         if term not in new:
             below = [new[argument] for argument in term.arguments]
-            new[term] = apply(term.operation, *below) if below else term
+            new[term] = table[term.operation](*below) if below else term
     return [new[term] for term in terms]

@@ -1,0 +1,133 @@
+"""`solve` with its defaults: its cost against references, and its speed beside a regular grid.
+
+    python benchmarks/solve.py quality      # targets: within 2% (cartpole and quadrotor: 5%)
+    python benchmarks/solve.py linear       # target: within 1% of Riccati's cost
+    python benchmarks/solve.py grid         # target: twice as fast to a cost of 3.0 on cartpole
+    python benchmarks/solve.py references   # recomputes REFERENCES; needs `pip install casadi`
+
+Times leave out imports and Numba's one-off compiling, but not each system's own.
+"""
+
+import sys
+import time
+import warnings
+from pathlib import Path
+
+import numpy as np
+from references import TASKS, Grid, optimal_cost
+from scipy.linalg import solve_continuous_are
+
+import kernelrl as krl
+from kernelrl.systems import native
+
+SYSTEMS = Path(__file__).parents[1] / "examples" / "systems"
+GRIDS = {"pendulum": (301, 11, 0.04), "docking": (301, 11, 0.1), "gusty": (201, 11, 0.04)}
+GRIDS["mountain_car"] = 301, 3, 1.0
+REFERENCES = {}
+SEEDS = range(3)
+TARGET = 3.0
+
+
+def timed_solve(system, **options):
+    native._cached.cache_clear()  # so that each solve compiles its system anew
+    clock = time.perf_counter()
+    return krl.solve(system, **options), time.perf_counter() - clock
+
+
+def quality():
+    krl.solve(SYSTEMS / "docking.toml")
+    print("system         reference   excess for each seed      violation   seconds   verdicts")
+    for name, (starts, duration) in TASKS.items():
+        system, reference = krl.read_system(SYSTEMS / f"{name}.toml"), REFERENCES[name]
+        controllers, seconds = zip(*(timed_solve(system, seed=s) for s in SEEDS), strict=True)
+        runs = [krl.simulate(system, c, starts, duration) for c in controllers]
+        excesses = "".join(f"{run.cost / reference - 1:+8.2%}" for run in runs)
+        figures = f"{max(run.violation for run in runs):13.1e}{np.median(seconds):10.1f}"
+        verdicts = " ".join(c.info["verdict"] for c in controllers)
+        print(f"{name:14}{reference:10.4g}{excesses}{figures}   {verdicts}", flush=True)
+
+
+def linear():
+    print("states   worst excess of a stable, an unstable and an undiscounted problem   seconds")
+    for d in 2, 4, 6, 10:
+        results = [
+            _linear_case(d, s, *case) for s in SEEDS for case in ((-0.2, 0.1), (1, 0.3), (0.5, 0))
+        ]
+        excesses, seconds = np.transpose(results)
+        print(f"{d:6}{excesses.max():+12.3%}{np.median(seconds):66.1f}", flush=True)
+
+
+def _linear_case(d, seed, growth, rate):
+    """The limits are wide enough that the optimum from these starts never meets them."""
+    rng, m = np.random.default_rng([d, seed]), max(1, d // 3)
+    A, B = rng.normal(size=(d, d)) / np.sqrt(d), rng.normal(size=(d, m))
+    A += (growth - np.linalg.eigvals(A).real.max()) * np.eye(d)
+    P = solve_continuous_are(A - rate / 2 * np.eye(d), B, np.eye(d), 0.1 * np.eye(m))
+    starts = rng.uniform(-1, 1, (20, d))
+    limit = 2 * np.abs(starts @ P @ B / 0.1).max()
+    system = krl.System(
+        {f"x{i}": (-2, 2) for i in range(d)},
+        {f"u{i}": (-limit, limit) for i in range(m)},
+        lambda x, u: x @ x + 0.1 * u @ u,
+        dynamics=lambda x, u: A @ x + B @ u,
+        sample_time=0.01,
+        discount_rate=rate,
+    )
+    controller, seconds = timed_solve(system, seed=seed)
+    cost = krl.simulate(system, controller, starts, 60).cost
+    return cost / ((starts @ P) * starts).sum(axis=1).mean() - 1, seconds
+
+
+def grid():
+    """Each side is timed at the least setting that reaches the target without a violation."""
+    system, (starts, duration) = krl.read_system(SYSTEMS / "cartpole.toml"), TASKS["cartpole"]
+    krl.solve(system, effort=0.1)
+
+    def show(label, controller, seconds):
+        run = krl.simulate(system, controller, starts, duration, batched=True)
+        print(
+            f"{label:44}{seconds:6.2f} s, cost {run.cost:.3f}, violation {run.violation:.2g}",
+            flush=True,
+        )
+        return run.cost <= TARGET and run.violation == 0
+
+    for effort in 0.25, 1:
+        for seed in SEEDS:
+            show(
+                f"solve, effort {effort}, seed {seed}",
+                *timed_solve(system, seed=seed, effort=effort),
+            )
+    for points in range(13, 42, 2):
+        reached = False
+        for levels, hold in (3, 0.1), (5, 0.1), (5, 0.15):
+            clock = time.perf_counter()
+            solution = Grid(system, points, levels, hold, tol=3e-2)
+            label = f"grid of {points}^4, {levels} controls held for {hold}"
+            reached |= show(label, solution, time.perf_counter() - clock)
+        if reached:
+            break
+
+
+def references():
+    """IPOPT starts from runs of several controllers, so that it tries each route that they take."""
+    for name, (starts, duration) in TASKS.items():
+        system = krl.read_system(SYSTEMS / f"{name}.toml")
+        if name in GRIDS:
+            solution = Grid(system, *GRIDS[name], tol=1e-4)
+            run = krl.simulate(system, solution, starts, duration, batched=True)
+            print(f"{name}: {run.cost:.5g} on a grid, violation {run.violation:.2g}", flush=True)
+            continue
+        runs = [krl.simulate(system, krl.solve(system, seed=s), starts, duration) for s in (8, 9)]
+        guesses = [
+            [(np.unwrap(r.states[i], axis=0), r.controls[i]) for r in runs]
+            for i in range(len(starts))
+        ]
+        print(
+            f"{name}: {np.mean(optimal_cost(system, guesses, duration)):.5g} by IPOPT", flush=True
+        )
+
+
+if __name__ == "__main__":
+    warnings.simplefilter("ignore", krl.ConvergenceWarning)
+    for part in sys.argv[1:] or ["quality", "linear", "grid"]:
+        {"quality": quality, "linear": linear, "grid": grid, "references": references}[part]()

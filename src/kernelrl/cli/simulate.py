@@ -1,0 +1,93 @@
+"""`kernelrl evaluate CONTROLLER SYSTEM`: run a controller on a system, and report on it."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from kernelrl.cli.console import finish, working
+from kernelrl.errors import InputError
+
+if TYPE_CHECKING:
+    from kernelrl.control.controller import Controller
+
+__all__ = ["Duration", "Starts", "evaluate_controller"]
+
+Starts = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--start",
+        metavar="X1,X2,...",
+        help="For a controller: a state to start from; may be repeated. By default, random "
+        "states that it certifies.",
+    ),
+]
+Duration = Annotated[
+    float | None,
+    typer.Option(help="For a controller: how long each run lasts. By default, until well settled."),
+]
+
+
+def evaluate_controller(
+    controller: "Controller",
+    source: str | Path | None,
+    *,
+    starts: list[str] | None = None,
+    episodes: int = 100,
+    duration: float | None = None,
+    seed: int = 0,
+    as_json: bool = False,
+) -> None:
+    """Simulate on the system in a file, which may differ from the controller's own, or on that."""
+    import numpy as np
+
+    import kernelrl as krl
+    from kernelrl.checks import as_count
+    from kernelrl.safety.selection import allowed_states
+
+    with working("Simulating"):
+        system = controller.system if source is None else krl.read_system(source)
+        if starts:
+            states = np.array([_state(text, controller.system.state_names) for text in starts])
+        else:
+            states = allowed_states(controller.system, 20 * as_count(episodes, "episodes"), seed)
+            order = np.argsort(
+                controller.system.at_goal(states) | ~controller.certifies(states), kind="stable"
+            )
+            states = states[order[:episodes]]
+        duration = 3 * controller.info["duration"] if duration is None else duration
+        runs = krl.simulate(system, controller, states, duration, seed=seed)
+    result: dict[str, Any] = {
+        "runs": len(states),
+        "duration": runs.times[-1],
+        "cost": _plain(runs.cost),
+        "violation": _plain(runs.violation),
+        "violating_runs": (runs.violations > 1e-9).sum(),
+        "infeasible_runs": (runs.infeasible > 0).sum(),
+        "certified_starts": controller.certifies(states).sum(),
+        "reached": runs.reached.sum() if system.has_goal else None,
+        "costs": list(map(_plain, runs.costs)),
+        "starts": states,
+    }
+    lines = [f"Mean cost {runs.cost:.5g} in {len(states)} runs of duration {runs.times[-1]:.4g}."]
+    if system.has_goal:
+        lines.append(f"{result['reached']} reached the goal.")
+    if system.constraints:
+        worst = f", by up to {runs.violation:.3g}" if result["violating_runs"] else ""
+        lines.append(
+            f"{result['violating_runs']} broke a constraint{worst}. {result['certified_starts']} "
+            f"began in certified states, and the filter was infeasible in {result['infeasible_runs']}."
+        )
+    finish(result, "\n".join(lines), as_json)
+
+
+def _state(text: str, names: list[str]) -> list[float]:
+    try:
+        return [float(part) for part, _ in zip(text.split(","), names, strict=True)]
+    except ValueError:
+        raise InputError(f"--start takes numbers for {','.join(names)}, not {text!r}.") from None
+
+
+def _plain(number: float) -> float | None:
+    """JSON has no infinity."""
+    return float(number) if abs(number) < float("inf") else None

@@ -1,0 +1,70 @@
+"""`kernelrl solve`: from a system file to a saved controller."""
+
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from kernelrl.cli.console import Json, Output, Seed, check_output, finish, working
+from kernelrl.errors import InputError
+
+__all__ = ["solve"]
+
+SystemFile = Annotated[Path, typer.Argument(help="A TOML file of equations, a cost and limits.")]
+Effort = Annotated[float, typer.Option(help="Scales the work: 0.25 is quick, 4 is thorough.")]
+Disturbance = Annotated[
+    list[str] | None,
+    typer.Option(metavar="STATE=BOUND", help="A bound on an unknown term in a state's rate."),
+]
+
+
+def solve(
+    system: SystemFile,
+    output: Output = Path("controller.krl"),
+    effort: Effort = 1.0,
+    disturbance: Disturbance = None,
+    seed: Seed = 0,
+    as_json: Json = False,
+) -> None:
+    """Find a near-optimal controller that keeps a system's limits.
+
+    A poor controller is saved too, with a warning and exit status 1.
+    """
+    import kernelrl as krl
+
+    check_output(output, system)
+    bounds, started = dict(map(_bound, disturbance or [])), time.perf_counter()
+    with working("Solving") as progress:
+        controller = krl.solve(
+            system, seed=seed, effort=effort, disturbance=bounds, progress=progress
+        )
+    controller.save(output)
+    result = {"output": str(output), **controller.info, "seconds": time.perf_counter() - started}
+    finish(result, _summary(result, bool(controller.system.constraints)), as_json)
+    if result["problems"]:
+        raise typer.Exit(1)
+
+
+def _bound(text: str) -> tuple[str, float]:
+    name, _, bound = text.partition("=")
+    try:
+        return name.strip(), float(bound)
+    except ValueError:
+        raise InputError(f"--disturbance takes STATE=BOUND, such as v=0.2, not {text!r}.") from None
+
+
+def _summary(result: Mapping[str, Any], constrained: bool) -> str:
+    lines = [f"The controller is {result['verdict']}."]
+    if result["cost"] is not None and result["gap"] is not None:
+        lines.append(
+            f"Its mean cost from {result['runs']} new starts is {result['cost']:.4g}. Without noise "
+            f"it is {result['gap']:+.1%} from the best paths found."
+        )
+    if constrained:
+        lines.append(
+            f"{result['violating_runs']:.0%} of the runs broke a constraint. The safety filter "
+            f"certifies {result['certified']:.0%} of the allowed states."
+        )
+    return "\n".join([*lines, f"Saved it to {result['output']} after {result['seconds']:.1f} s."])
