@@ -23,7 +23,8 @@ from kernelrl.systems import native
 SYSTEMS = Path(__file__).parents[1] / "examples" / "systems"
 GRIDS = {"pendulum": (301, 11, 0.04), "docking": (301, 11, 0.1), "gusty": (201, 11, 0.04)}
 GRIDS["mountain_car"] = 301, 3, 1.0
-REFERENCES = {}
+REFERENCES = {"pendulum": 4.1899, "docking": 7.7163, "gusty": 5.4176, "mountain_car": 59.278}
+REFERENCES |= {"cartpole": 2.5659, "levitation": 0.0066796, "obstacle": 8.0575, "quadrotor": 2.7988}
 SEEDS = range(3)
 TARGET = 3.0
 

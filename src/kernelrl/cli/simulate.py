@@ -16,7 +16,7 @@ __all__ = ["Duration", "Starts", "evaluate_controller"]
 Starts = Annotated[
     list[str] | None,
     typer.Option(
-        "--start",
+        "--from",
         metavar="X1,X2,...",
         help="For a controller: a state to start from; may be repeated. By default, random "
         "states that it certifies.",
@@ -85,7 +85,7 @@ def _state(text: str, names: list[str]) -> list[float]:
     try:
         return [float(part) for part, _ in zip(text.split(","), names, strict=True)]
     except ValueError:
-        raise InputError(f"--start takes numbers for {','.join(names)}, not {text!r}.") from None
+        raise InputError(f"--from takes numbers for {','.join(names)}, not {text!r}.") from None
 
 
 def _plain(number: float) -> float | None:

@@ -88,6 +88,23 @@ class Controller:
         allowed = self.system.allows(states)
         return 2 * float(np.quantile(distances[allowed] if allowed.any() else distances, 0.9))
 
+    def export(
+        self,
+        path: PathLike,
+        *,
+        precision: str = "double",
+        max_bytes: int | None = None,
+        seed: int = 0,
+    ) -> Any:
+        """Write the law and its safety filter as a C99 file and its header; see docs/export.md.
+
+        `precision` may be "single". With `max_bytes` it shrinks to that compiled size, and the
+        `Export` that is returned says at what cost.
+        """
+        from kernelrl.export.writing import export
+
+        return export(self, path, precision, max_bytes, seed)
+
     def save(self, path: PathLike) -> None:
         """Write one file of arrays and JSON, atomically. `kernelrl.load` reads it."""
         header = {"system": self.system.to_json(), "guard": self.guard.to_json(), "info": self.info}

@@ -4,6 +4,7 @@ import numpy as np
 
 from kernelrl.checks import Floats
 from kernelrl.control.laws import LocalLaws
+from kernelrl.control.paths import Policy
 from kernelrl.control.problem import Problem
 
 __all__ = ["refined"]
@@ -12,13 +13,13 @@ _STATES, _ROUNDS = 600, 3
 _NUDGE = 1e-3  # of a range, for central differences
 
 
-def refined(problem: Problem, laws: LocalLaws) -> LocalLaws:
+def refined(problem: Problem, policy: Policy) -> LocalLaws:
     """Return the greedy law of the last CTGP, as local models about the states that it learnt on."""
     from kernelrl.rkhs.iteration import PolicyIteration
 
     system, states = problem.system, problem.starts(_STATES)
     iteration = PolicyIteration(barrier=problem.guard, iterations=_ROUNDS, tol=0.0)
-    value = iteration.fit(system, laws, states).value_
+    value = iteration.fit(system, policy, states).value_
     if problem.rest is not None:
         states = np.vstack([states, problem.rest[: len(system.low)]])
 

@@ -12,6 +12,8 @@ from kernelrl.systems.system import System
 
 __all__ = ["regulator"]
 
+_ROUNDS = 30
+
 
 def regulator(system: System, point: Floats, rate: float) -> LocalLaws | None:
     """Solve the sampled problem about a row (x, u), discounted at `rate`; None if it has no solution.
@@ -26,10 +28,14 @@ def regulator(system: System, point: Floats, rate: float) -> LocalLaws | None:
     middle, discount = (np.eye(len(span)) + step) / 2, np.exp(-rate * dt)
     weight, A, B = dt * np.sqrt(discount), step[:d, :d], step[:d, d:]
     W, w = weight * middle.T @ hessian @ middle, weight * middle.T @ gradient
-    solution = riccati(np.sqrt(discount) * A, np.sqrt(discount) * B, (W + W.T) / 2)
-    if solution is None:
-        return None
-    P, K = solution
+    shakes = _noise_slopes(system, point[:d]) * span[:d] / span[:d, None] * np.sqrt(dt * discount)
+    P = np.zeros((d, d))
+    for _ in range(_ROUNDS if shakes.any() else 1):  # noise that grows with x adds to its cost
+        weights = (W + W.T) / 2
+        weights[:d, :d] += (shakes.mT @ P @ shakes).sum(axis=0)
+        if (solution := riccati(np.sqrt(discount) * A, np.sqrt(discount) * B, weights)) is None:
+            return None
+        P, K = solution
     for linear in w, 0 * w:  # the cost's slope is left out if it pulls towards a forbidden state
         p = np.linalg.solve(np.eye(d) - discount * (A + B @ K).T, linear[:d] + K.T @ linear[d:])
         pull = linear[d:] + discount * B.T @ p
@@ -42,6 +48,13 @@ def regulator(system: System, point: Floats, rate: float) -> LocalLaws | None:
     value = (weight * cost + pull @ k / 2 + shaking) / -np.expm1(-rate * dt)
     law = point[d:] + k * span[d:], K * span[d:, None] / span[:d]
     return LocalLaws(system, *(np.array([part]) for part in (point[:d], value, p, P, *law)))
+
+
+def _noise_slopes(system: System, state: Floats) -> Floats:
+    """Return the derivative (processes, d, d) of each Wiener process's coefficients."""
+    nudges = np.diag(1e-6 * system.span)
+    change = system.diffusion(state + nudges) - system.diffusion(state - nudges)
+    return np.nan_to_num(change.T / (2e-6 * system.span))
 
 
 def _is_allowed(system: System, row: Floats) -> bool:

@@ -14,7 +14,7 @@ from kernelrl.safety.selection import allowed_states
 from kernelrl.systems.plant import Plant
 from kernelrl.systems.system import System
 
-__all__ = ["allowances", "backup_limits", "barrier_sizes"]
+__all__ = ["allowances", "backup_limits"]
 
 _STATES = 1024
 _FINER = 8
@@ -22,12 +22,6 @@ _NOISY_SAMPLES, _NOISE_SAFETY = 8, 2.0
 _MOST_PUSHED, _PUSH_SAFETY = 2000, 1.25
 _NOISE_RESERVE = 0.125  # of a control's range, at each end
 _LARGEST_RESERVE = 0.475
-
-
-def barrier_sizes(system: System) -> Floats:
-    """Return how much each barrier varies over the ranges."""
-    low, high = np.quantile(system.barriers(system.sample(_STATES)), [0.05, 0.95], axis=0)
-    return np.where(high > low, high - low, 1.0)
 
 
 def backup_limits(system: System, pushes: Floats) -> Floats:

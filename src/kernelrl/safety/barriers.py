@@ -8,7 +8,7 @@ A rollout is a record: the state, each h, the least each h has been, the samples
 motion has been within the backup's envelope, the samples so far, and whether it has ended.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache, cached_property, reduce
 from typing import Any
@@ -21,12 +21,13 @@ from kernelrl.systems.native import Native, compile_terms
 from kernelrl.systems.plant import steps_per_sample
 from kernelrl.systems.stepping import advance, at
 from kernelrl.systems.system import System
-from kernelrl.systems.terms import OPERATIONS, Term, apply, as_term, variables
+from kernelrl.systems.terms import OPERATIONS, Term, apply, as_term, in_order, variables
 
-__all__ = ["LOST", "Rollouts"]
+__all__ = ["LOST", "Rollouts", "barrier_sizes"]
 
 #: The value of a barrier that is not a number, or lower still.
 LOST = -1e100
+_CORNERS = "abs", "min", "max"
 
 
 class Rollouts:
@@ -43,6 +44,12 @@ class Rollouts:
         """The program (state, control, disturbance) -> (record after one sample, h before it)."""
         e, push = self.system.equations, variables(self.d)
         x, h, lowest = self._sample(e.barriers, e.u, push)
+        # Once a constraint is broken, the sample's first instants would hide the way back.
+        broken = [
+            now < -1e-12 * size
+            for now, size in zip(e.barriers, barrier_sizes(self.system), strict=True)
+        ]
+        lowest = list(map(OPERATIONS["where"], broken, h, lowest))
         return compile_terms([*e.x, *e.u, *push], [*x, *h, *lowest, 0, 0, 0, *e.barriers])
 
     def _law(self, backup: Backup) -> Native:
@@ -114,22 +121,57 @@ class Rollouts:
     def _sample(
         self, h: Sequence[Term], u: Sequence[Term], push: Sequence[Term] | None
     ) -> tuple[list[Term], list[Term], list[Term]]:
-        """Return the state and barriers one sample on, and lower bounds on them in between.
-
-        The parabola through three equally spaced values a, b, c never falls below the least of its
-        Bézier points a, 2b - (a + c) / 2 and c.
-        """
+        """Return the state and barriers one sample on from barriers h, and lower bounds between."""
         system, e = self.system, self.system.equations
-        x, values = e.x, [list(h)]
+        path = [e.x]
         for _ in range(self.steps):
-            x, _ = advance(system, x, u, e.sample_time / self.steps, push=push)
-            values.append(at(system, e.barriers, x))
-        lowest = []
-        for path in zip(*values, strict=True):
-            arcs = zip(path[:-2:2], path[1::2], path[2::2], strict=True)
-            bounds = [apply("min", c, 2 * b - 0.5 * (a + c)) for a, b, c in arcs]
-            lowest.append(reduce(OPERATIONS["min"], [apply("max", b, LOST) for b in bounds]))
-        return x, [apply("max", value, LOST) for value in values[-1]], lowest
+            path.append(advance(system, path[-1], u, e.sample_time / self.steps, push=push)[0])
+        known = dict(zip(e.barriers, h, strict=True))
+
+        def values(term: Term) -> list[Term]:
+            return [known.get(term, term), *(at(system, [term], x)[0] for x in path[1:])]
+
+        ends = [apply("max", values(barrier)[-1], LOST) for barrier in e.barriers]
+        return path[-1], ends, [_lower_bound(barrier, 1, values, False) for barrier in e.barriers]
+
+
+def barrier_sizes(system: System) -> Floats:
+    """Return how much each barrier varies over the ranges."""
+    low, high = np.quantile(system.barriers(system.sample(1024)), [0.05, 0.95], axis=0)
+    return np.where(high > low, high - low, 1.0)
+
+
+def _lower_bound(
+    term: Term, sign: float, values: Callable[[Term], list[Term]], piece: bool = True
+) -> Term:
+    """Bound sign * term from below over a sample, given any term's values at equal steps.
+
+    The parabola through three values a, b, c never falls below the least of its Bézier points a,
+    2b - (a + c) / 2 and c. A term with corners is no parabola, so its pieces are bounded instead.
+    A whole barrier's first value is left out, since the sample before has counted it.
+    """
+    operation, parts = term.operation, term.arguments
+    if any(part.operation in _CORNERS for part in in_order([term])):
+        first, last = parts[0], parts[-1]
+        if operation in _CORNERS:
+            choose = "max" if (operation == "min") == (sign < 0) else "min"
+            other = -sign if operation == "abs" else sign
+            return apply(
+                choose, _lower_bound(first, sign, values), _lower_bound(last, other, values)
+            )
+        if operation in ("add", "subtract"):
+            other = sign if operation == "add" else -sign
+            return _lower_bound(first, sign, values) + _lower_bound(last, other, values)
+        if operation == "negative":
+            return _lower_bound(first, -sign, values)
+        for factor, rest in (first, last), (last, first):
+            if operation == "multiply" and factor.operation == "number":
+                return _lower_bound(rest, sign * factor.value, values)
+    path = [sign * value for value in values(term)]
+    arcs = zip(path[:-2:2], path[1::2], path[2::2], strict=True)
+    bounds = [apply("min", c, 2 * b - 0.5 * (a + c)) for a, b, c in arcs]
+    bounds += path[:1] * piece
+    return reduce(OPERATIONS["min"], [apply("max", bound, LOST) for bound in bounds])
 
 
 def _limited(controls: Sequence[Term], limits: Floats) -> list[Term]:

@@ -131,11 +131,14 @@ def correct_one(
 
 @compiled
 def feasible_widths(start: int, stop: int, tables: Tables, states: Floats, out: Floats) -> None:
-    """Fill out[i, b] with the width of backup b's rows, linearised at its own control."""
+    """Fill out[i, b] with the width of backup b's rows.
+
+    They are its barriers, linearised at its own control and with each control at either limit.
+    """
     code, barriers, limits, pushes = tables
-    m, count = limits.shape[1], barriers.shape[1]
-    work = workspace(tables)
-    rows, shape, z, u = np.empty((2 * m + count, m + 3)), np.zeros((m, m)), np.empty(m), np.empty(m)
+    m, work = limits.shape[1], workspace(tables)
+    rows, shape = np.empty((2 * m + (2 * m + 1) * barriers.shape[1], m + 3)), np.zeros((m, m))
+    z, origin, u = np.empty(m), np.empty(m), np.empty(m)
     for j in range(m):
         shape[j, j] = (limits[1, j] - limits[0, j]) / 2
     for i in range(start, stop):
@@ -143,10 +146,13 @@ def feasible_widths(start: int, stop: int, tables: Tables, states: Floats, out: 
             for lane in range(WIDTH):
                 work[0][j, lane] = states[i, j]
         for b in range(len(code)):
-            own_control(tables, b, work, u)
-            probe(tables, b, u, work)
-            used = add_limits(limits, u, shape, rows)
-            used = add_cuts(tables, work, u, shape, rows, used, np.bool_(True))
+            own_control(tables, b, work, origin)
+            used = add_limits(limits, origin, shape, rows)
+            for side in range(-1, 2 * m):
+                for j in range(m):
+                    u[j] = limits[side % 2, j] if side // 2 == j else origin[j]
+                probe(tables, b, u, work)
+                used = add_cuts(tables, work, origin, shape, rows, used, side < 0)
             for row in range(used):
                 rows[row, m] -= rows[row, m + 1]  # the edge of safety, without the clearance
                 rows[row, m + 1] = 1.0

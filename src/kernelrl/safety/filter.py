@@ -13,9 +13,9 @@ from kernelrl.archive import PathLike
 from kernelrl.checks import Array, Floats, as_floats, as_queries, same_length
 from kernelrl.compute.threads import over_rows
 from kernelrl.errors import ConvergenceWarning, InputError, suggestion
-from kernelrl.safety.allowances import allowances, backup_limits, barrier_sizes
+from kernelrl.safety.allowances import allowances, backup_limits
 from kernelrl.safety.backups import Backup
-from kernelrl.safety.barriers import Rollouts
+from kernelrl.safety.barriers import Rollouts, barrier_sizes
 from kernelrl.safety.correction import correct, correct_one, feasible_widths
 from kernelrl.safety.judging import CLEARANCE, ERROR, FULL, SIZE, TAILS, TINY, Tables
 from kernelrl.safety.selection import choose_backups
