@@ -41,6 +41,9 @@ class ArrayTable(Table):
         array = self._array(column)
         return array.shape[1] if array.ndim == 2 else super().width(column, decimal)
 
+    def length(self, column: str) -> int:
+        return len(self._array(column))
+
     def numbers(self, records: Array) -> Array:
         return records if self._numbers is None else self._numbers[records]
 
@@ -59,7 +62,7 @@ class ArrayTable(Table):
             for field, array in self._convert([f for f in fields if f.column == column], decimal):
                 gap = np.array(["" if field.kind == "label" else np.nan], dtype=array.dtype)
                 values[field] = array if len(array) == longest else np.concatenate([array, gap])
-        return self._rows(values)
+        return self._numbered(self._rows(values))
 
     def _convert(self, fields: list[Field], decimal: str) -> Iterator[tuple[Field, Array]]:
         array = self._array(fields[0].column)
@@ -67,7 +70,7 @@ class ArrayTable(Table):
             database = connect()
             database.register("cells", {"text": np.array([_text(v) for v in array], dtype=object)})
             parser = SqlTable(self.name, "cells", database)
-            parsed = parser.select([f._replace(column="text") for f in fields], decimal)[0]
+            parsed = parser.read([f._replace(column="text") for f in fields], decimal).values
             yield from zip(fields, parsed.values(), strict=True)
             return
         columns = array.reshape(len(array), -1)

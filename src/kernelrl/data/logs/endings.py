@@ -13,7 +13,7 @@ from kernelrl.data.logs.options import option
 from kernelrl.data.logs.rows import Field
 from kernelrl.data.logs.sequence import Chain, ahead, behind, count_along, first_rows
 
-__all__ = ["Endings", "evaluate", "find_endings"]
+__all__ = ["Endings", "evaluate", "find_endings", "time_limit"]
 
 
 _ENDS = ("terminated", "truncated", "done")
@@ -45,6 +45,7 @@ class Endings:
     linked: Array  # The next row holds the next reading.
     episode: Array  # The next row is of the same episode.
     time_limit: int
+    lengths: Array | None  # Where time-outs are told by length: each row's step, or 0 past the end.
 
 
 class _Flags:
@@ -107,18 +108,20 @@ def find_endings(chain: Chain, layout: Layout) -> Endings:
     if not has_ids and not ("terminated" in formulas and formulas["terminated"].later):
         linked &= ~terminated | closes
 
-    limit = 0
+    limit, lengths = 0, None
     if "terminated" not in formulas:
         late = truncated
         if "truncated" not in formulas:
-            limit, late = _time_outs(done, closing, run if has_ids else episode, chain, layout)
+            within = run if has_ids else episode
+            limit, late, lengths = _time_outs(done, closing, within, chain, layout)
         terminated = done & ~late
     left_out = _after_termination(terminated, run, chain, layout)
     if "terminated" in flags.bare and "truncated" not in formulas:
         _note_possible_time_outs(terminated & ~left_out, closing, episode, chain, layout)
     flags.check(~closing & ~left_out)
     _check_closing(blank & ~left_out, run & chain.linked, ended, chain, layout)
-    return Endings(closing, terminated, ended & ~terminated, left_out, linked, episode, limit)
+    truncated = ended & ~terminated
+    return Endings(closing, terminated, truncated, left_out, linked, episode, limit, lengths)
 
 
 def _reset_rows(stops: Array, run: Array, closing: Array, chain: Chain, layout: Layout) -> Array:
@@ -132,6 +135,9 @@ def _reset_rows(stops: Array, run: Array, closing: Array, chain: Chain, layout: 
         return none
     idle = chain.rows[next(iter(reward.now.values()))] == 0
     opening, after = ~behind(run), behind(stops & run & chain.linked)
+    if "resets" in layout.findings:
+        return after & idle & layout.findings["resets"]
+    layout.findings["resets"] = False
     if (opening | after).sum() < 3 or idle[~opening & ~after].sum() > 0.1 * (
         ~opening & ~after
     ).sum():
@@ -145,6 +151,7 @@ def _reset_rows(stops: Array, run: Array, closing: Array, chain: Chain, layout: 
         return none
     if "closing" in layout.given or (stops & run & ~chain.linked).any():
         return none
+    layout.findings["resets"] = True
     chain.notes.append(
         "The row after each end has no reward, and was taken for the step in which a vector "
         f"environment resets itself; an empty {option('closing')} keeps those rows."
@@ -154,8 +161,8 @@ def _reset_rows(stops: Array, run: Array, closing: Array, chain: Chain, layout: 
 
 def _time_outs(
     ends: Array, closing: Array, episode: Array, chain: Chain, layout: Layout
-) -> tuple[int, Array]:
-    """Return the time limit, or 0, and the `ends` that reach it."""
+) -> tuple[int, Array, Array]:
+    """Return the time limit, or 0, the `ends` that reach it, and the lengths so far."""
     lengths = count_along(~closing, episode) + 1
     live = ~closing & (count_along(ends, episode) == 0)
     if chain.shuffled:  # An ending may stand anywhere among its episode's rows.
@@ -164,15 +171,20 @@ def _time_outs(
         lengths = np.where(shuffled, np.bincount(starts, weights=~closing)[starts], lengths)
         live |= shuffled & ~closing
     longest = int(lengths[live].max(initial=0))
-    several = longest > 1 and np.count_nonzero(ends & live & (lengths == longest)) > 1
-    limit = layout.options.get("time_limit", longest if several else 0)
-    return limit, ends & (lengths >= limit) & (limit > 0)
+    found = time_limit(longest, int(np.count_nonzero(ends & live & (lengths == longest))))
+    limit = layout.options.get("time_limit", layout.settle("time_limit", found))
+    return limit, ends & (lengths >= limit) & (limit > 0), lengths * live
+
+
+def time_limit(longest: int, ending_there: int) -> int:
+    """Return the greatest length if several episodes are done at it, or else 0."""
+    return longest if longest > 1 and ending_there > 1 else 0
 
 
 def _note_possible_time_outs(
     terminated: Array, closing: Array, episode: Array, chain: Chain, layout: Layout
 ) -> None:
-    limit, late = _time_outs(terminated, closing, episode, chain, layout)
+    limit, late, _ = _time_outs(terminated, closing, episode, chain, layout)
     if limit and 4 * late.sum() >= terminated.sum():
         chain.notes.append(
             f"{late.sum():,} terminations come at the greatest length, {limit:,} steps. If they "

@@ -3,10 +3,11 @@
 import csv
 import gzip
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cached_property, partial
-from itertools import islice
+from dataclasses import replace
+from functools import partial
+from itertools import chain, islice, repeat
 from pathlib import Path
 from typing import IO, Any
 
@@ -18,13 +19,14 @@ from kernelrl.data.logs.cells import literal
 from kernelrl.data.logs.headers import find_header
 from kernelrl.data.logs.names import key
 from kernelrl.data.logs.options import option
-from kernelrl.data.logs.rows import Field, Rows
+from kernelrl.data.logs.rows import Rows
 from kernelrl.data.logs.tables import SqlTable, identifier, path_sql
 from kernelrl.errors import InputError
 
 __all__ = ["DelimitedTable", "JsonTable", "parquet_table"]
 
 _DELIMITERS = "\t;,| "
+_GZIP_RATIO = 4
 _HEAD_LINES = 120
 _MAX_LINE = 2**20
 _WHOLE, _BLANK, _SHORT, _LONG = range(4)
@@ -54,6 +56,12 @@ def _count_lines(path: Path) -> int:
         for block in iter(partial(file.read, 2**20), b""):
             count, last = count + int(np.count_nonzero(np.frombuffer(block, np.uint8) == 10)), block
     return count - last[len(last.rstrip(b"\r\n")) :].count(b"\n") + 1
+
+
+def _picked(lines: Iterator[int], records: Array) -> Array:
+    """Return the lines of some records, holding no more of them than lie between those."""
+    first, last = (records.min(), records.max()) if len(records) else (0, -1)
+    return np.fromiter(islice(chain(lines, repeat(0)), first, last + 1), np.int64)[records - first]
 
 
 def _compression(path: Path) -> str:
@@ -97,65 +105,83 @@ class DelimitedTable(SqlTable):
         )
         super().__init__(str(path), source, database)
         self.columns = header.names
-        self._records: int | None = None
+        self.shape = self._shape()
+        self._line_length = sum(map(len, lines)) / len(lines)
+        self._one_line_each = False
 
-    def read(self, fields: Sequence[Field], decimal: str) -> Rows:
+    def length(self, column: str) -> int:
+        packing = _GZIP_RATIO if self.path.suffix.lower() == ".gz" else 1
+        return int(packing * self.path.stat().st_size / self._line_length)
+
+    def numbers(self, records: Array) -> Array:
+        if self._one_line_each:
+            return records + self.above + 1
+        return _picked(self._first_lines(), records)
+
+    def _shape(self) -> str:
         count = len(self.columns)
         empty = [f"coalesce(trim(c{j}), '') = ''" for j in range(self.fields)]
         fits = " AND ".join([f"c{self.fields - 1} IS NULL", *empty[count:]])
-        blank = " AND ".join(empty)
-        shape = (
-            f"CASE WHEN {blank} THEN {_BLANK} WHEN c{count - 1} IS NULL THEN {_SHORT} "
-            f"WHEN c{count} IS NULL THEN {_WHOLE} WHEN {fits} THEN {_WHOLE} ELSE {_LONG} END"
+        return (
+            f"CASE WHEN {' AND '.join(empty)} THEN {_BLANK} WHEN c{count - 1} IS NULL THEN "
+            f"{_SHORT} WHEN c{count} IS NULL THEN {_WHOLE} WHEN {fits} THEN {_WHOLE} "
+            f"ELSE {_LONG} END"
         )
-        values, shapes = self.select(fields, decimal, shape)
-        self._records = len(shapes)
-        rows = self._rows(values, shapes == _SHORT)
+
+    def _shaped(self, rows: Rows, shapes: Array) -> Rows:
+        rows = replace(rows, short=shapes == _SHORT)
         rows.refuse(
             shapes == _LONG,
-            f"there are more fields than the header's {count}. Put quotes around any cell that "
-            f"holds {self.delimiter!r}.",
+            f"there are more fields than the header's {len(self.columns)}. Put quotes around any "
+            f"cell that holds {self.delimiter!r}.",
         )
         return rows.take(shapes != _BLANK) if (shapes == _BLANK).any() else rows
 
-    def numbers(self, records: Array) -> Array:
-        return self._lines[records]
+    def _confirm(self, records: int) -> None:
+        if self.encoding != "utf-16" and _count_lines(self.path) == self.above + records:
+            self._one_line_each = True
+        elif (found := sum(1 for _ in self._first_lines())) != records:
+            raise InputError(
+                f"{self.name} has {found:,} records or {records:,}, depending on how its quotes "
+                "and line ends are read. Save it again as plain CSV."
+            )
 
-    @cached_property
-    def _lines(self) -> Array:
-        """The line of each record. DuckDB passes over empty lines, and a cell may span several."""
-        count = self._records or 0
-        if self.encoding != "utf-16" and _count_lines(self.path) == self.above + count:
-            return np.arange(count) + self.above + 1
-        starts, line = [], self.above + 1
+    def _first_lines(self) -> Iterator[int]:
+        """Yield each record's line. DuckDB passes over empty lines, and a cell may span several."""
+        line = self.above + 1
         with _opened(self.path, self.encoding) as file:
             body = islice(file, self.above, None)
             reader = csv.reader(body, delimiter=self.delimiter, skipinitialspace=True, strict=True)
             try:
                 for record in reader:
-                    starts += [line] if record else []
+                    if record:
+                        yield line
                     line = self.above + reader.line_num + 1
             except csv.Error as error:
                 raise InputError(f"{self.name}, line {line}: a quote is amiss ({error}).") from None
-        if len(starts) != count:
-            raise InputError(
-                f"{self.name} has {len(starts):,} records or {count:,}, depending on how its "
-                "quotes and line ends are read. Save it again as plain CSV."
-            )
-        return np.array(starts)
 
     def _fetch(self, query: str, method: str) -> Any:
         try:
             return super()._fetch(query, method)
         except InputError as error:
-            if "quoted new lines" not in str(error):
-                raise
-        # DuckDB cannot share out a file among threads when its cells hold line ends.
-        shared, self.source = (
-            self.source,
-            "parallel = false".join(self.source.rsplit("parallel = true", 1)),
-        )
-        return super()._fetch(query.replace(shared, self.source), method)
+            return super()._fetch(self._on_one_thread(query, error), method)
+
+    def _batches(self, query: str, size: int) -> Iterator[dict[str, Array]]:
+        count = 0
+        try:
+            for arrays in super()._batches(query, size):
+                count += len(arrays["shape"])
+                yield arrays
+        except InputError as error:
+            yield from super()._batches(f"{self._on_one_thread(query, error)} OFFSET {count}", size)
+
+    def _on_one_thread(self, query: str, error: InputError) -> str:
+        """DuckDB cannot share out a file among threads when its cells hold line ends."""
+        if "quoted new lines" not in str(error):
+            raise error
+        shared = self.source
+        self.source = "parallel = false".join(shared.rsplit("parallel = true", 1))
+        return query.replace(shared, self.source)
 
 
 class JsonTable(SqlTable):
@@ -180,12 +206,10 @@ class JsonTable(SqlTable):
             self.unit = "row"
 
     def numbers(self, records: Array) -> Array:
-        return self._lines[records] if self.unit == "line" else records
-
-    @cached_property
-    def _lines(self) -> Array:
+        if self.unit != "line":
+            return records
         with _opened(self.path, "utf-8") as file:
-            return np.flatnonzero([not line.isspace() for line in file]) + 1
+            return _picked((n for n, line in enumerate(file, 1) if not line.isspace()), records)
 
 
 def parquet_table(path: Path, database: duckdb.DuckDBPyConnection) -> SqlTable:

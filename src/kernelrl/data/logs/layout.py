@@ -1,7 +1,8 @@
 """Decide which columns play which role, from the options and a table's first rows."""
 
+import dataclasses
 from collections.abc import Sequence
-from dataclasses import dataclass
+from typing import Any, TypeVar
 
 from kernelrl.data.logs import cells
 from kernelrl.data.logs.formulas import Formula, compared_with_text, refuse_late
@@ -22,12 +23,14 @@ from kernelrl.expressions import CONSTANTS, Expression
 
 __all__ = ["Layout", "decide"]
 
+T = TypeVar("T")
+
 _FORMULAS = ("reward", *FLAGS)
 _MAX_WIDTH = 256
 _MARKS = ("episode", "stream", "step", "time")
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class Layout:
     """How to read a log. `options` has every role filled in; `given` lists those the user set."""
 
@@ -39,6 +42,11 @@ class Layout:
     formulas: dict[str, Formula]
     marks: dict[str, list[Field]]
     lags: dict[str, tuple[Field, int]]
+    findings: dict[str, Any] = dataclasses.field(default_factory=dict)
+
+    def settle(self, question: str, answer: T) -> T:
+        """Return the answer that the first rows to meet this question gave."""
+        return self.findings.setdefault(question, answer)
 
     def fields(self) -> list[Field]:
         """Return all that must be read, the state first."""

@@ -2,7 +2,7 @@
 
 import json
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import accumulate
 from typing import Any, Unpack
@@ -11,15 +11,15 @@ from kernelrl.data.logs import meaning
 from kernelrl.data.logs.layout import Layout, decide
 from kernelrl.data.logs.names import key, listed, locate
 from kernelrl.data.logs.options import STORED, LogOptions, Options, normalise
-from kernelrl.data.logs.rows import Rows
-from kernelrl.data.logs.sources import open_tables
+from kernelrl.data.logs.rows import Rows, refusing_totals
+from kernelrl.data.logs.sources import expand, open_table
 from kernelrl.data.logs.steps import to_transitions
 from kernelrl.data.logs.summary import describe, summarise
-from kernelrl.data.logs.tables import Table
+from kernelrl.data.logs.tables import Table, connect
 from kernelrl.data.transitions import Transitions
 from kernelrl.errors import InputError
 
-__all__ = ["read_transitions"]
+__all__ = ["decimal_mark", "first_layout", "open_tables", "read_transitions"]
 
 
 def read_transitions(
@@ -63,23 +63,42 @@ def read_transitions(
         labels: take the actions as text, exactly as they are written.
         decimal, encoding, sheet: "." or ","; utf-8, utf-16 or latin-1; a workbook's sheet.
     """
-    given, earlier = normalise(options), _given_before(like)
-    tables = open_tables(source, earlier | given)
-    tables = [table for table in tables if not table.is_empty()] or tables[:1]
-    first, new_rules = tables[0], "forbid" in given
-    given = _over(_stored(first), _over(_remembered(first, like, earlier), given))
-    layout = decide(first, given)
+    tables = list(open_tables(source, like, options))
+    layout, given = first_layout(tables[0], like, options)
     rows, sources = _read(tables, layout, given)
     data, account = to_transitions(rows, layout)
-    data.reading = {"sources": sources, "observations": first.observations}
+    data.reading = {"sources": sources, "observations": tables[0].observations}
     data.periods = meaning.periods(data, layout)
-    data.forbid, rule_notes = meaning.rules(data, layout, strict=new_rules)
+    data.forbid, rule_notes = meaning.rules(data, layout, strict=options.get("forbid") is not None)
     skipped = dict.fromkeys(note for table in tables for note in table.notes)
     notes = [*skipped, *account.notes, *rule_notes, *meaning.jump_notes(data, layout)]
-    data.reading |= summarise(data, layout, replace(account, notes=notes), first.columns)
+    data.reading |= summarise(data, layout, replace(account, notes=notes), tables[0].columns)
     if verbose:
         print(describe(data), file=sys.stderr)
     return data
+
+
+def open_tables(
+    source: Any, like: Mapping[str, Any] | None, options: Mapping[str, Any]
+) -> Iterator[Table]:
+    """Open the source's tables one by one, leaving out empty ones unless all are."""
+    known, database, found = _given_before(like) | normalise(options), connect(), False
+    items = expand(source)
+    for item in items:
+        if not (table := open_table(item, known, database)).is_empty():
+            found = True
+            yield table
+    if not found:
+        yield open_table(items[0], known, database)
+
+
+def first_layout(
+    table: Table, like: Mapping[str, Any] | None, options: Mapping[str, Any]
+) -> tuple[Layout, Options]:
+    """Return the layout of a log's first table, and the options from which it follows."""
+    remembered = _remembered(table, like, _given_before(like))
+    given = _over(_stored(table), _over(remembered, normalise(options)))
+    return decide(table, given), given
 
 
 def _given_before(like: Mapping[str, Any] | None) -> Options:
@@ -117,19 +136,19 @@ def _remembered(table: Table, like: Mapping[str, Any] | None, earlier: Options) 
 
 def _read(tables: Sequence[Table], layout: Layout, given: Options) -> tuple[Rows, list[Options]]:
     """Return the rows of all the tables, and where each table's row numbers start."""
-    decimals = [layout.options["decimal"], *(_decimal(t, layout, given) for t in tables[1:])]
+    decimals = [layout.options["decimal"], *(decimal_mark(t, layout, given) for t in tables[1:])]
     parts = [t.read(layout.fields(), mark) for t, mark in zip(tables, decimals, strict=True)]
     if not any(map(len, parts)):
         raise InputError(f"{tables[0].name} is empty: it has no rows.")
     for part in parts:
-        part.refuse_totals(layout.state.values())
+        list(refusing_totals([part], layout.state.values()))
     offsets = [0, *accumulate(int(part.row.max(initial=0)) + 1 for part in parts[:-1])]
     pairs = zip(tables, offsets, strict=True)
     sources = [{"name": t.name, "unit": t.unit, "offset": offset} for t, offset in pairs]
     return Rows.join(parts, offsets), sources
 
 
-def _decimal(table: Table, first: Layout, given: Options) -> str:
+def decimal_mark(table: Table, first: Layout, given: Options) -> str:
     """Check that a further table has the first one's layout, and return its decimal mark."""
     layout = decide(table, given | {role: first.options[role] for role in ("state", "action")})
     ours, theirs = ({key(f.column): f.column for f in each.fields()} for each in (first, layout))

@@ -1,7 +1,7 @@
 """The columns that a layout needs, as arrays, with the way back to each cell for messages."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple, Protocol
 
@@ -11,7 +11,7 @@ from kernelrl.checks import Array
 from kernelrl.data.logs.options import option
 from kernelrl.errors import InputError
 
-__all__ = ["Field", "Rows"]
+__all__ = ["Field", "Rows", "refusing_totals"]
 
 
 _TOTAL = re.compile(r"(?i)(grand )?(totals?|sum|summe|gesamt|mean|average)\b")
@@ -43,6 +43,9 @@ class Rows:
     Numbers and times are floats, NaN if missing and infinite if unreadable. Labels are Python
     texts, "" if missing. Row i is record `record[i]` of `tables[table[i]]`, and `row[i]` is the
     number by which a user finds it. `short` marks lines with fewer fields than the header.
+
+    In a window on a long log, `span` is the range of `row` that the window answers for. Its other
+    rows only give context, and faults in them are left to the windows that own them.
     """
 
     values: Mapping[Field, Array]
@@ -51,6 +54,7 @@ class Rows:
     table: Array
     short: Array
     tables: Sequence[Origin]
+    span: tuple[int, int] | None = None
 
     def __len__(self) -> int:
         return len(self.record)
@@ -58,11 +62,11 @@ class Rows:
     def __getitem__(self, field: Field) -> Array:
         return self.values[field]
 
-    def take(self, index: Array) -> "Rows":
-        """Return the rows that a mask or an array of positions selects."""
+    def take(self, index: Array | slice) -> "Rows":
+        """Return the rows that a slice, a mask or an array of positions selects."""
         values = {field: array[index] for field, array in self.values.items()}
         marks = (array[index] for array in (self.record, self.row, self.table, self.short))
-        return Rows(values, *marks, self.tables)  # type: ignore[call-arg, arg-type]
+        return Rows(values, *marks, self.tables, self.span)  # type: ignore[call-arg, arg-type]
 
     @staticmethod
     def join(parts: Sequence["Rows"], offsets: Sequence[int]) -> "Rows":
@@ -70,14 +74,24 @@ class Rows:
         if len(parts) == 1:
             return parts[0]
         return replace(
-            parts[0],
-            values={f: np.concatenate([part[f] for part in parts]) for f in parts[0].values},
-            record=np.concatenate([part.record for part in parts]),
+            Rows.concatenate(parts),
             row=np.concatenate([p.row + offset for p, offset in zip(parts, offsets, strict=True)]),
             table=np.repeat(np.arange(len(parts)), [len(part) for part in parts]),
-            short=np.concatenate([part.short for part in parts]),
             tables=[part.tables[0] for part in parts],
         )
+
+    @staticmethod
+    def concatenate(parts: Sequence["Rows"]) -> "Rows":
+        """Copy rows that share their `tables` end to end."""
+        values = {f: np.concatenate([part[f] for part in parts]) for f in parts[0].values}
+        marks = zip(*((p.record, p.row, p.table, p.short) for p in parts), strict=True)
+        return Rows(values, *map(np.concatenate, marks), parts[0].tables)  # type: ignore[call-arg, arg-type]
+
+    def owned(self, marked: Array) -> Array:
+        """Return the mask without the rows that only give context."""
+        if self.span is None:
+            return marked
+        return marked & (self.span[0] <= self.row) & (self.row < self.span[1])
 
     def missing(self, fields: Iterable[Field]) -> Array:
         """Mark the rows in which all the fields are empty."""
@@ -90,12 +104,12 @@ class Rows:
 
     def refuse(self, wrong: Array, cause: str) -> None:
         """Raise an error at the first row that `wrong` marks, if there is one."""
-        if wrong.any():
+        if (wrong := self.owned(wrong)).any():
             raise InputError(f"{self.place(self._first(wrong))}: {cause}")
 
     def require(self, fields: Iterable[Field], needed: Array, remedy: str = "") -> None:
         """Report the first cell of the `needed` rows that is missing or unreadable."""
-        faults = []
+        faults, needed = [], self.owned(needed)
         for field in fields:
             sound = self[field] != "" if field.kind == "label" else np.isfinite(self[field])
             if (wrong := needed & ~sound).any():
@@ -110,23 +124,27 @@ class Rows:
                 f"{remedy or 'Correct the value, or end the episode before it.'}"
             )
 
-    def refuse_totals(self, fields: Iterable[Field]) -> None:
-        """Refuse a last row that sums up the others, as spreadsheets often have."""
-
-        def sums_up(values: Array) -> np.bool_:
-            with np.errstate(all="ignore"):
-                total = values[:-1].sum()
-                return np.isclose(values[-1], [total, total / (len(self) - 1)], 0.01, 0.01).any()
-
-        if len(self) > 1 and all(sums_up(self[field]) for field in fields):
-            table, record = self.tables[0], int(self.record[-1])
-            for column in dict.fromkeys(table.columns[:3]):
-                if _TOTAL.match(text := table.cell(column, record).strip()):
-                    raise InputError(f"{table.place(record)}: {text!r} is not a step; remove it.")
-
     def _first(self, marked: Array) -> int:
         found = np.flatnonzero(marked)
         return int(found[self.row[found].argmin()])
+
+
+def refusing_totals(blocks: Iterable[Rows], fields: Collection[Field]) -> Iterator[Rows]:
+    """Pass on a table's rows, but refuse a last one that sums up the others, as in spreadsheets."""
+    sums, count = np.zeros(len(fields)), 0
+    for rows in filter(len, blocks):
+        with np.errstate(all="ignore"):
+            sums, count = sums + [rows[field].sum() for field in fields], count + len(rows)
+        yield rows
+    if count < 2:
+        return
+    last = np.array([rows[field][-1] for field in fields])
+    with np.errstate(all="ignore"):
+        alike = np.isclose(last, [sums - last, (sums - last) / (count - 1)], 0.01, 0.01)
+    table, record = rows.tables[0], int(rows.record[-1])
+    for column in dict.fromkeys(table.columns[:3]) if alike.any(axis=0).all() else ():
+        if _TOTAL.match(text := table.cell(column, record).strip()):
+            raise InputError(f"{table.place(record)}: {text!r} is not a step; remove it.")
 
 
 def _cause(field: Field, text: str, missing: bool) -> str:

@@ -68,7 +68,8 @@ def arrange(rows: Rows, layout: Layout) -> Chain:
     if layout.next_state:
         continued = _continued(rows, layout, 1)
         seam &= ~continued
-        chain.shuffled = bool(2 * (continued & chain.run).sum() < chain.run.sum())
+        shuffled = bool(2 * (continued & chain.run).sum() < chain.run.sum())
+        chain.shuffled = layout.settle("shuffled", shuffled)
         if not layout.marks["episode"] and not chain.shuffled:
             chain.run &= continued | rows.missing(layout.next_state)
         chain.linked &= continued
@@ -78,17 +79,24 @@ def arrange(rows: Rows, layout: Layout) -> Chain:
         # Shards cut one episode in two; separate recordings start their ids afresh.
         ends = np.zeros(len(rows.tables), dtype=np.int64)
         np.maximum.at(ends, rows.table, rows.record)
-        seam &= ~((rows.record == ends[rows.table]) & (ahead(rows.record, 1) == 0) & (group > 0))
+        cut = (rows.record == ends[rows.table]) & (ahead(rows.record, 1) == 0)
+        seam &= ~(cut & ~np.isin(group, group[_has_first_id(rows, layout)][:1]))
     chain.run &= ~seam
     chain.linked &= chain.run
     return chain
+
+
+def _has_first_id(rows: Rows, layout: Layout) -> Array:
+    fields = layout.marks["stream"] + layout.marks["episode"]
+    first = layout.settle("first id", {mark: rows[mark][0] for mark in fields})
+    return np.logical_and.reduce([rows[mark] == label for mark, label in first.items()])
 
 
 def _groups(rows: Rows, layout: Layout) -> Array:
     """Number the rows' ids in order of appearance."""
     fields = layout.marks["stream"] + layout.marks["episode"]
     if not fields:
-        return np.arange(len(rows)) % _turns(rows, layout)
+        return np.arange(len(rows)) % layout.settle("turns", _turns(rows, layout))
     group = np.zeros(len(rows), dtype=np.int64)
     acting = ~rows.missing(layout.action.values())
     rows.require(fields, acting, "Every row with an action needs its id.")
@@ -130,20 +138,22 @@ def _follow_clock(chain: Chain, layout: Layout, role: str) -> bool:
     if stated:
         rows.require([clock], ~rows.missing(layout.action.values()))
     times = np.where(np.isfinite(rows[clock]), rows[clock], np.nan)
-    order = None if chain.sorted else _by_time(times, chain, bool(layout.marks["episode"]))
+    order = None if chain.sorted else _by_time(times, chain, layout, role)
     times = times if order is None else times[order]
     steps = np.where(chain.run, ahead(times, np.nan) - times, np.nan)
     forward = steps[steps > 0]
     usual = float(np.quantile(forward, 0.5, method="lower")) if len(forward) else np.inf
     even = np.count_nonzero(np.abs(forward - usual) <= usual / 4)
     restarts = np.count_nonzero((steps < 0) & (ahead(times, np.nan) == np.fmin.reduce(times)))
-    if not stated and not (even and even + restarts >= 0.7 * np.isfinite(steps).sum()):
+    ticks = even and even + restarts >= 0.7 * np.isfinite(steps).sum()
+    usual, ticks, fine = layout.settle(role, (usual, ticks, even > np.count_nonzero(steps == 0)))
+    if not stated and not ticks:
         if not layout.next_state:
             chain.notes.append(
                 f"{clock.column!r} does not tick evenly, so it was not used to find gaps; "
                 f"{option(role)} uses it all the same."
             )
-        del layout.options[role]
+        layout.options.pop(role, None)
         return False
     if order is not None:
         chain.rows, chain.sorted = rows.take(order), True
@@ -151,10 +161,10 @@ def _follow_clock(chain: Chain, layout: Layout, role: str) -> bool:
     _note_unknown_times(chain, layout, clock)
     chain.run &= ~(steps < 0)
     gaps = steps > (GAP * usual if limit is None else limit)
-    if role == "step" or even > np.count_nonzero(steps == 0):  # Else the clock is just coarse.
+    if role == "step" or fine:  # Else the clock is just coarse.
         gaps |= (steps == 0) & (limit is None)
     if not layout.next_state:
-        chain.gaps += int((gaps & chain.linked).sum())
+        chain.gaps += int(chain.rows.owned(gaps & chain.linked).sum())
         chain.linked &= ~gaps
     chain.linked &= chain.run
     return True
@@ -169,13 +179,14 @@ def _note_unknown_times(chain: Chain, layout: Layout, clock: Field) -> None:
         )
 
 
-def _by_time(times: Array, chain: Chain, has_ids: bool) -> Array | None:
+def _by_time(times: Array, chain: Chain, layout: Layout, role: str) -> Array | None:
     """Return the order that sorts each id's rows, unless the clock only restarts."""
     within = chain.run & (ahead(chain.rows.table, 0) == chain.rows.table)
     back = np.count_nonzero(within & (ahead(times, np.nan) < times))
-    if not back or (not has_ids and 4 * back <= within.sum()):
+    if not back or (not layout.marks["episode"] and 4 * back <= within.sum()):
         return None
     filled = times[first_rows(ahead(np.isnan(times)))]
     order = np.lexsort((filled, first_rows(within)))
     repeats = within & (ahead(times[order], np.nan) == times[order])
-    return None if repeats.any() else order
+    restarts = bool(repeats.any())
+    return None if layout.settle(f"{role} restarts", restarts) or restarts else order

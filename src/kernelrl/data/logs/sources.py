@@ -17,10 +17,10 @@ from kernelrl.data.logs.files import DelimitedTable, JsonTable, parquet_table
 from kernelrl.data.logs.headers import find_header
 from kernelrl.data.logs.names import key, listed, natural
 from kernelrl.data.logs.options import Options, option
-from kernelrl.data.logs.tables import Table, connect
+from kernelrl.data.logs.tables import Table
 from kernelrl.errors import InputError, suggestion
 
-__all__ = ["expand", "open_tables"]
+__all__ = ["expand", "open_table"]
 
 _EXCEL = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
 _JSON = (".jsonl", ".ndjson", ".json")
@@ -30,13 +30,9 @@ _REFUSED = (".pkl", ".pickle", ".pt", ".npy", ".h5", ".hdf5", ".zip", ".mat", ".
 _BUFFER = ("observations", "next_observations", "actions", "rewards", "dones", "timeouts")
 
 
-def open_tables(source: Any, options: Options) -> list[Table]:
-    """Return a table for each file, frame or dataset. No more than their heads are read."""
-    database = connect()
-    return [
-        _file(item, options, database) if isinstance(item, Path) else _in_memory(item)
-        for item in expand(source)
-    ]
+def open_table(item: Any, options: Options, database: duckdb.DuckDBPyConnection) -> Table:
+    """Open one of the things that `expand` returns. No more than its head is read."""
+    return _file(item, options, database) if isinstance(item, Path) else _in_memory(item)
 
 
 def expand(source: Any) -> list[Any]:

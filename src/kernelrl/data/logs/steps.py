@@ -16,7 +16,7 @@ from kernelrl.data.logs.sequence import Chain, ahead, arrange, behind, count_alo
 from kernelrl.data.transitions import Transitions
 from kernelrl.errors import InputError
 
-__all__ = ["Account", "to_transitions"]
+__all__ = ["Account", "pair", "to_transitions"]
 
 
 @dataclass(frozen=True)
@@ -30,9 +30,21 @@ class Account:
 
 
 def to_transitions(rows: Rows, layout: Layout) -> tuple[Transitions, Account]:
-    """Pair each action with what came of it. A terminal row with no next state keeps its own."""
+    """Order the rows, find the episodes and pair the rows. At least one transition must result."""
     chain = arrange(rows, layout)
-    rows, ends = chain.rows, find_endings(chain, layout)
+    data, account = pair(chain, find_endings(chain, layout), layout)
+    if data is None:
+        causes = [f"{cause.replace('_', ' ')}: {n:,}" for cause, n in account.unused.items() if n]
+        raise InputError(
+            f"{chain.rows.place(0)}: no transition is left of {len(rows):,} row(s) "
+            f"({', '.join(causes)}). An episode needs two rows in a row, or next-state columns."
+        )
+    return data, account
+
+
+def pair(chain: Chain, ends: Endings, layout: Layout) -> tuple[Transitions | None, Account]:
+    """Pair each action with what came of it. A terminal row with no next state keeps its own."""
+    rows = chain.rows
     acting = ~ends.closing & ~ends.left_out
     rows.refuse(rows.short & acting, "there are fewer fields than the header has; is it cut off?")
     follows = _has_next_state(chain, ends, layout)
@@ -41,25 +53,28 @@ def to_transitions(rows: Rows, layout: Layout) -> tuple[Transitions, Account]:
     complete = acting & (follows | ends.terminated) & _has_next_row(chain, ends, follows, layout)
     keep = complete & ~early
     unused = {
-        "closing": int(ends.closing.sum()),
-        "after_termination": int((ends.left_out & ~ends.closing).sum()),
-        "no_next_state": int((acting & ~complete).sum()),
-        "before_lags": int((complete & early).sum()),
+        "closing": ends.closing,
+        "after_termination": ends.left_out & ~ends.closing,
+        "no_next_state": acting & ~complete,
+        "before_lags": complete & early,
     }
+    counts = {cause: int(rows.owned(marked).sum()) for cause, marked in unused.items()}
+    account = Account(counts, chain.gaps, ends.time_limit, chain.notes)
     _check_cells(chain, ends, keep, follows, layout)
     rewards = _rewards(chain, ends, keep, layout)
     if not keep.any():
-        causes = ", ".join(f"{cause.replace('_', ' ')}: {n:,}" for cause, n in unused.items() if n)
-        raise InputError(
-            f"{rows.place(0)}: no transition is left of {len(rows):,} row(s) ({causes}). An "
-            "episode needs two rows in a row, or next-state columns."
-        )
+        return None, account
     at, episodes, last = _in_order(chain, ends, keep, layout)
     as_logged = bool(layout.next_state) and "truncated" in layout.formulas
     states, next_states = _states(chain, at, follows[at], layout)
+    actions = _actions(rows, at, layout)
+    if rows.span is not None:  # A fault in the context stops the window that owns it.
+        for array in (states, next_states, rewards := rewards.copy(), actions):
+            if array.dtype.kind == "f":
+                array[~np.isfinite(array)] = 0.0
     data = Transitions(
         states,
-        _actions(rows, at, layout),
+        actions,
         rewards[at],
         next_states,
         ends.terminated[at],
@@ -70,7 +85,7 @@ def to_transitions(rows: Rows, layout: Layout) -> tuple[Transitions, Account]:
         continuous=layout.options.get("continuous"),
         rows=rows.row[at],
     )
-    return data, Account(unused, chain.gaps, ends.time_limit, chain.notes)
+    return data, account
 
 
 def _has_next_state(chain: Chain, ends: Endings, layout: Layout) -> Array:
@@ -168,13 +183,12 @@ def _actions(rows: Rows, at: Array, layout: Layout) -> Array:
         return actions if vector else actions[:, 0]
     codes, labels = factorise(rows[fields[0]][at])
     if not layout.options.get("labels"):
-        _check_spelling(rows, fields[0], labels)
+        _check_spelling(rows, fields[0], labels, layout.settle("spellings", {}))
     return np.array(labels)[codes]
 
 
-def _check_spelling(rows: Rows, field: Field, labels: list[str]) -> None:
+def _check_spelling(rows: Rows, field: Field, labels: list[str], spellings: dict[str, str]) -> None:
     """Refuse labels that would make a slip into an action of its own."""
-    spellings: dict[str, str] = {}
     for label in labels:
         plain = unicodedata.normalize("NFKC", label).casefold().rstrip(".")
         if re.fullmatch(r"#[A-Z/0]+[!?]", label):

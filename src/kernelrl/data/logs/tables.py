@@ -3,6 +3,7 @@
 import glob
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from types import MappingProxyType
@@ -39,9 +40,9 @@ _NUMERIC = {"boolean", "float", "double", "decimal"} | {
 }
 
 
-def connect() -> duckdb.DuckDBPyConnection:
+def connect(**settings: Any) -> duckdb.DuckDBPyConnection:
     """Open a database in memory that downloads nothing and leaves no files."""
-    database = duckdb.connect(config=dict(_SETTINGS))
+    database = duckdb.connect(config=_SETTINGS | settings)
     database.execute("SET enable_progress_bar = false")
     return database
 
@@ -82,6 +83,15 @@ class Table(ABC):
     def read(self, fields: Sequence[Field], decimal: str) -> Rows:
         """Return the fields of every record that is not blank."""
 
+    def blocks(self, fields: Sequence[Field], decimal: str, size: int) -> Iterator[Rows]:
+        """Yield what `read` returns, up to `size` records at a time, whatever their `row`."""
+        rows = self.read(fields, decimal)
+        return (rows.take(slice(start, start + size)) for start in range(0, len(rows), size))
+
+    @abstractmethod
+    def length(self, column: str) -> int:
+        """Return roughly how many cells the column has."""
+
     def width(self, column: str, decimal: str) -> int:
         """Return how many numbers the column's cells hold as a vector, or 0 for plain numbers."""
         return cells.width(self.sample(column), decimal)
@@ -105,15 +115,21 @@ class Table(ABC):
             raise InputError(f"{self.name} has no column {column!r}, only {listed(self.columns)}.")
         return self.columns.index(found)
 
-    def _rows(self, values: dict[Field, Array], short: Array | None = None) -> Rows:
-        records = np.arange(len(next(iter(values.values()))))
+    def _rows(self, values: dict[Field, Array], first: int = 0) -> Rows:
+        """Return these values as the records from `first` on, numbered as records."""
+        records = np.arange(first, first + len(next(iter(values.values()))))
         none = np.zeros(len(records), dtype=bool)
-        marks = none if short is None else short
-        return Rows(values, records, self.numbers(records), none.view(np.uint8), marks, [self])
+        return Rows(values, records, records, none.view(np.uint8), none, [self])
+
+    def _numbered(self, rows: Rows) -> Rows:
+        return replace(rows, row=self.numbers(rows.record))
 
 
 class SqlTable(Table):
     """The result of the SQL table expression `source`. Fields of structs become columns a.b."""
+
+    #: SQL for a small number that says whether a record is well formed; see `_shaped`.
+    shape = "0"
 
     def __init__(self, name: str, source: str, database: duckdb.DuckDBPyConnection) -> None:
         self.name, self.source, self.database = name, source, database
@@ -138,13 +154,29 @@ class SqlTable(Table):
     def is_empty(self) -> bool:
         return not self._head
 
-    def read(self, fields: Sequence[Field], decimal: str) -> Rows:
-        return self._rows(self.select(fields, decimal)[0])
+    def length(self, column: str) -> int:
+        return int(self._fetch(f"SELECT count(*) FROM {self.source}", "fetchall")[0][0])
 
-    def select(
-        self, fields: Sequence[Field], decimal: str, shape: str = "0"
-    ) -> tuple[dict[Field, Array], Array]:
-        """Return the fields of every record, and the value of the SQL expression `shape`."""
+    def read(self, fields: Sequence[Field], decimal: str) -> Rows:
+        arrays = self._fetch(self._query(fields, decimal), "fetchnumpy")
+        self._confirm(len(arrays["shape"]))
+        return self._numbered(self._shaped(self._rows(_values(arrays, fields)), arrays["shape"]))
+
+    def blocks(self, fields: Sequence[Field], decimal: str, size: int) -> Iterator[Rows]:
+        count = 0
+        for arrays in self._batches(self._query(fields, decimal), size):
+            yield self._shaped(self._rows(_values(arrays, fields), count), arrays["shape"])
+            count += len(arrays["shape"])
+        self._confirm(count)
+
+    def _shaped(self, rows: Rows, shapes: Array) -> Rows:
+        """Return the rows whose records are well formed."""
+        return rows
+
+    def _confirm(self, records: int) -> None:
+        """Check that this many records account for the whole source."""
+
+    def _query(self, fields: Sequence[Field], decimal: str) -> str:
         whole = list(dict.fromkeys(field._replace(at=0) for field in fields))
         inner = [f"{self._parse(field, decimal)} AS v{i}" for i, field in enumerate(whole)]
         outer = []
@@ -161,15 +193,8 @@ class SqlTable(Table):
                 outer.append(f"coalesce({number}, 0) AS n{i}")
                 value = f"CASE WHEN {number}::VARCHAR = {value} THEN '0' ELSE {value} END"
             outer.append(f"{value} AS f{i}")
-        parsed = f"SELECT {', '.join(inner)}, ({shape})::TINYINT AS shape FROM {self.source}"
-        arrays = self._fetch(f"SELECT {', '.join(outer)}, shape FROM ({parsed})", "fetchnumpy")
-        values = {field: np.asarray(arrays.pop(f"f{i}")) for i, field in enumerate(fields)}
-        for i, field in enumerate(fields):
-            if field.kind == "label":
-                texts, numbered = values[field], values[field] == "0"
-                texts[numbered] = cells.as_labels(np.asarray(arrays.pop(f"n{i}"))[numbered])
-                texts[~numbered] = cells.as_labels(texts[~numbered])
-        return values, np.asarray(arrays["shape"])
+        parsed = f"SELECT {', '.join(inner)}, ({self.shape})::TINYINT AS shape FROM {self.source}"
+        return f"SELECT {', '.join(outer)}, shape FROM ({parsed})"
 
     @cached_property
     def _head(self) -> list[tuple[str | None, ...]]:
@@ -212,11 +237,36 @@ class SqlTable(Table):
         except duckdb.Error as error:
             raise self._unreadable(error) from None
 
+    def _batches(self, query: str, size: int) -> Iterator[dict[str, Array]]:
+        """Yield a query's result in order. It has its own cursor, so `cell` may run meanwhile."""
+        import pyarrow
+
+        try:
+            with self.database.cursor() as cursor:
+                for batch in cursor.execute(query).to_arrow_reader(size):
+                    yield {
+                        name: batch[name].to_numpy(zero_copy_only=False)
+                        for name in batch.schema.names
+                    }
+        except (duckdb.Error, pyarrow.ArrowException, OSError) as error:
+            raise self._unreadable(error) from None
+
     def _unreadable(self, error: Exception) -> InputError:
         cause = str(error).split("\n\n")[0].split("Possible ")[0].split("Try ")[0]
         cause = " ".join(cause.split(" Error: ", 1)[-1].split())[:400]
         remedy = f" Name the encoding with {option('encoding')}." if "unicode" in cause else ""
         return InputError(f"{self.name} cannot be read: {cause}{remedy}")
+
+
+def _values(arrays: dict[str, Array], fields: Sequence[Field]) -> dict[Field, Array]:
+    """Take the fields out of the result of `SqlTable._query`."""
+    values = {field: np.asarray(arrays.pop(f"f{i}")) for i, field in enumerate(fields)}
+    for i, field in enumerate(fields):
+        if field.kind == "label":
+            texts, numbered = values[field], values[field] == "0"
+            texts[numbered] = cells.as_labels(np.asarray(arrays.pop(f"n{i}"))[numbered])
+            texts[~numbered] = cells.as_labels(texts[~numbered])
+    return values
 
 
 def _leaves(columns: Any, name: str = "", sql: str = "") -> Iterator[tuple[str, str, Any]]:
