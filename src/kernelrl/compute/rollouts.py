@@ -24,11 +24,14 @@ class ModelArrays(NamedTuple):
     """A model of d states and k action scores, in single precision.
 
     Attributes:
-        dynamics: maps (state, action) to the move (d), the reward, the logarithm of the noise's
+        dynamics: maps (state, action, flips) to the move (d), the reward, the logarithm of the noise's
             size, and `PROBES` outputs whose squares sum to the doubt.
-        ending: maps (state + move, action) to the log-odds of termination and the reward then.
+        ending: maps (next state, action) to the log-odds of termination and the reward then.
+        switching: maps (state, action) to the log-odds that each switch is on next.
         limits: the lowest and highest move (d), reward, log noise size, final reward and state (d).
-        noise: (d, many) residuals, each divided by its predicted size.
+        noise: (d + 1, many) residuals, each divided by its predicted size, and last logistic noise.
+        switches: (s, 2, d + 1) for each on-off column, the row that reads it from (state, 1), and
+            the move that turns it on.
         surfaces: (s, d + 1, d + 1) quadratic forms in (state, 1) that vanish at all real states.
         hazards: the doubt and the remoteness at which a trajectory starts to get lost, each
             followed by its slope; then the value of being lost.
@@ -36,8 +39,10 @@ class ModelArrays(NamedTuple):
 
     dynamics: Arrays
     ending: Arrays
+    switching: Arrays
     limits: Array
     noise: Array
+    switches: Array
     surfaces: Array
     hazards: Array
 
@@ -72,10 +77,10 @@ def advance(
     steps: tuple[int, int],
 ) -> None:
     """Take a range of steps in place, in the blocks whose seed is member[0] modulo member[1]."""
-    dynamics, ending, limits, noise, surfaces, hazards = model
-    d, k = len(noise), spans[-1, 1]
-    x, out = workspace(d + k), workspace(d + k + PROBES + 8)
-    work = workspace(max(len(dynamics[4]), len(ending[4]), len(actor[4])) + 1)
+    dynamics, ending, switching, limits, noise, switches, surfaces, hazards = model
+    d, k = len(noise) - 1, spans[-1, 1]
+    x, out = workspace(2 * d + k), workspace(d + k + PROBES + 8)
+    work = workspace(max(len(dynamics[4]), len(ending[4]), len(switching[4]), len(actor[4])) + 1)
     for block in range(start, stop):
         seed = trajectories.seeds[block]
         if seed % member[1] != member[0]:
@@ -91,6 +96,13 @@ def advance(
             _override(out, trajectories.overrides[block], row(tally, 3) - step, x, d, k)
             _choose(out, spans, x, d)
 
+            draw = seed + step * 7919
+            if len(switches):
+                evaluate(switching, x, work, out)
+                for s in range(len(switches)):
+                    on = where_below(_noise(noise, d, draw + 97 * s), row(out, s), ONE, ZERO)
+                    set_row(x, d + k + s, on - _level(switches, s, x))
+
             evaluate(dynamics, x, work, out)
             reward, spread = (
                 _within(row(out, d), limits, d),
@@ -99,9 +111,13 @@ def advance(
             doubt = splat(ZERO)
             for j in range(d + 2, d + 2 + PROBES):
                 doubt += row(out, j) * row(out, j)
+            spread = exp(spread)
             for i in range(d):
                 moved = row(x, i) + _within(row(out, i), limits, i)
+                moved += spread * _noise(noise, i, draw)
                 set_row(x, i, _within(moved, limits, d + 3 + i))
+            _settle_switches(switches, x)
+            _return_to_surfaces(surfaces, x, work)
 
             evaluate(ending, x, work, out)
             ends = 1.0 / (1.0 + exp(0.0 - lesser(greater(row(out, 0), -30.0), 30.0)))
@@ -115,11 +131,6 @@ def advance(
             earned += (weight - kept) * hazards[4] + kept * (reward + ends * (final - reward))
             weight = kept * (1.0 - ends) * discount
             weight = where_below(weight, 1e-12, ZERO, weight)
-            draw = (seed + step * 7919) % (noise.shape[1] - LANES32)
-            spread = exp(spread)
-            for i in range(d):
-                set_row(x, i, row(x, i) + spread * load(noise, i * noise.shape[1] + draw))
-            _return_to_surfaces(surfaces, x, work)
         for i in range(d):
             set_row(state, i, row(x, i))
         set_row(tally, 0, earned)
@@ -157,6 +168,29 @@ def _choose(scores: Array, spans: Array, x: Array, d: int) -> None:
             chosen = where_below(row(scores, j), best, ZERO, free)
             set_row(x, d + j, lesser(greater(best, -1.0), 1.0) if continuous else chosen)
             free -= chosen
+
+
+@scalar
+def _noise(noise: Array, i: int, draw: int) -> Any:
+    return load(noise, i * noise.shape[1] + draw % (noise.shape[1] - LANES32))
+
+
+@scalar
+def _level(switches: Array, s: int, x: Array) -> Any:
+    level = splat(switches[s, 0, -1])
+    for i in range(switches.shape[2] - 1):
+        level += row(x, i) * switches[s, 0, i]
+    return level
+
+
+@scalar
+def _settle_switches(switches: Array, x: Array) -> None:
+    d = switches.shape[2] - 1
+    for s in range(len(switches)):
+        level = _level(switches, s, x)
+        change = where_below(0.5, level, ONE, ZERO) - level
+        for i in range(d):
+            set_row(x, i, row(x, i) + change * switches[s, 1, i])
 
 
 @scalar

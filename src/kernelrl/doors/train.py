@@ -18,8 +18,8 @@ from kernelrl.errors import InputError, SimulatorError
 from kernelrl.loading import load
 from kernelrl.planning.expansion import Expansion
 from kernelrl.planning.exploration import Behaviour
+from kernelrl.planning.model import Caution
 from kernelrl.planning.samples import Samples, check_dimensions
-from kernelrl.planning.search import explorers
 from kernelrl.planning.study import Study
 from kernelrl.policy.actions import ActionSet
 from kernelrl.policy.policy import Policy
@@ -31,8 +31,9 @@ _FIRST_ROUND = 400
 _GROWTH = 1.45
 _DRESS_REHEARSAL = 0.87  # of the steps: the last plan is tried out, and mended, on the rest
 _ITERATIONS = 6
-_CAUTION = 0.005
+_CAUTION = Caution(0.005)
 _REMEMBERED = 3
+_AIMLESS, _SEARCHING, _SETTLED = 0.9, 0.6, 0.1  # the explorers' share of the episodes
 
 
 @dataclass(frozen=True, eq=False)
@@ -122,7 +123,7 @@ class _Run:
             if earlier.names != simulator.names or not same_actions:
                 raise InputError("The run to resume had other observations or actions.")
             self.past = [earlier.scores[0]]
-            self.behaviour.adopt(earlier.scores[0], None)
+            self.behaviour.adopt(earlier.scores[0])
 
     def gather(self, until: int, report: Callable[[], object]) -> None:
         """Act until `until` steps of this run are taken, or one more would pass it."""
@@ -159,7 +160,12 @@ class _Run:
                 scores = study.scores(best.actor)
                 self.past = [scores, *self.past[: _REMEMBERED - 1]]
                 self.latest = self._round(study, best.actor)
-            self.behaviour.adopt(scores, (study.frame.projection, explorers(simulation)))
+            if rounds_left == 1:
+                return self.latest
+            # Until something has ended an episode, a goal may still be out there.
+            searching = rounds_left > 3 and not data.terminated.any()
+            share = _AIMLESS if scores is None else _SEARCHING if searching else _SETTLED
+            self.behaviour.adopt(scores, study.explorers(), share)
         return self.latest if scores else None
 
     def _round(self, study: Study, actor: Expansion) -> Round:

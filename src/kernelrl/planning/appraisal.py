@@ -9,7 +9,7 @@ from kernelrl.compute.lanes import LANES32
 from kernelrl.compute.threads import parallel_map
 from kernelrl.data.transitions import Transitions
 from kernelrl.planning.expansion import draw
-from kernelrl.planning.model import Model, learn_model
+from kernelrl.planning.model import Caution, Model, learn_model
 from kernelrl.planning.offline import CAUTION
 from kernelrl.planning.samples import Frame
 from kernelrl.planning.simulation import Batch, Simulation
@@ -59,7 +59,7 @@ def appraise(
         return policy.allowed_scores(frame.states(points), strict=False)
 
     models = parallel_map(resampled_model, rng.spawn(resamples))
-    simulation = Simulation(models, samples, policy.action_set, policy.discount, 0.0, rng)
+    simulation = Simulation(models, samples, policy.action_set, policy.discount, Caution(0.0), rng)
     points = frame.projection(starts)
     resampled = [draw(points, len(points), rng) for _ in range(resamples)]
     trials = np.vstack([draw(each, LANES32, rng) for each in resampled * _BLOCKS])

@@ -15,21 +15,29 @@ from kernelrl.kernels import Gaussian
 from kernelrl.mdp import solve_mdp
 from kernelrl.planning.expansion import Expansion, draw
 from kernelrl.planning.improvement import examples_from, teach
+from kernelrl.planning.samples import at_most
 from kernelrl.planning.simulation import Assessment, Batch, Simulation
 
 __all__ = ["smoothed_actor"]
 
 _NEIGHBORS = 6
 _MOST_ACTIONS = 16
-_MOST_SPREAD = 3000
+_MOST_SPREAD, _MOST_LOGGED = 3000, 20_000
 _HOLDS = 2, 8
 _GAPS_PER_HOLD = 2.0
 
 
 def smoothed_actor(
-    simulation: Simulation, known: Assessment | None, count: int, centres: int
+    simulation: Simulation,
+    known: Assessment | None,
+    count: int,
+    centres: int,
+    curious: bool = False,
 ) -> Expansion:
-    """Return an actor that imitates the best policy on `count` representatives."""
+    """Return an actor that imitates the best policy on `count` representatives.
+
+    A `curious` one ignores the task's reward, and is paid for being far from the samples.
+    """
     actions = _actions(simulation)
     points = _representatives(simulation, known, actions, count)
     index = Neighbors(points.astype(float))
@@ -45,6 +53,11 @@ def smoothed_actor(
     discount = simulation.discount**hold
     weights *= np.minimum(batch.weight.T.reshape(-1, 1) / (discount or 1.0), 1)
     transitions, rewards = SparseRows.regular(columns, weights), batch.earned.T.astype(float)
+    if curious:
+        logged = Neighbors(
+            at_most(_MOST_LOGGED, simulation.samples.points, simulation.rng).astype(float)
+        )
+        rewards = np.sqrt(logged.query(ends.astype(float), _NEIGHBORS)[0][:, -1]).reshape(count, -1)
     returns = solve_mdp(
         transitions, rewards, discount, tol=3e-3, max_iter=40, warn=False
     ).q_values.T

@@ -14,9 +14,9 @@ from kernelrl.checks import Array, Floats
 from kernelrl.planning.expansion import Expansion
 from kernelrl.planning.regression import rough_factor
 
-__all__ = ["Examples", "expected", "fit_choices"]
+__all__ = ["SATURATION", "Examples", "expected", "fit_choices"]
 
-_SATURATION = 1.5
+SATURATION = 1.5
 
 
 class Examples(NamedTuple):
@@ -71,7 +71,7 @@ def _mean_and_potential(scores: Array, spans: Array) -> tuple[Array, Array]:
     mean, potential = np.empty_like(scores), np.zeros(scores.shape[1], scores.dtype)
     for first, stop, continuous in spans:
         if continuous:
-            mean[first] = np.clip(scores[first], -_SATURATION, _SATURATION)
+            mean[first] = np.clip(scores[first], -SATURATION, SATURATION)
             potential += mean[first] * (scores[first] - mean[first] / 2)
         else:
             top = scores[first:stop].max(axis=0)
@@ -85,7 +85,7 @@ def _mean_and_potential(scores: Array, spans: Array) -> tuple[Array, Array]:
 def _curvature(mean: Array, spans: Array) -> Array:
     """Return a bound on each example's curvature, with a floor that keeps the steps short."""
     each = [
-        np.abs(mean[first]) < _SATURATION if continuous else 1 - (mean[first:stop] ** 2).sum(axis=0)
+        np.abs(mean[first]) < SATURATION if continuous else 1 - (mean[first:stop] ** 2).sum(axis=0)
         for first, stop, continuous in spans
     ]
     curvature = np.maximum(np.mean(each, axis=0), 0)

@@ -39,7 +39,7 @@ class Dynamics(NamedTuple):
 def learn_dynamics(
     inputs: Array, outputs: Array, surfaces: Array, rng: np.random.Generator
 ) -> Dynamics:
-    """Regress outputs (n, d + 1), the moves and then the reward, on inputs (n, d + k)."""
+    """Regress outputs (n, d + 1), the moves and then the reward, on inputs that start with the state."""
     d = outputs.shape[1] - 1
     mean, unit = outputs.mean(axis=0, dtype=float), outputs.std(axis=0, dtype=float)
     unit = np.maximum(unit, 1e-6)
@@ -102,7 +102,7 @@ def _pilot(
 def _noise(
     basis: Expansion, inputs: Array, residuals: Array, rng: np.random.Generator
 ) -> tuple[Floats, Array]:
-    """Return weights for the residuals' log size, and residuals (d, many) divided by that size."""
+    """Return weights for the residuals' log size, and the pool of noise."""
     sizes = np.sqrt(((residuals / (np.abs(residuals).mean(axis=0) + 1e-12)) ** 2).mean(axis=1))
     sizes = (sizes + 1e-9) / (np.quantile(sizes, 0.98) + 1e-9)
     logs = np.clip(np.log(sizes), *LOG_SPREADS)[:, None]
@@ -110,4 +110,5 @@ def _noise(
     predicted = np.exp(np.clip(spread(inputs)[:, 0], *LOG_SPREADS))
     scaled = residuals / np.maximum(predicted, sizes / _LARGEST_SURPRISE)[:, None]
     pool = scaled[rng.integers(len(scaled), size=_NOISE_POOL)]
-    return spread.weights, np.ascontiguousarray((pool - pool.mean(axis=0)).T, np.float32)
+    pool = np.column_stack([pool - pool.mean(axis=0), rng.logistic(size=_NOISE_POOL)])
+    return spread.weights, np.ascontiguousarray(pool.T, np.float32)

@@ -16,7 +16,7 @@ from kernelrl.planning.expansion import Expansion, draw, metric_from
 from kernelrl.planning.regression import least_squares
 from kernelrl.planning.simulation import Assessment, Batch, Simulation, actor_basis
 
-__all__ = ["examples_from", "improve", "teach"]
+__all__ = ["examples_from", "improve", "rebuilt", "teach"]
 
 _LOOK_AHEAD = 0.1  # of the horizon
 _LONGEST_HOLD = 8
@@ -51,7 +51,7 @@ def improve(
         recent = Examples(*map(np.concatenate, zip(*faded, strict=True)))
         origin = current.actor
         if iteration % _REBUILD_EVERY == 1:
-            origin = _rebuilt(simulation, origin, recent, centres)
+            origin = rebuilt(simulation, origin, recent, centres)
         step = teach(origin, spans, recent, 1).weights - origin.weights
         trial = simulation.assess(origin.with_weights(origin.weights + stride * step))
         stride = min(1.5 * stride, 1.0) if trial.score >= current.score else max(stride / 2, 0.1)
@@ -143,7 +143,7 @@ def _alternatives(simulation: Simulation, scores: Array) -> Array:
     return pair
 
 
-def _rebuilt(simulation: Simulation, actor: Expansion, examples: Examples, count: int) -> Expansion:
+def rebuilt(simulation: Simulation, actor: Expansion, examples: Examples, count: int) -> Expansion:
     """Return nearly the same actor, with centres where choices matter and a metric to suit them."""
     points, rng = examples.points, simulation.rng
     chances = examples.mass + examples.mass.mean()

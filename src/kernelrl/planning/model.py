@@ -3,24 +3,31 @@
 Two things make a simulated step doubtful: the posterior variance of the dynamics, against the
 variance of a move; and the distance from the logged states. Past what nearly all the samples
 show, each gives a trajectory a chance to get lost, and a lost one earns the worst from then on.
-`caution` is how fast that chance grows.
 """
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from kernelrl.checks import Array
 from kernelrl.compute.rollouts import ModelArrays
 from kernelrl.planning.dynamics import LOG_SPREADS, Dynamics, find_surfaces, learn_dynamics
-from kernelrl.planning.endings import learn_endings
+from kernelrl.planning.events import learn_endings, learn_switching
 from kernelrl.planning.expansion import Expansion, draw
 from kernelrl.planning.samples import Samples, at_most
 
-__all__ = ["Model", "learn_model"]
+__all__ = ["Caution", "Model", "learn_model"]
 
 _MOST_SAMPLES = 60_000
-_LEAST_DOUBT, _LEAST_REMOTENESS = 0.05, 0.5
+_DOUBT_MARGIN, _LEAST_REMOTENESS = 6.0, 0.5
+
+
+class Caution(NamedTuple):
+    """A step's odds of getting lost at twice the usual doubt, and a doubt that never counts."""
+
+    slope: float
+    harmless_doubt: float = 0.05
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,24 +36,29 @@ class Model:
 
     dynamics: Dynamics
     ending: Expansion
+    switching: Expansion
     limits: Array
+    switches: Array
     surfaces: Array
     usual_doubt: float
     usual_remoteness: float
     worst_reward: float
 
-    def arrays(self, discount: float, caution: float) -> ModelArrays:
-        worst_ending = self.limits[0, len(self.dynamics.noise) + 2]
+    def arrays(self, discount: float, caution: Caution) -> ModelArrays:
+        doubt = max(self.usual_doubt, caution.harmless_doubt)
+        worst_ending = self.limits[0, len(self.dynamics.noise) + 1]
         hazards = [
-            *(self.usual_doubt, caution / self.usual_doubt),
-            *(self.usual_remoteness, caution / self.usual_remoteness),
+            *(doubt, caution.slope / doubt),
+            *(self.usual_remoteness, caution.slope / self.usual_remoteness),
             min(self.worst_reward / (1 - discount), worst_ending),
         ]
         return ModelArrays(
             self.dynamics.function.arrays,
             self.ending.arrays,
+            self.switching.arrays,
             self.limits,
             self.dynamics.noise,
+            self.switches,
             self.surfaces,
             np.array(hazards, np.float32),
         )
@@ -58,14 +70,15 @@ def learn_model(samples: Samples, rng: np.random.Generator) -> Model:
     going = np.flatnonzero(ended if ended.all() else ~ended)
     rows = at_most(_MOST_SAMPLES, going, rng)
     outputs = np.column_stack([samples.moves[rows], samples.rewards[rows]])
+    causes = samples[rows].causes()
     surfaces = find_surfaces(at_most(4000, samples.points, rng))
-    dynamics = learn_dynamics(samples.inputs[rows], outputs, surfaces, rng)
+    dynamics = learn_dynamics(causes, outputs, surfaces, rng)
     ending, seen = learn_endings(samples, dynamics.function, rng)
-    doubts = (dynamics.function(draw(samples.inputs[rows], 4096, rng))[:, d + 2 :] ** 2).sum(axis=1)
+    doubts = (dynamics.function(draw(causes, 4096, rng))[:, d + 2 :] ** 2).sum(axis=1)
 
     def extremes(pick: np.ufunc, side: int) -> list[float]:
-        moves = 1.2 * pick(pick.reduce(samples.moves), 0)
-        reach = pick(pick.reduce(samples.points), pick.reduce(samples.points + samples.moves))
+        moves = 1.2 * pick(pick.reduce(outputs[:, :d]), 0)
+        reach = pick(pick.reduce(samples.points), pick.reduce(seen[:, :d]))
         reward = pick.reduce(samples.rewards[going])
         final = pick.reduce(samples.rewards[ended]) if ended.any() else 0.0
         return [*moves, reward, LOG_SPREADS[side], final, *(1.25 * reach)]
@@ -73,9 +86,11 @@ def learn_model(samples: Samples, rng: np.random.Generator) -> Model:
     return Model(
         dynamics,
         ending,
+        learn_switching(samples[going], rng) if len(samples.switches) else ending,
         np.array([extremes(np.minimum, 0), extremes(np.maximum, 1)], np.float32),
+        samples.switches,
         surfaces,
-        max(float(np.quantile(doubts, 0.98)), _LEAST_DOUBT),
+        _DOUBT_MARGIN * float(np.quantile(doubts, 0.99)),
         max(float(np.quantile(ending.remoteness(seen), 0.99)), _LEAST_REMOTENESS),
         min(float(np.quantile(samples.rewards[going], 0.05)), 0.0),
     )

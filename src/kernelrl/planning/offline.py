@@ -10,13 +10,16 @@ import numpy as np
 
 from kernelrl.data.transitions import Transitions
 from kernelrl.planning.expansion import Expansion
+from kernelrl.planning.model import Caution
 from kernelrl.planning.simulation import Assessment
 from kernelrl.planning.study import Study
 from kernelrl.policy.actions import ActionSet
 
 __all__ = ["CAUTION", "cautious_actor"]
 
-CAUTION = 0.02
+# When a log always does the same in the same state, a small doubt is all that shows that the
+# effect of doing otherwise is unknown. So no doubt is harmless here.
+CAUTION = Caution(0.02, harmless_doubt=1e-7)
 _ITERATIONS = 12
 _MARGIN = 2.0  # standard errors
 

@@ -37,13 +37,17 @@ def at_most(count: int, rows: Array, rng: np.random.Generator) -> Array:
 
 @dataclass(frozen=True, eq=False)
 class Samples:
-    """Whitened states beside action scores (n, d + k), what followed, and where episodes begin."""
+    """Whitened states beside action scores (n, d + k), what followed, and where episodes begin.
+
+    `switches` are the on-off columns, as `compute.rollouts.ModelArrays` has them.
+    """
 
     inputs: Array
     moves: Array
     rewards: Array
     terminated: Array
     firsts: Array
+    switches: Array
 
     def __len__(self) -> int:
         return len(self.inputs)
@@ -51,7 +55,15 @@ class Samples:
     def __getitem__(self, rows: Array) -> "Samples":
         """Return these rows, to learn a model from."""
         outcomes = self.moves[rows], self.rewards[rows], self.terminated[rows]
-        return Samples(self.inputs[rows], *outcomes, np.zeros(1, int))
+        return Samples(self.inputs[rows], *outcomes, np.zeros(1, int), self.switches)
+
+    def flips(self) -> Array:
+        """Return 1 where a switch turned on, -1 where it turned off, and otherwise 0."""
+        return np.clip(np.round(self.moves @ self.switches[:, 0, :-1].T), -1, 1)
+
+    def causes(self) -> Array:
+        """Return what the dynamics depend on: the inputs and the flips."""
+        return np.hstack([self.inputs, self.flips()])
 
     @property
     def points(self) -> Array:
@@ -68,6 +80,7 @@ class Frame:
 
     projection: Projection
     inverse: Floats
+    switches: Array
     action_set: ActionSet
     reward_offset: float
     reward_unit: float
@@ -94,9 +107,12 @@ class Frame:
         # Where nothing ends, a constant added to every reward changes no choice.
         shifts = not data.terminated.any() and np.ptp(data.rewards) > 0
         reward_offset = float(data.rewards.mean()) if shifts else 0.0
+        projection = Projection(data.periods, offset, matrix)
+        inverse = (spread[:, None] * vectors * lengths).T
         return cls(
-            Projection(data.periods, offset, matrix),
-            (spread[:, None] * vectors * lengths).T,
+            projection,
+            inverse,
+            _switches(x, projection, inverse),
             action_set,
             reward_offset,
             float(np.abs(data.rewards - reward_offset).mean()) or 1.0,
@@ -106,12 +122,12 @@ class Frame:
         points = self.projection(data.states)
         inputs = np.hstack([points, self.action_set.encode(data.actions)], dtype=np.float32)
         moves = self.projection(data.next_states) - points
-        moves[data.terminated] = 0.0  # logs often hold a placeholder there
+        if data.terminated.all():  # then the next states are of no use, and may be placeholders
+            moves[:] = 0.0
         rewards = (data.rewards - self.reward_offset) / self.reward_unit
         firsts = np.sort(np.unique(data.episodes, return_index=True)[1])
-        return Samples(
-            inputs, moves.astype(np.float32), rewards.astype(np.float32), data.terminated, firsts
-        )
+        outcomes = moves.astype(np.float32), rewards.astype(np.float32), data.terminated
+        return Samples(inputs, *outcomes, firsts, self.switches)
 
     def states(self, points: Array) -> Floats:
         """Return the user's states at these points."""
@@ -125,3 +141,14 @@ class Frame:
     def values(self, returns: Array, discount: float) -> Floats:
         """Return discounted returns in the user's units."""
         return np.asarray(returns, float) * self.reward_unit + self.reward_offset / (1 - discount)
+
+
+def _switches(x: Floats, projection: Projection, inverse: Floats) -> Array:
+    """Describe the columns that take just two values and that no other column repeats."""
+    low, high = x.min(axis=0), x.max(axis=0)
+    free = np.einsum("jd,dj->j", projection.matrix, inverse) > 0.999
+    columns = np.flatnonzero(((x == low) | (x == high)).all(axis=0) & free & (len(x) > 20))
+    gaps = (high - low)[columns, None]
+    reads = np.column_stack([inverse.T[columns], (projection.offset - low)[columns]]) / gaps
+    turns = np.column_stack([projection.matrix[columns] * gaps, np.zeros(len(columns))])
+    return np.ascontiguousarray(np.stack([reads, turns], axis=1), np.float32)

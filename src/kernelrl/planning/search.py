@@ -4,6 +4,7 @@ import numpy as np
 
 from kernelrl.checks import Floats
 from kernelrl.planning.expansion import Expansion, draw
+from kernelrl.planning.model import Caution
 from kernelrl.planning.regulators import regulators
 from kernelrl.planning.simulation import Batch, Simulation
 
@@ -12,7 +13,7 @@ __all__ = ["explorers", "linear_actor"]
 _POPULATION = 64
 _STARTS = 8
 _GENERATIONS = 6
-_EXPLORING_CAUTION = 5e-4
+_EXPLORING_CAUTION = Caution(5e-4)
 
 
 def linear_actor(simulation: Simulation, centres: int) -> Expansion:

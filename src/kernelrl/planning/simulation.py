@@ -11,7 +11,7 @@ from kernelrl.compute.lanes import LANES32
 from kernelrl.compute.rollouts import Trajectories, advance
 from kernelrl.compute.threads import over_rows
 from kernelrl.planning.expansion import Expansion, draw, from_blocks, to_blocks
-from kernelrl.planning.model import Model
+from kernelrl.planning.model import Caution, Model
 from kernelrl.planning.samples import Samples
 from kernelrl.policy.actions import ActionSet
 
@@ -65,7 +65,7 @@ class Simulation:
         samples: Samples,
         action_set: ActionSet,
         discount: float,
-        caution: float,
+        caution: Caution,
         rng: np.random.Generator,
         barred: Callable[[Array], Array] | None = None,
     ) -> None:
@@ -80,7 +80,7 @@ class Simulation:
         #: The typical length of a step, in whitened units.
         self.pace = float(np.median(np.linalg.norm(draw(samples.moves, 1000, rng), axis=1))) + 1e-9
 
-    def with_caution(self, caution: float) -> "Simulation":
+    def with_caution(self, caution: Caution) -> "Simulation":
         other = copy(self)
         other.arrays = [model.arrays(self.discount, caution) for model in self.models]
         return other

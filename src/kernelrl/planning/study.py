@@ -1,21 +1,22 @@
 """One look at the data: learn models, find the best actor on them, and make it a policy."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from kernelrl.checks import Array
+from kernelrl.checks import Array, Floats
 from kernelrl.compute.placement import k_centres
 from kernelrl.data.transitions import Transitions
 from kernelrl.kernels import Gaussian
 from kernelrl.planning.blueprint import smoothed_actor
-from kernelrl.planning.choices import Examples
+from kernelrl.planning.choices import SATURATION, Examples, expected
 from kernelrl.planning.expansion import Expansion
-from kernelrl.planning.improvement import improve, teach
-from kernelrl.planning.model import learn_model
+from kernelrl.planning.improvement import improve, rebuilt, teach
+from kernelrl.planning.model import Caution, learn_model
 from kernelrl.planning.samples import Frame, at_most
-from kernelrl.planning.search import linear_actor
+from kernelrl.planning.search import explorers, linear_actor
 from kernelrl.planning.simulation import Assessment, Batch, Simulation
 from kernelrl.policy.actions import ActionSet
 from kernelrl.policy.evidence import Evidence
@@ -42,7 +43,7 @@ class Study:
         data: Transitions,
         action_set: ActionSet,
         discount: float,
-        caution: float,
+        caution: Caution,
         rng: np.random.Generator,
         members: int = 1,
     ) -> None:
@@ -68,13 +69,31 @@ class Study:
     def improved(self, start: Assessment, iterations: int) -> Assessment:
         return improve(self.simulation, start, iterations, self._states, self._centres)
 
+    def explorers(self) -> list[Callable[[Floats], Floats]]:
+        """Return policies that should reach new states. Half of the list is one planned actor."""
+        projection = self.frame.projection
+        linear: list[Callable[[Floats], Floats]] = [
+            partial(_linear_scores, projection, gains) for gains in explorers(self.simulation)
+        ]
+        curious = smoothed_actor(self.simulation, None, self._states, _CENTRES[0], curious=True)
+        return linear + [self.scores(curious)] * len(linear)
+
     def imitation(self) -> Expansion:
         """Return the actor that does what the log did."""
         simulation = self.simulation
         rows = at_most(20_000, np.arange(len(self.data)), simulation.rng)
         points, actions = simulation.samples.points[rows], simulation.samples.actions[rows]
+        # An action at its limit says only that the wish was at least that large.
+        at_limit = simulation.action_set.ranged & (np.abs(actions) > 0.999)
+        actions = np.where(at_limit, SATURATION * actions, actions)
         examples = Examples(points, actions, np.ones(len(rows)))
-        return teach(simulation.blank(self._centres), simulation.action_set.table, examples, 8)
+        spans = simulation.action_set.table
+        actor = teach(simulation.blank(self._centres), spans, examples, 3)
+        for _ in range(2):  # move the centres to where the imitation is poor
+            misses = np.abs(expected(actor(points).T, spans).T - actions).sum(axis=1) + 1e-9
+            actor = rebuilt(simulation, actor, examples._replace(mass=misses**2), 2 * self._centres)
+            actor = teach(actor, spans, examples, 3)
+        return actor
 
     def actor(self, scores: Smoother) -> Expansion:
         """Return a policy's scores as an actor in this study's coordinates; `scores` undoes it."""
@@ -140,7 +159,7 @@ class Study:
 
     def _critique(self, actor: Expansion, points: Array) -> Array:
         """Return the value at each point, and the gain of each value of each action component."""
-        simulation, action_set = self.simulation.with_caution(0.0), self.frame.action_set
+        simulation, action_set = self.simulation.with_caution(Caution(0.0)), self.frame.action_set
         scores = actor(points)
         if simulation.barred is not None:
             scores = np.where(simulation.barred(points), -np.inf, scores)
@@ -153,3 +172,7 @@ class Study:
         values = self.frame.values(batch.finish(actor, simulation.horizon).T, simulation.discount)
         values[:, 1:] -= values[:, :1]
         return np.ascontiguousarray(values)
+
+
+def _linear_scores(projection: Projection, gains: Floats, states: Floats) -> Floats:
+    return projection(states) @ gains[:, :-1].T + gains[:, -1]

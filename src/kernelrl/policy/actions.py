@@ -143,6 +143,13 @@ class ActionSet:
         pairs = zip(self.spans, self.components, strict=True)
         return np.array([(span.start, span.stop, c.continuous) for span, c in pairs])
 
+    @cached_property
+    def ranged(self) -> Array:
+        """Which scores belong to continuous components."""
+        return np.repeat(
+            [c.continuous for c in self.components], [c.width for c in self.components]
+        )
+
     @property
     def width(self) -> int:
         return self.spans[-1].stop

@@ -1,0 +1,103 @@
+"""Learn the sudden events: an episode terminating, and an on-off column flipping.
+
+Least squares would blur them, so each gets a logistic regression. Termination and the last step's
+reward are functions of the action and the next state, in which limits and goals are usually
+simple shapes.
+"""
+
+import numpy as np
+
+from kernelrl.checks import Array
+from kernelrl.planning.choices import Examples, fit_choices
+from kernelrl.planning.expansion import Expansion
+from kernelrl.planning.regression import Ridge
+from kernelrl.planning.samples import Samples, at_most
+
+__all__ = ["learn_endings", "learn_switching"]
+
+_CENTRES, _OVERLAP = 64, 1.2
+_ACTION_SCALE = 0.2
+_MOST_EVENTS, _MOST_OTHERS = 1500, 3000
+# Products are held back most: beyond the data they would invent events.
+_LINEAR_PENALTY, _PRODUCT_PENALTY, _GAUSSIAN_PENALTY = 0.001, 0.5, 0.005
+_TWO_CLASSES = np.array([[0, 2, 0]])
+_CERTAIN = 30.0
+
+
+def learn_endings(
+    samples: Samples, dynamics: Expansion, rng: np.random.Generator
+) -> tuple[Expansion, Array]:
+    """Return the function (log-odds, final reward), and the inputs that it was fitted on."""
+    rows, mass = _telling_rows(samples.terminated, rng)
+    chosen, d = samples[rows], samples.moves.shape[1]
+    inputs, ended = chosen.inputs, chosen.terminated
+    inputs[:, :d] += _moves(chosen.moves, dynamics(chosen.causes())[:, :d], ended)
+    basis = _basis(inputs, d, ended.any(), rng)
+    finals = _final_rewards(basis, inputs[ended], chosen.rewards[ended])
+    weights = np.column_stack([_log_odds(basis, inputs, ended, mass), finals])
+    return basis.with_weights(weights), inputs
+
+
+def learn_switching(samples: Samples, rng: np.random.Generator) -> Expansion:
+    """Return the log-odds that each switch is on after a step, given the state and the action."""
+    rows, mass = _telling_rows(samples.flips().any(axis=1), rng)
+    chosen, d = samples[rows], samples.moves.shape[1]
+    basis, reads = _basis(chosen.inputs, d, True, rng), samples.switches[:, 0]
+    on = (chosen.points + chosen.moves) @ reads[:, :d].T + reads[:, d] > 0.5
+    return basis.with_weights(
+        np.transpose([_log_odds(basis, chosen.inputs, o, mass) for o in on.T])
+    )
+
+
+def _telling_rows(events: Array, rng: np.random.Generator) -> tuple[Array, Array]:
+    """Return events, the steps just before them and some others, and for how many each stands."""
+    marked = at_most(_MOST_EVENTS, np.flatnonzero(events), rng)
+    close = np.zeros(len(events), dtype=bool)
+    close[np.maximum(marked[:, None] - np.arange(1, 4), 0)] = True
+    others = np.flatnonzero(~events & ~close)
+    groups = marked, np.flatnonzero(close & ~events), at_most(_MOST_OTHERS, others, rng)
+    totals, sizes = [events.sum(), len(groups[1]), len(others)], list(map(len, groups))
+    return np.concatenate(groups), np.repeat(np.divide(totals, np.maximum(sizes, 1)), sizes)
+
+
+def _moves(logged: Array, predicted: Array, ended: Array) -> Array:
+    """Return the logged moves, but the model's where a last step led to a placeholder or a wreck."""
+    if ended.all():
+        return predicted
+    misses = np.linalg.norm(logged - predicted, axis=1)
+    small = 0.3 * np.linalg.norm(predicted, axis=1)
+    false = ended & (misses > np.maximum(3 * np.quantile(misses[~ended], 0.75), small))
+    return np.where(false[:, None], predicted, logged)
+
+
+def _basis(inputs: Array, d: int, products: object, rng: np.random.Generator) -> Expansion:
+    metric = np.diag(np.where(np.arange(inputs.shape[1]) < d, 1.0, _ACTION_SCALE))
+    quadratic = d if products else 0
+    return Expansion.over(inputs, metric, _CENTRES, rng, overlap=_OVERLAP, quadratic=quadratic)
+
+
+def _log_odds(basis: Expansion, inputs: Array, outcomes: Array, mass: Array) -> Array:
+    counts = 1, basis.metric.shape[1], len(basis.pairs), len(basis.centres)
+    penalties = np.repeat([1e-6, _LINEAR_PENALTY, _PRODUCT_PENALTY, _GAUSSIAN_PENALTY], counts)
+    weights = np.zeros((len(penalties), 2))
+    if outcomes.all() or not outcomes.any():
+        weights[0, int(outcomes[0])] = _CERTAIN
+    else:
+        weights[0, 1] = np.log(mass[outcomes].sum() / mass[~outcomes].sum())
+        examples = Examples(inputs, np.eye(2)[outcomes * 1], mass)
+        weights = fit_choices(
+            basis.with_weights(weights), _TWO_CLASSES, examples, penalties, 12
+        ).weights
+    return weights[:, 1] - weights[:, 0]
+
+
+def _final_rewards(basis: Expansion, inputs: Array, rewards: Array) -> Array:
+    weights = np.zeros(len(basis.weights))
+    if not len(rewards):
+        return weights
+    mean, unit = rewards.mean(dtype=float), rewards.std(dtype=float)
+    if unit > 0:
+        ridge = Ridge.of(basis, inputs, (rewards - mean)[:, None] / unit, np.ones(len(inputs)))
+        weights = unit * ridge.function().weights[:, 0]
+    weights[0] += mean
+    return weights
