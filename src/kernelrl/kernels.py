@@ -16,13 +16,13 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from kernelrl.checks import Array, Floats, as_floats, as_rows, same_length
+from kernelrl.compute.engine import Device, engine_for
 from kernelrl.compute.jit import Loop, scalar
-from kernelrl.compute.sums import kernel_matrix, kernel_sums
+from kernelrl.compute.points import Points
+from kernelrl.compute.sums import kernel_matrix
 from kernelrl.errors import InputError
 
 __all__ = ["Exponential", "Gaussian", "Kernel", "Matern52"]
-
-_LARGEST = 1e100  # scaled coordinates stop here, so that squared distances stay finite
 
 
 class Kernel:
@@ -51,16 +51,24 @@ class Kernel:
         return kernel_matrix(type(self).formula, *self._embed_both(X, X if Y is None else Y))
 
     def apply(
-        self, X: ArrayLike, Y: ArrayLike, weights: ArrayLike, *, normalize: bool = False
+        self,
+        X: ArrayLike,
+        Y: ArrayLike,
+        weights: ArrayLike,
+        *,
+        normalize: bool = False,
+        device: Device = "cpu",
     ) -> Floats:
         """Return k(X, Y) @ weights, for weights (m,) or (m, c), without storing the matrix.
 
-        With `normalize` each row of the matrix sums to 1, however far X is from Y.
+        With `normalize` each row of the matrix sums to 1, however far X is from Y. The sums run
+        on `device`, "cpu" or "cuda".
         """
+        engine = engine_for(device)
         points, centres = self._embed_both(X, Y)
         columns = as_rows(weights, "weights")
         same_length(Y=centres, weights=columns)
-        sums = kernel_sums(type(self).formula, points, centres, columns, normalize)
+        sums = engine.kernel_sums(type(self).formula, points, centres, columns, normalize)
         return sums[:, 0] if np.ndim(weights) == 1 else sums
 
     def scales(self, dimensions: int) -> tuple[Floats, Floats]:
@@ -83,16 +91,13 @@ class Kernel:
         A periodic dimension becomes a circle: its own column holds the cosine, and a column after
         the d original ones holds the sine.
         """
+        return self.points(states).array()
+
+    def points(self, states: Floats, rows: Array | None = None) -> Points:
+        """Describe `embed(states[rows])`, for an engine to compute piece by piece."""
         widths, periods = self.scales(states.shape[1])
-        with np.errstate(over="ignore"):
-            points = states / widths
-        angular = np.flatnonzero(periods)
-        if len(angular):
-            angles = np.mod(states[:, angular], periods[angular]) * (2 * np.pi / periods[angular])
-            radii = periods[angular] / (2 * np.pi * widths[angular])
-            points[:, angular] = radii * np.cos(angles)
-            points = np.hstack([points, radii * np.sin(angles)])
-        return np.ascontiguousarray(np.clip(points, -_LARGEST, _LARGEST, out=points))
+        rows = np.arange(len(states)) if rows is None else rows
+        return Points(np.ascontiguousarray(states, float), rows, widths.copy(), periods)
 
     def embed_derivatives(self, states: Floats) -> tuple[Array, Floats, Floats]:
         """Return the dimension behind each column of `embed`, and the column's two derivatives."""

@@ -6,6 +6,7 @@ import numpy as np
 
 from kernelrl.checks import Array, Floats
 from kernelrl.compute.jit import Loop, compiled, specialised
+from kernelrl.compute.sweeps import SparseRows
 from kernelrl.compute.threads import over_rows
 
 __all__ = ["sparse_flows"]
@@ -23,18 +24,20 @@ def sparse_flows(
     `sources` holds squared distances and indices (n, mu), which give k[i, t]; `targets` holds
     weights and indices (n, mu_bar), which give D[t, j]. The first result has the rows (shift, Σ k,
     Σ k r), where k is divided by exp(shift) and the shift is -inf without samples. The second is
-    Σ k D as (weights, columns, row starts), padded with zeros.
+    Σ k D as (weights, columns, row starts).
     """
     counts = np.bincount(sources[1].ravel(), minlength=size)
     firsts = np.concatenate([[0], np.cumsum(counts)])
-    starts = np.concatenate([[0], np.cumsum(np.minimum(counts * targets[1].shape[1], size))])
+    room = np.minimum(counts * targets[1].shape[1], size) + 1
+    starts = np.repeat(np.concatenate([[0], np.cumsum(room)]), 2)[1:]  # used part, spare part, ...
     samples, squared = _group(*sources, firsts)
     sums = np.zeros((3, size))
-    flows = np.zeros(starts[-1]), np.zeros(starts[-1], np.int32), starts
+    flows = np.empty(starts[-1]), np.empty(starts[-1], np.uint32), starts
     cost = len(samples) / size * (10.0 + targets[1].shape[1])
     arguments = firsts, samples, squared, rewards, targets, sums, flows
     over_rows(_add_rows(formula), size, cost, *arguments)
-    return sums, flows
+    used = SparseRows(*flows[::-1])[np.arange(0, 2 * size, 2)]
+    return sums, used.compressed()
 
 
 @compiled
@@ -78,10 +81,11 @@ def _add_rows(formula: Loop) -> Loop:
                 for j in range(ends.shape[1]):
                     row[np.uint64(ends[t, j])] += weight * shares[t, j]
             sums[0, i], sums[1, i], sums[2, i] = shift, mass, reward
-            place = starts[i]
-            for j in range(len(row) if mass else 0):
-                if row[j]:
-                    weights[place], columns[place], row[j] = row[j], j, 0.0
-                    place += 1
+            place = np.uint64(starts[2 * i])
+            for j in range(len(row) if mass else 0):  # a branch here would often be mispredicted
+                weights[place], columns[place] = row[j], j
+                place += np.uint64(row[j] != 0)
+                row[j] = 0.0
+            starts[2 * i + 1] = place
 
     return loop

@@ -9,7 +9,7 @@ import numba
 from numba.core import event
 from numba.extending import register_jitable
 
-__all__ = ["Loop", "compiled", "on_compile", "scalar", "specialised", "vectorised"]
+__all__ = ["Loop", "compiled", "on_compile", "scalar", "specialised", "variant_name", "vectorised"]
 
 Loop = Callable[..., Any]
 
@@ -40,11 +40,16 @@ def specialised(build: Callable[[Loop], Loop]) -> Callable[[Loop], Loop]:
     @cache
     def for_formula(formula: Loop) -> Loop:
         loop = build(formula)
-        # The name keys the disk cache and the machine-code symbol, so it must tell formulas apart.
-        loop.__qualname__ = f"{build.__name__}_{formula.__qualname__.replace('.', '_')}"
+        loop.__qualname__ = variant_name(build, formula)
         return vectorised(loop)
 
     return for_formula
+
+
+def variant_name(build: Loop, *constants: Any) -> str:
+    """Return a name that tells variants apart, as it keys the disk cache and the machine code."""
+    parts = (getattr(constant, "__qualname__", str(constant)) for constant in constants)
+    return "_".join([build.__name__, *parts]).replace(".", "_")
 
 
 @contextmanager

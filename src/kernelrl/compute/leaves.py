@@ -10,7 +10,7 @@ from kernelrl.compute.lanes import LANES, aligned, at_most, count_bits, load, sm
 from kernelrl.compute.sums import FAR
 from kernelrl.compute.threads import over_rows, parallel_map
 
-__all__ = ["split_into_leaves"]
+__all__ = ["group_boxes", "split_into_leaves"]
 
 _PARALLEL_SPAN = 16_384  # larger spans are split once and their halves shared among the threads
 
@@ -33,6 +33,12 @@ def split_into_leaves(points: Floats) -> tuple[Array, Floats, Floats]:
     leaves, boxes = aligned((count, d, LANES)), np.empty((count, 2 * d))
     over_rows(_fill_leaves, count, 100.0 * d, points, order, leaves, boxes)
     return order, leaves, boxes
+
+
+def group_boxes(boxes: Floats) -> Floats:
+    """Return the box around each run of LANES boxes."""
+    starts, (low, high) = np.arange(0, len(boxes), LANES), np.hsplit(boxes, 2)
+    return np.hstack([np.minimum.reduceat(low, starts), np.maximum.reduceat(high, starts)])
 
 
 @scalar

@@ -23,7 +23,7 @@ from kernelrl.compute.lanes import (
     splat,
     store,
 )
-from kernelrl.compute.leaves import split_into_leaves
+from kernelrl.compute.leaves import group_boxes, split_into_leaves
 from kernelrl.compute.sums import FAR, block_distances
 from kernelrl.compute.threads import over_rows
 
@@ -40,10 +40,7 @@ class Neighbors:
     def __init__(self, points: Floats) -> None:
         self.size, self.dimensions = points.shape
         order, leaves, boxes = split_into_leaves(points)
-        starts, d = np.arange(0, len(boxes), LANES), self.dimensions
-        low = np.minimum.reduceat(boxes[:, :d], starts)
-        high = np.maximum.reduceat(boxes[:, d:], starts)
-        self.tree: Tree = leaves, order, packed(boxes, FAR), packed(np.hstack([low, high]), FAR)
+        self.tree: Tree = leaves, order, packed(boxes, FAR), packed(group_boxes(boxes), FAR)
 
     def query(self, queries: Floats, k: int) -> tuple[Floats, Array]:
         """Return the squared distances and the indices (n, min(k, m)) of the nearest, in order."""
@@ -98,17 +95,17 @@ def search(
     start: int, stop: int, tree: Tree, queries: Floats, squared: Floats, indices: Array
 ) -> None:
     """Fill these rows of `squared` and `indices`. Other compiled loops may call this."""
-    leaves, order, leaf_boxes, group_boxes = tree
+    leaves, order, leaf_boxes, groups = tree
     last = squared.shape[1] - 1
-    work = np.empty((2 + len(group_boxes)) * LANES)  # distances to points, leaves, then groups
+    work = np.empty((2 + len(groups)) * LANES)  # distances to points, leaves, then groups
     ranked = np.empty(LANES, np.uint64)
     for i in range(start, stop):
         for j in range(last + 1):
             squared[i, j], indices[i, j] = _BEYOND, _NONE
-        for block in range(len(group_boxes)):
-            store(work, (2 + block) * LANES, _box_distances(queries, i, group_boxes, block))
-        for _ in range(len(group_boxes) * LANES):
-            group = _take_nearest(work, 2, len(group_boxes), squared[i, last])
+        for block in range(len(groups)):
+            store(work, (2 + block) * LANES, _box_distances(queries, i, groups, block))
+        for _ in range(len(groups) * LANES):
+            group = _take_nearest(work, 2, len(groups), squared[i, last])
             if group < 0:
                 break
             boxes = _box_distances(queries, i, leaf_boxes, group)

@@ -42,6 +42,11 @@ class SparseRows:
         over_rows(_multiply_rows, len(self), cost, self._arrays(), values, out)
         return out
 
+    def compressed(self) -> tuple[Floats, Array, Array]:
+        """Return (weights, columns, row starts) in types that SciPy takes without a copy."""
+        kind = np.int32 if len(self.weights) < 2**31 else np.int64
+        return self.weights, self.columns.view(np.int32), self.starts.astype(kind)
+
     def _arrays(self) -> tuple[Array, Array, Floats]:
         return self.starts, self.columns, self.weights
 

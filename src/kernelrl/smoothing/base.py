@@ -7,6 +7,7 @@ from sklearn.base import BaseEstimator
 from sklearn.utils.validation import check_is_fitted
 
 from kernelrl.checks import Array, Floats, as_discount
+from kernelrl.compute.threads import parallel_map
 from kernelrl.data.transitions import Transitions, as_transitions
 from kernelrl.errors import InputError
 from kernelrl.kernels import Kernel
@@ -89,7 +90,7 @@ def by_action(actions: Array) -> tuple[Array, list[Array]]:
             actions == action if axis is None else (actions == action).all(axis=1)
         )
 
-    rows = [rows_of(action) for action in distinct[:MAX_SCORES]]
+    rows = parallel_map(rows_of, distinct[:MAX_SCORES])
     if sum(map(len, rows)) == len(actions):
         return distinct, rows
     distinct = np.unique(actions, axis=axis)
@@ -98,7 +99,7 @@ def by_action(actions: Array) -> tuple[Array, list[Array]]:
             f"The data have {len(distinct):,} different actions, and smoothing takes at most "
             f"{MAX_SCORES}. Round them to a few values, or use kernelrl.fit."
         )
-    return distinct, [rows_of(action) for action in distinct]
+    return distinct, parallel_map(rows_of, distinct)
 
 
 def without_forbidden(rewards: Floats, states: Floats, actions: Array, like: Transitions) -> Floats:

@@ -1,11 +1,13 @@
 """Kernel-based reinforcement learning (Ormoneit and Sen 2002)."""
 
+from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
 
 from kernelrl.checks import Array, Floats, as_count, as_discount
-from kernelrl.compute.sums import kernel_sums
+from kernelrl.compute.engine import Device, Engine, engine_for
+from kernelrl.compute.sums import normalised_weights
 from kernelrl.compute.sweeps import SparseRows
 from kernelrl.data.fingerprints import fingerprints
 from kernelrl.data.transitions import Transitions, as_transitions
@@ -32,6 +34,7 @@ class KBRL(SmoothingEstimator):
     Args:
         neighbors: keep only this many of an action's samples, the nearest, in each sum.
         tol, max_iter: as in `mdp.solve_mdp`.
+        device: "cpu" or "cuda", for the search and the sweeps. The policy acts on the CPU.
 
     After fitting, `values_` holds V at each sample's end state.
     """
@@ -44,9 +47,10 @@ class KBRL(SmoothingEstimator):
         neighbors: int | None = None,
         tol: float = 1e-10,
         max_iter: int = 2000,
+        device: Device = "cpu",
     ) -> None:
         self.kernel, self.discount, self.neighbors = kernel, discount, neighbors
-        self.tol, self.max_iter = tol, max_iter
+        self.tol, self.max_iter, self.device = tol, max_iter, device
 
     def fit(self, data: Transitions, y: None = None) -> Self:
         data, kernel = as_transitions(data), as_kernel(self.kernel, "kernel")
@@ -57,11 +61,13 @@ class KBRL(SmoothingEstimator):
                 f"Exact KBRL takes at most {MAX_DENSE_SAMPLES:,} samples, not {len(data):,}. "
                 "Pass neighbors=, or use KBSF."
             )
+        engine = engine_for(self.device)
         actions, rows = by_action(data.actions)
-        pay = sample_smoothers(kernel, data, rows, data.rewards, count)
-        rewards = np.hstack([smoother(data.next_states) for smoother in pay])
-        rewards = without_forbidden(rewards, data.next_states, actions, data)
-        transitions = (_sparse if count else _dense)(pay, data, rows)
+        if count is None:
+            transitions, rewards = _dense(engine, kernel, data, rows)
+        else:
+            transitions, rewards = _sparse(engine, kernel, data, rows, count)
+        rewards = without_forbidden(rewards.reshape(len(data), -1), data.next_states, actions, data)
         solution = solve_mdp(transitions, rewards, discount, tol=self.tol, max_iter=max_iter)
         self.values_ = solution.values
         targets = data.rewards + discount * np.where(data.terminated, 0.0, self.values_)
@@ -77,32 +83,55 @@ def sample_smoothers(
     return tuple(Smoother.of(kernel, data.states[r], targets[r, None], neighbors) for r in rows)
 
 
-def _sparse(smoothers: tuple[Smoother, ...], data: Transitions, rows: list[Array]) -> Matrix:
-    weights, indices = zip(*(s.weights(data.next_states) for s in smoothers), strict=True)
-    columns = np.hstack([samples[i] for samples, i in zip(rows, indices, strict=True)])
-    sizes = np.tile([w.shape[1] for w in weights], len(data))
+def _sparse(
+    engine: Engine, kernel: Kernel, data: Transitions, rows: list[Array], count: int
+) -> tuple[Matrix, Floats]:
+    """Return the transition matrix and the rewards, both with row t * A + a."""
+    ends = kernel.embed(data.next_states)
+    found = [engine.nearest(kernel.points(data.states, samples), ends, count) for samples in rows]
+    weights = np.hstack([normalised_weights(type(kernel).formula, gaps) for gaps, _ in found])
+    columns = np.hstack([samples[i] for samples, (_, i) in zip(rows, found, strict=True)])
+    sizes = np.tile([min(count, len(samples)) for samples in rows], len(data))
     starts = np.concatenate([[0], np.cumsum(sizes)])
-    return SparseRows(starts, columns, np.hstack(weights) * ~data.terminated[columns])
+    matrix = engine.matrix(SparseRows(starts, columns, weights))
+    return _Continuing(matrix, ~data.terminated), matrix @ data.rewards
 
 
-def _dense(smoothers: tuple[Smoother, ...], data: Transitions, rows: list[Array]) -> Matrix:
-    ends = smoothers[0].projection(data.next_states)
+def _dense(
+    engine: Engine, kernel: Kernel, data: Transitions, rows: list[Array]
+) -> tuple[Matrix, Floats]:
+    """Return what `_sparse` does, with rows that are computed whenever they are applied."""
+    ends = kernel.embed(data.next_states)
+    starts = [kernel.points(data.states, samples).array() for samples in rows]
 
-    class Chain:
-        """Some rows of the transition matrix, computed whenever they are applied."""
-
+    class Weights:
         def __init__(self, pairs: Array) -> None:
             self.states, self.actions = np.divmod(pairs, len(rows))
 
         def __getitem__(self, pairs: Array) -> Any:
-            return Chain(pairs)
+            return Weights(pairs)
 
         def __matmul__(self, values: Floats) -> Floats:
-            ahead, out = values * ~data.terminated, np.empty(len(self.states))
-            for action, (smoother, samples) in enumerate(zip(smoothers, rows, strict=True)):
+            out = np.empty(len(self.states))
+            for action, samples in enumerate(rows):
                 taken = self.actions == action
-                arguments = ends[self.states[taken]], smoother.centres, ahead[samples, None]
-                out[taken] = kernel_sums(smoother.kernel.formula, *arguments, normalise=True)[:, 0]
+                arguments = ends[self.states[taken]], starts[action], values[samples, None]
+                out[taken] = engine.kernel_sums(type(kernel).formula, *arguments, True)[:, 0]
             return out
 
-    return Chain(np.arange(len(data) * len(rows)))
+    matrix = Weights(np.arange(len(data) * len(rows)))
+    return _Continuing(matrix, ~data.terminated), matrix @ data.rewards
+
+
+@dataclass(frozen=True, eq=False)
+class _Continuing:
+    """Weights over the samples, of which only those that did not terminate lead anywhere."""
+
+    weights: Matrix
+    alive: Array
+
+    def __getitem__(self, pairs: Array) -> "_Continuing":
+        return _Continuing(self.weights[pairs], self.alive)
+
+    def __matmul__(self, values: Floats) -> Floats:
+        return self.weights @ (values * self.alive)

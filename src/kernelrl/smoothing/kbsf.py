@@ -8,6 +8,7 @@ from numpy.typing import ArrayLike
 from scipy import sparse
 
 from kernelrl.checks import Array, Floats, as_count, as_discount, as_rows
+from kernelrl.compute.engine import Device, engine_for
 from kernelrl.compute.neighbors import Neighbors
 from kernelrl.compute.placement import far_from_all
 from kernelrl.compute.sweeps import SparseRows
@@ -46,6 +47,7 @@ class KBSF(SmoothingEstimator):
         act: "representatives" averages Qbar's rows with kbar. "samples" puts max_a (D Qbar) into
             KBRL's formula, and so has to keep the samples.
         tol, max_iter: as in `mdp.solve_mdp`.
+        device: "cpu" or "cuda", for the statistics and the sweeps. The policy acts on the CPU.
 
     After fitting, `q_` (m, A) is Qbar at `representatives_`.
     """
@@ -66,12 +68,13 @@ class KBSF(SmoothingEstimator):
         tol: float = 1e-10,
         max_iter: int = 2000,
         seed: int = 0,
+        device: Device = "cpu",
     ) -> None:
         self.representatives, self.kernel = representatives, kernel
         self.representative_kernel, self.discount = representative_kernel, discount
         self.neighbors, self.additive, self.placement = neighbors, additive, placement
         self.grow, self.max_representatives, self.act = grow, max_representatives, act
-        self.tol, self.max_iter, self.seed = tol, max_iter, seed
+        self.tol, self.max_iter, self.seed, self.device = tol, max_iter, seed, device
 
     def fit(self, data: Transitions, y: None = None) -> Self:
         """Start afresh from these transitions."""
@@ -83,8 +86,9 @@ class KBSF(SmoothingEstimator):
         """Fold transitions in and forget them (iKBSF). Without `solve`, keep the policy for now."""
         data = as_transitions(data)
         as_discount(self.discount)
+        engine_for(self.device)
         first = not hasattr(self, "basis_")
-        basis = self._first_basis(data) if first else self.basis_
+        basis = self._first_basis(data) if first else replace(self.basis_, device=self.device)
         like = data[:1] if first else self._matching(data)
         statistics: dict[Any, Any] = {} if first else dict(self.statistics_)
         if self.grow is not None:
@@ -106,7 +110,7 @@ class KBSF(SmoothingEstimator):
 
     def solve(self) -> Self:
         """Solve the MDP of all the transitions so far, starting from the last solution."""
-        basis, actions = self.basis_, np.array(list(self.statistics_))
+        basis, actions = replace(self.basis_, device=self.device), np.array(list(self.statistics_))
         transitions, rewards = _assemble(basis, list(self.statistics_.values()))
         allowed = without_forbidden(rewards, basis.representatives, actions, self._like)
         last = self.q_.max(axis=1) if hasattr(self, "q_") else np.zeros(1)
@@ -150,7 +154,7 @@ class KBSF(SmoothingEstimator):
             )
         else:
             states = as_rows(self.representatives, "representatives", data.states.shape[1]).copy()
-        return Basis(states, kernel, end_kernel, neighbors, self.additive)
+        return Basis(states, kernel, end_kernel, neighbors, self.additive, self.device)
 
     def _matching(self, data: Transitions) -> Transitions:
         def form(part: Transitions) -> tuple[Any, ...]:
@@ -184,11 +188,13 @@ def _assemble(basis: Basis, statistics: list[Any]) -> tuple[Matrix, Floats]:
     m = len(basis)
     filled, rewards, flows = zip(*(known.model(basis) for known in statistics), strict=True)
     rows = np.column_stack([a * m + _lenders(basis, mask) for a, mask in enumerate(filled)])
+    matrix: Any
     if basis.neighbors is None:
-        return np.vstack(flows)[rows.ravel()], np.concatenate(rewards)[rows]
-    stacked = sparse.vstack(flows, format="csr")
-    matrix = SparseRows(stacked.indptr, stacked.indices, stacked.data)
-    return matrix[rows.ravel()], np.concatenate(rewards)[rows]
+        matrix = np.vstack(flows)
+    else:
+        stacked = sparse.vstack(flows, format="csr")
+        matrix = SparseRows(stacked.indptr, stacked.indices, stacked.data)
+    return engine_for(basis.device).matrix(matrix)[rows.ravel()], np.concatenate(rewards)[rows]
 
 
 def _lenders(basis: Basis, filled: Array) -> Array:

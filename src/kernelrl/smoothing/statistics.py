@@ -11,60 +11,56 @@ nearest representatives (additive); or the mu nearest to c_i (the paper's sparse
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial, reduce
 from typing import Any
 
 import numpy as np
 from scipy import sparse
 
 from kernelrl.checks import Array, Floats
-from kernelrl.compute.flows import sparse_flows
-from kernelrl.compute.neighbors import Neighbors
-from kernelrl.compute.sums import kernel_matrix, normalised_weights, shifted_matrix
+from kernelrl.compute.engine import Device, Engine, Side, Steps, engine_for
+from kernelrl.compute.sums import normalised_weights
+from kernelrl.compute.threads import parallel_map
 from kernelrl.data.transitions import Transitions
 from kernelrl.kernels import Kernel
 
 __all__ = ["Basis", "Nearest", "Sums"]
 
-_DENSE_CHUNK_ENTRIES = 2**21
-_ADDITIVE_CHUNK = 2**16
-_NEAREST_CHUNK = 2**20
 _EMPTY = 1e290  # the squared distance of a place that holds no sample yet
 
 
 @dataclass(frozen=True, eq=False)
 class Basis:
-    """The representatives, the two kernels, and which form of the statistics to keep."""
+    """The representatives, the two kernels, which form of the statistics to keep, and where."""
 
     representatives: Floats
     kernel: Kernel
     representative_kernel: Kernel
     neighbors: tuple[int, int] | None = None
     additive: bool = False
+    device: Device = "cpu"
 
     def __len__(self) -> int:
         return len(self.representatives)
 
     def summarise(self, data: Transitions, rows: Array, known: Any = None) -> Any:
         """Return the statistics of these rows, which share an action, merged into `known`."""
-        summary: Callable[[Transitions, Array], Any]
-        if self.neighbors is None:
-            summary, size = self._dense, max(256, _DENSE_CHUNK_ENTRIES // len(self))
-        elif self.additive:
-            summary, size = self._additive, _ADDITIVE_CHUNK
-        else:
-            summary, size = self._nearest, _NEAREST_CHUNK
-        for start in range(0, len(rows), size):
-            part = summary(data, rows[start : start + size])
-            known = part if known is None else known.merge(part)
+        engine = engine_for(self.device)
+        summary, row_bytes, workers = self._form(engine)
+        count = -(-len(rows) * row_bytes // engine.chunk_bytes)
+        chunks = np.array_split(rows, min(count, len(rows))) if count else []
+        for first in range(0, len(chunks), workers):
+            parts = parallel_map(partial(summary, engine, data), chunks[first : first + workers])
+            known = _merged(parts if known is None else [known, *parts])
         return known
 
     def destinations(self, next_states: Floats, terminated: Array) -> tuple[Floats, Array]:
         """Return the sparse rows of D, as weights and representatives (n, mu_bar)."""
         assert self.neighbors is not None
-        points = self.representative_kernel.embed(next_states)
-        squared, indices = self._end_index.query(points, self.neighbors[1])
-        weights = normalised_weights(type(self.representative_kernel).formula, squared)
+        kernel, search = self.representative_kernel, engine_for(self.device).nearest
+        centres = kernel.points(self.representatives)
+        squared, indices = search(centres, kernel.embed(next_states), self.neighbors[1])
+        weights = normalised_weights(type(kernel).formula, squared)
         weights[terminated] = 0.0
         return weights, indices
 
@@ -73,39 +69,38 @@ class Basis:
         """The representatives as `kernel` sees them."""
         return self.kernel.embed(self.representatives)
 
-    @cached_property
-    def _start_index(self) -> Neighbors:
-        return Neighbors(self.centres)
+    def _form(self, engine: Engine) -> tuple[Callable[..., Any], int, int]:
+        """Return what summarises a chunk, its bytes for each sample, and how many run at a time."""
+        point = 8 * self.centres.shape[1]
+        if self.neighbors is None:
+            return self._dense, 16 * len(self) + 2 * point, 1  # BLAS brings its own threads
+        if self.additive:
+            return self._additive, 24 * sum(self.neighbors) + point, engine.workers
+        return self._nearest, 16 + 2 * point, engine.workers
 
-    @cached_property
-    def _end_index(self) -> Neighbors:
-        return Neighbors(self.representative_kernel.embed(self.representatives))
+    def _steps(self, data: Transitions, rows: Array) -> Steps:
+        pairs = (self.kernel, data.states), (self.representative_kernel, data.next_states)
+        starts, ends = (
+            Side(type(kernel).formula, kernel.points(at, rows), kernel.embed(self.representatives))
+            for kernel, at in pairs
+        )
+        return Steps(starts, ends, data.rewards, data.terminated)
 
-    def _starts(self, data: Transitions, rows: Array) -> Floats:
-        return self.kernel.embed(data.states.take(rows, axis=0))
+    def _dense(self, engine: Engine, data: Transitions, rows: Array) -> "Sums":
+        (shift, mass, reward), flow = engine.dense_flows(self._steps(data, rows))
+        return Sums(shift, mass, reward, flow)
 
-    def _dense(self, data: Transitions, rows: Array) -> "Sums":
-        formula, end_kernel = type(self.kernel).formula, self.representative_kernel
-        shift, weights = shifted_matrix(formula, self.centres, self._starts(data, rows))
-        ends = end_kernel.embed(data.next_states[rows]), end_kernel.embed(self.representatives)
-        shares = kernel_matrix(type(end_kernel).formula, *ends, normalise=True)
-        shares[data.terminated[rows]] = 0.0
-        return Sums(shift, weights.sum(axis=1), weights @ data.rewards[rows], weights @ shares)
-
-    def _additive(self, data: Transitions, rows: Array) -> "Sums":
+    def _additive(self, engine: Engine, data: Transitions, rows: Array) -> "Sums":
         assert self.neighbors is not None
-        sources = self._start_index.query(self._starts(data, rows), self.neighbors[0])
-        targets = self.destinations(data.next_states.take(rows, axis=0), data.terminated[rows])
-        formula = type(self.kernel).formula
-        sums, flows = sparse_flows(formula, sources, data.rewards[rows], targets, len(self))
-        flow = sparse.csr_array(flows, shape=(len(self), len(self)))
-        flow.eliminate_zeros()
-        return Sums(sums[0], sums[1], sums[2], flow)
+        (shift, mass, reward), flow = engine.additive_flows(
+            self._steps(data, rows), *self.neighbors
+        )
+        return Sums(shift, mass, reward, sparse.csr_array(flow, shape=(len(self), len(self))))
 
-    def _nearest(self, data: Transitions, rows: Array) -> "Nearest":
+    def _nearest(self, engine: Engine, data: Transitions, rows: Array) -> "Nearest":
         assert self.neighbors is not None
         mu = self.neighbors[0]
-        squared, indices = Neighbors(self._starts(data, rows)).query(self.centres, mu)
+        squared, indices = engine.nearest(self.kernel.points(data.states, rows), self.centres, mu)
         missing = (0, 0), (0, mu - squared.shape[1])
         kept = rows[np.pad(indices, missing)]
         squared = np.pad(squared, missing, constant_values=_EMPTY)
@@ -192,6 +187,14 @@ class Nearest:
 
     def _arrays(self) -> tuple[Array, ...]:
         return self.squared, self.rewards, self.next_states, self.terminated
+
+
+def _merged(parts: list[Any]) -> Any:
+    """Merge statistics in their order, pair by pair on all threads."""
+    while len(parts) > 1:
+        pairs = [parts[i : i + 2] for i in range(0, len(parts), 2)]
+        parts = parallel_map(partial(reduce, lambda a, b: a.merge(b)), pairs)
+    return parts[0]
 
 
 def _scale_rows(matrix: Any, scale: Floats) -> Any:
