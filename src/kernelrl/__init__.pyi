@@ -1,5 +1,6 @@
 from . import envs as envs
 from . import kernels as kernels
+from . import plots as plots
 from . import rkhs as rkhs
 from .control.controller import Controller as Controller
 from .data.logs.reading import read_transitions as read_transitions
@@ -17,6 +18,7 @@ from .errors import InputError as InputError
 from .errors import SimulatorError as SimulatorError
 from .loading import load as load
 from .policy.policy import Policy as Policy
+from .reporting.report import report as report
 from .rkhs.iteration import PolicyIteration as PolicyIteration
 from .rkhs.methods import CTGP as CTGP
 from .rkhs.methods import CTKF as CTKF

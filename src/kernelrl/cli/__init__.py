@@ -9,6 +9,7 @@ import typer
 
 from kernelrl.cli.evaluate import evaluate
 from kernelrl.cli.fit import fit
+from kernelrl.cli.report import report
 from kernelrl.cli.solve import solve
 from kernelrl.cli.train import collect, train
 from kernelrl.errors import InputError
@@ -23,7 +24,7 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 
-for _command in (train, fit, solve, collect, evaluate):
+for _command in (train, fit, solve, collect, evaluate, report):
     app.command()(_command)
 
 

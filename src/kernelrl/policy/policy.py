@@ -14,6 +14,7 @@ from kernelrl.data.transitions import Transitions
 from kernelrl.errors import InputError
 from kernelrl.policy.actions import ActionSet
 from kernelrl.policy.evidence import Evidence
+from kernelrl.policy.explanation import Explanation, explain
 from kernelrl.policy.rules import Rules
 from kernelrl.policy.smoother import Smoother
 
@@ -103,6 +104,10 @@ class Policy:
         rows, single = self._rows(states)
         support = self.evidence.support(rows)
         return support[0] if single else support
+
+    def explain(self, state: Any, top: int = 5) -> Explanation:
+        """Return one state's action values, its support, and the `top` rows that weigh most."""
+        return explain(self, self._rows(state)[0], top)
 
     def save(self, path: PathLike) -> None:
         """Write one file of arrays and JSON, atomically. `kernelrl.load` reads it."""

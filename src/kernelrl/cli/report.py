@@ -1,0 +1,61 @@
+"""`kernelrl report`: one page on a saved policy or controller."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from kernelrl.cli.console import Json, Output, Seed, check_output, finish, working
+from kernelrl.cli.evaluate import Against, names_logs
+from kernelrl.cli.logs import LogOptions, read_log, takes_log_options
+from kernelrl.cli.simulate import Duration
+from kernelrl.errors import InputError
+
+__all__ = ["report"]
+
+Episodes = Annotated[
+    int | None, typer.Option(help="How many episodes or runs. By default, about a second's worth.")
+]
+
+
+@takes_log_options
+def report(
+    file: Annotated[Path, typer.Argument(help="A saved policy or controller.")],
+    against: Against = None,
+    output: Output = Path("report.html"),
+    episodes: Episodes = None,
+    duration: Duration = None,
+    title: Annotated[str | None, typer.Option(help="The page's heading.")] = None,
+    seed: Seed = 0,
+    as_json: Json = False,
+    *,
+    log_options: LogOptions,
+) -> None:
+    """Write a page that says how good a policy or controller is, and where not to trust it.
+
+    A log is read as the policy's own log was, unless options say otherwise.
+    """
+    import kernelrl as krl
+
+    check_output(output, file, *(against or []))
+    policy = krl.load(file)
+    source: Any = against[0] if against else None
+    if against and isinstance(policy, krl.Policy) and names_logs(against):
+        like = policy.info.get("reading") or None
+        source = read_log(against, log_options, like=like, output=output)
+    elif against and len(against) > 1:
+        raise InputError(f"A controller is run on one system file, not on {len(against)}.")
+    with working("Reporting") as progress:
+        verdict = krl.report(
+            policy,
+            source,
+            output,
+            episodes=episodes,
+            duration=duration,
+            seed=seed,
+            title=title or f"Report on {file.name}",
+            progress=progress,
+        ).verdict
+    result = {"output": str(output), **asdict(verdict)}
+    finish(result, f"{verdict}\nSaved the report to {output}.", as_json)

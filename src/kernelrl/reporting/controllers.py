@@ -1,0 +1,139 @@
+"""Judge a controller by simulating it, on its own system or on another."""
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from kernelrl.checks import Floats
+from kernelrl.errors import InputError
+from kernelrl.policy.explanation import THIN_SUPPORT, shown
+from kernelrl.reporting import curves
+from kernelrl.reporting.planes import as_runs
+from kernelrl.reporting.subject import Subject
+from kernelrl.reporting.verdict import Findings, Grade, Verdict, disagree, ranges, region, share
+from kernelrl.safety.selection import allowed_states
+from kernelrl.systems.simulation import Simulation, simulate
+from kernelrl.systems.system import System
+
+__all__ = ["on_system"]
+
+_RUNS = 32
+_DURATION = 10.0  # if the controller does not say how long it needs
+_ROUNDING = 1e-9
+_CHECKED = 1024
+_FAILURES = 0.1  # the share of runs that may miss the goal in a fair controller
+
+
+def on_system(
+    subject: Subject, system: System, count: int | None, duration: float | None, seed: int
+) -> Findings:
+    """Run from random allowed states: from those that the filter certifies, if there are enough."""
+    controller, count = subject.source, count or _RUNS
+    if system.state_names != controller.system.state_names:
+        raise InputError(f"The controller is for {controller.system!r}, not for {system!r}.")
+    states = allowed_states(controller.system, max(_CHECKED, 8 * count), seed)
+    certified = controller.certifies(states)
+    unfit = system.at_goal(states) | ~system.allows(states)
+    chosen = np.argsort(2 * unfit + ~certified, kind="stable")[:count]
+    duration = controller.info.get("duration", _DURATION) if duration is None else duration
+    runs = simulate(system, controller, states[chosen], duration, seed=seed)
+    own = system.to_json() == controller.system.to_json()
+    verdict = _graded(runs, system, controller.info if own else None)
+    verdict.how_sure = _confidence(runs, system, own, int(certified[chosen].sum()))
+    verdict.cautions = _cautions(subject, states, certified, runs)
+    verdict.figures["certified"] = float(certified.mean())
+    expected, later = map(controller.cost_to_go, (runs.states[:, 0], runs.states[:, -1]))
+    incurred = runs.costs + np.exp(-system.discount_rate * runs.times[-1]) * later
+    if disagree(expected.mean(), incurred.mean()):
+        verdict.cautions.append(
+            f"Its cost-to-go is off: it expects {shown(expected.mean())} from these starts, and "
+            f"pays {shown(incurred.mean())}."
+        )
+    plot = {"Costs, expected and paid": partial(curves.calibration, expected, incurred)}
+    subject.system = system  # so that the plots show the constraints that the runs were held to
+    sample = as_runs(subject, runs, len(chosen))
+    worst = np.lexsort([runs.costs, runs.violations])[-1]
+    sample = [sample.pop(worst), *sample[:5]]
+    return Findings(verdict, sample, "simulated runs, including the worst", {**plot})
+
+
+def _graded(runs: Simulation, system: System, solved: dict[str, Any] | None) -> Verdict:
+    """`solved` is what the solve found, if that was about this system."""
+    count, broke = len(runs.costs), int((runs.violations > _ROUNDING).sum())
+    diverged = int((~np.isfinite(runs.costs)).sum())
+    missed = int((~runs.reached).sum()) if system.has_goal else 0
+    faults = {
+        f"{diverged} of {count} runs diverged": diverged,
+        f"{broke} of {count} runs broke a constraint": broke,
+        f"{missed} of {count} runs did not reach the goal in time": missed,
+    }
+    problems = [f"the solve found that {text}" for text in (solved or {}).get("problems", [])]
+    found = [*(text for text, number in faults.items() if number), *problems]
+    excused = _FAILURES * count
+    kept = " and kept the constraints" * bool(system.constraints)
+    grade: Grade
+    if found:
+        bad = diverged or problems or missed > excused or broke > excused * system.noisy
+        grade, headline = "poor" if bad else "fair", "; ".join(found) + "."
+    elif solved and solved.get("verdict") == "good":
+        grade, headline = "good", f"It did its task{kept} in all {count} simulated runs."
+        if not system.has_goal:
+            headline = (
+                f"It passed the solve's checks{kept or ' and stayed bounded'} in {count} new runs."
+            )
+    else:
+        grade, headline = "unrated", f"No run diverged{' or broke a constraint' * bool(kept)}, but "
+        headline += "there is no best cost to compare it with."
+    cost = None if diverged else runs.cost
+    good = (
+        []
+        if cost is None
+        else [f"Its mean cost over {shown(runs.times[-1])} time units is {shown(cost)}."]
+    )
+    if solved and solved.get("gap") is not None:
+        gap, calm = max(solved["gap"], 0.001), ", without noise" * system.noisy
+        good.append(f"The solve's runs came within {gap:.1%} of the best paths found{calm}.")
+    if broke:
+        good.append(f"The worst run went {shown(runs.violation)} beyond a constraint.")
+    figures = {"runs": count, "duration": float(runs.times[-1]), "cost": cost}
+    figures |= {"violating_runs": broke, "infeasible_runs": int((runs.infeasible > 0).sum())}
+    return Verdict(
+        grade,
+        headline[0].upper() + headline[1:],
+        good or ["It has no finite cost."],
+        figures=figures,
+    )
+
+
+def _confidence(runs: Simulation, system: System, own: bool, certified: int) -> list[str]:
+    count = len(runs.costs)
+    starts = "random states within the ranges"
+    if system.constraints:
+        which = "all" if certified == count else f"only {certified}"
+        starts = f"random allowed states, {which} of them certified by the safety filter"
+    lines = [f"The {count} runs began in {starts}."]
+    if not own:
+        lines.append(
+            "This system is not the one that it was made for. The filter's guarantee and the "
+            "cost-to-go are for the original."
+        )
+    elif system.constraints and system.noisy:
+        lines.append("Under noise the filter makes a violation unlikely, not impossible.")
+    lines.append("All of this holds for the equations. Nothing here was measured on a plant.")
+    return lines
+
+
+def _cautions(subject: Subject, states: Floats, certified: Any, runs: Simulation) -> list[str]:
+    controller, cautions = subject.source, []
+    if not certified.all():
+        cautions.append(
+            f"The filter cannot promise to keep the constraints from {share(1 - certified.mean())} "
+            "of the allowed states." + region(subject, states, ~certified)
+        )
+    if infeasible := (runs.infeasible > 0).sum():
+        cautions.append(f"The filter was infeasible at some point in {infeasible} of the runs.")
+    visited = runs.states[:, :: -(-len(runs.times) // 100)].reshape(-1, states.shape[1])
+    if (strays := (controller.support(visited) < THIN_SUPPORT).mean()) >= 0.05:
+        cautions.append(f"The runs spent {share(strays)} of their time far from its local models.")
+    return [*cautions, f"Outside the ranges that it was solved for{ranges(subject)}."]

@@ -1,0 +1,228 @@
+"""Judge a policy: by running it, by an estimate from a log, or by saying that neither was done."""
+
+import warnings
+from collections.abc import Callable
+from dataclasses import asdict
+from itertools import cycle
+from typing import Any
+
+import numpy as np
+
+from kernelrl.data.episodes import logged_value
+from kernelrl.data.fingerprints import fingerprints
+from kernelrl.data.transitions import Transitions
+from kernelrl.doors.estimate import Estimate, estimate
+from kernelrl.policy.explanation import THIN_SUPPORT, shown
+from kernelrl.reporting import curves
+from kernelrl.reporting.planes import Run, as_runs
+from kernelrl.reporting.subject import Subject
+from kernelrl.reporting.verdict import (
+    Findings,
+    Grade,
+    Verdict,
+    between,
+    disagree,
+    ranges,
+    region,
+    share,
+)
+
+__all__ = ["in_environment", "on_log", "untried"]
+
+_RECORDED_STEPS, _SCORED_STEPS = 3000, 15_000
+_EPISODES = 5, 100
+_STRAYING = 0.05  # a share of steps far from the data that deserves a caution
+_SCATTERED, _COMPARED = 2048, 20_000
+_ALIKE = 0.1  # of a continuous action's range
+
+
+def in_environment(subject: Subject, env: Any, episodes: int | None, seed: int) -> Findings:
+    """Score fresh episodes beside random actions. By default, as many as fit a number of steps."""
+    from kernelrl.doors.collect import collect
+    from kernelrl.doors.evaluate import evaluate
+
+    policy, (name, mark) = subject.source, _task(env)
+    data = collect(env, policy, _RECORDED_STEPS, seed)
+    if episodes is None:
+        episodes = int(np.clip(_SCORED_STEPS * (data.episodes.max() + 1) // len(data), *_EPISODES))
+    scores = evaluate(policy, env, episodes, seed)
+    draws = policy.action_set.random(10_007, np.random.default_rng(seed))
+    actions = cycle(policy.action_set.decode(draws))
+    with warnings.catch_warnings(action="ignore"):  # the policy's own episodes have given them
+        chance = evaluate(lambda _: next(actions), env, max(episodes // 10, _EPISODES[0]), seed)
+    verdict = _scored(scores, chance, mark, name)
+    verdict.figures |= {"env": name, "episodes": episodes, "pass_mark": mark}
+    runs = as_runs(subject, data)
+    verdict.cautions += _coverage(subject, data, "the steps it took in the sample episodes")
+    verdict.cautions += _misjudged(subject, data)
+    groups = {"policy": scores, "random actions": chance}
+    plot = {f"Returns in {name}": lambda ax: curves.returns(groups, ax, mark)}
+    return Findings(verdict, runs, "fresh episodes under the policy", plot)
+
+
+def on_log(
+    subject: Subject, data: Transitions | None, seed: int, progress: Callable[[float], None] | None
+) -> Findings:
+    """Estimate from a log. A saved estimate serves for the policy's own log, or for none."""
+    policy = subject.source
+    if data is None or _has_estimate_for(policy, data):
+        result = Estimate(**policy.info["estimate"])
+    else:
+        result = estimate(policy, data, seed, progress=progress)
+    verdict = _estimated(result)
+    if policy.info.get("improves_on_log") is False:
+        verdict.how_good.append("Its log gave no evidence for anything better, so it imitates it.")
+    verdict.cautions += _coverage(subject, data, "this log's rows")
+    if data is not None:
+        verdict.how_good.append(_agreement(subject, data[:: -(-len(data) // _COMPARED)]))
+    plot = {"Estimated value": lambda ax: curves.estimate(result, ax)} if result.interval else {}
+    return Findings(verdict, as_runs(subject, data), "logged episodes, not the policy's own", plot)
+
+
+def untried(subject: Subject, reason: str = "") -> Findings:
+    """Say what little is known of a policy with no environment and no log."""
+    info, experience = subject.source.info, subject.source.experience
+    verdict = Verdict("unknown", "This policy has not been tested.")
+    verdict.how_good.append(f"{reason} Name an environment or a log to find out.".strip())
+    verdict.how_sure.append("The values below are the policy's own beliefs, and are unchecked.")
+    if totals := [total for _, total in info.get("episodes", [])[-5:]]:
+        verdict.how_good.append(
+            f"Its last {len(totals)} training episodes, with exploration, averaged "
+            f"{shown(np.mean(totals))}."
+        )
+    verdict.cautions += _coverage(subject, None, "")
+    runs: list[Run] = []
+    if experience is not None:
+        latest = np.isin(experience.episodes, np.unique(experience.episodes)[-4:])
+        runs = as_runs(subject, experience[latest])
+    return Findings(verdict, runs, "the last training episodes, with exploration")
+
+
+def _task(env: Any) -> tuple[str, float | None]:
+    """Return the environment's name and the reward threshold that it declares."""
+    from kernelrl.data.simulator import opened
+
+    if isinstance(env, str):
+        with opened(env, 0) as simulator:
+            env = simulator.env
+    spec = getattr(env, "spec", None)
+    return (spec.id, spec.reward_threshold) if spec else ("the environment", None)
+
+
+def _scored(scores: Any, chance: Any, mark: float | None, name: str) -> Verdict:
+    (low, high), count, totals = scores.interval, len(scores.returns), scores.returns
+    lead, margin = scores.mean - chance.mean, np.hypot(high - low, np.ptp(chance.interval)) / 2
+    grade: Grade
+    if count < _EPISODES[0]:
+        grade, headline = "unknown", f"Too few episodes were run to judge it: {count}."
+    elif mark is not None and low >= mark:
+        grade, headline = "good", f"It passes the mark of {mark:g} that {name} sets."
+    elif lead <= margin:
+        grade, headline = "poor", "It is not shown to be any better than random actions."
+    elif mark is None:
+        grade = "unrated"
+        headline = "It beats random actions, but the task sets no mark to say if that is enough."
+    else:
+        how = "falls short of" if high < mark else "is too near to tell whether it passes"
+        grade, headline = "fair", f"It beats random actions, but {how} the mark of {mark:g}."
+    good = [
+        f"Its mean return in {name} is {shown(scores.mean)}, against {shown(chance.mean)} for "
+        "random actions.",
+        f"Single episodes gave {between((totals.min(), totals.max()))}." * bool(np.ptp(totals)),
+    ]
+    if np.ptp(np.append(scores.lengths, chance.lengths)):
+        good.append(
+            f"Episodes lasted {scores.lengths.mean():,.0f} steps on average, against "
+            f"{chance.lengths.mean():,.0f}."
+        )
+    sure = f"The mean is of {count} fresh episodes, and its 90% interval is {between((low, high))}."
+    if not np.ptp(totals):
+        sure = f"Each of {count} fresh episode(s) gave that same return."
+    rare = 1 - 0.1 ** (1 / count)  # a chance at which one trial in ten would see no failure
+    unseen = (
+        f"A failure that strikes in under {max(rare, 0.01):.0%} of episodes may have gone unseen."
+    )
+    figures = {"mean": scores.mean, "interval": [low, high], "random_mean": chance.mean}
+    return Verdict(grade, headline, list(filter(None, good)), [sure, unseen], [], figures)
+
+
+def _estimated(result: Estimate) -> Verdict:
+    logged = f"What the log did is worth {shown(result.logged_value)}."
+    if result.interval is None:
+        headline = "The log cannot tell how good this policy is."
+        sure = [
+            f"There is no estimate: {result.reason}",
+            "Try the policy out before relying on it.",
+        ]
+        return Verdict("unknown", headline, [logged], sure, [], asdict(result))
+    grade: Grade
+    if result.interval[0] > result.logged_value:
+        grade, headline = "good", "By an estimate from the log, it does better than the log did."
+    elif result.interval[1] < result.logged_value:
+        grade, headline = "poor", "By an estimate from the log, it does worse than the log did."
+    else:
+        grade, headline = "fair", "It is not shown to be better or worse than what the log did."
+    good = f"Its value is about {shown(result.value)}, at discount {result.discount:g}."
+    sure = [
+        f"The 90% interval is {between(result.interval)}, and the log covers "
+        f"{share(result.coverage)} of what the policy does.",
+        "It was run only on models of the log. They mislead if the logged actions depended on "
+        "something that the state leaves out.",
+    ]
+    if result.cross_fitted:
+        sure.append("The figure is that of policies fitted to half the log, scored on the rest.")
+    return Verdict(grade, headline, [good, logged], sure, [], asdict(result))
+
+
+def _has_estimate_for(policy: Any, data: Transitions) -> bool:
+    """Fingerprints cover the states, and the log's value shows a change of reward or endings."""
+    saved = policy.info.get("estimate")
+    return bool(
+        saved
+        and len(data) == policy.info.get("transitions")
+        and np.array_equal(policy.fingerprints, fingerprints(data))
+        and np.isclose(saved["logged_value"], logged_value(data, policy.discount), 1e-9, 0)
+    )
+
+
+def _agreement(subject: Subject, data: Transitions) -> str:
+    gaps = np.abs(subject.actions(data.states) - subject.numbers(data.actions))
+    slack = [_ALIKE * output.span * output.continuous for output in subject.outputs]
+    nearly = f", to within {_ALIKE:.0%} of its range," * any(slack)
+    alike = (gaps <= slack).all(axis=1).mean()
+    return f"It takes the logged action{nearly} in {share(alike)} of the log's rows."
+
+
+def _coverage(subject: Subject, data: Transitions | None, steps_are: str) -> list[str]:
+    policy, states = subject.source, subject.scattered(_SCATTERED)
+    thin = policy.support(states) < THIN_SUPPORT
+    cautions = [
+        f"Outside the ranges of its data{ranges(subject)}. It still acts there, but by guessing."
+    ]
+    if thin.mean() >= 0.01:
+        cautions.append(
+            f"Within those ranges, {share(min(thin.mean(), 0.999))} of the combinations of values "
+            "are far from any data." + region(subject, states, thin)
+        )
+    if data is not None:
+        strays = (policy.support(data.states[:: -(-len(data) // _COMPARED)]) < THIN_SUPPORT).mean()
+        if strays >= _STRAYING:
+            cautions.append(f"{share(strays).capitalize()} of {steps_are} are far from its data.")
+    return cautions
+
+
+def _misjudged(subject: Subject, data: Transitions) -> list[str]:
+    """Compare each episode's first value with its rewards plus the value where it was cut."""
+    policy = subject.source
+    _, firsts, lengths = np.unique(data.episodes, return_index=True, return_counts=True)
+    lasts, steps = firsts + lengths - 1, np.arange(len(data)) - np.repeat(firsts, lengths)
+    after = np.nan_to_num(subject.values(data.next_states[lasts])) * ~data.terminated[lasts]
+    paid = np.add.reduceat(data.rewards * policy.discount**steps, firsts)
+    earned = (paid + policy.discount**lengths * after).mean()
+    promised = subject.values(data.states[firsts]).mean()
+    if not disagree(promised, earned):
+        return []
+    return [
+        f"Its own values are off: it expects {shown(promised)} from the sample episodes' starts, "
+        f"and earns {shown(earned)} after discounting."
+    ]

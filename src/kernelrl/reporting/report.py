@@ -1,0 +1,108 @@
+"""Try out a policy or a controller, and write one page about it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from html import escape
+from pathlib import Path
+from typing import Any
+
+from kernelrl.archive import PathLike, replacing
+from kernelrl.checks import as_count
+from kernelrl.data.transitions import Transitions
+from kernelrl.errors import InputError
+from kernelrl.reporting.page import page
+from kernelrl.reporting.subject import Subject, as_subject
+from kernelrl.reporting.verdict import Findings, Verdict
+
+__all__ = ["Report", "report"]
+
+
+@dataclass(frozen=True, repr=False)
+class Report:
+    """A verdict, and the self-contained page that opens with it. A notebook shows the page."""
+
+    verdict: Verdict
+    html: str
+
+    def save(self, path: PathLike) -> None:
+        """Write the page, atomically."""
+        with replacing(path) as file:
+            file.write(self.html.encode("utf-8", "replace"))
+
+    def __repr__(self) -> str:
+        return str(self.verdict)
+
+    def _repr_html_(self) -> str:
+        size = "width: 100%; height: 48rem; border: 0"
+        return f'<iframe sandbox style="{size}" srcdoc="{escape(self.html)}"></iframe>'
+
+
+def report(
+    policy: Any,
+    against: Any = None,
+    output: PathLike | None = None,
+    *,
+    episodes: int | None = None,
+    duration: float | None = None,
+    seed: int = 0,
+    title: str | None = None,
+    progress: Callable[[float], None] | None = None,
+) -> Report:
+    """Say how good a policy or a controller is, how sure that is, and where not to trust it.
+
+    Args:
+        policy: a `Policy`, a `Controller`, a fitted KBRL or KBSF, or the path of a saved file.
+        against: for a policy, an environment, its id, or `Transitions`; for a controller, a
+            `System` or its file. By default, what it was made for.
+        output: the HTML file to write, if any.
+        episodes: how many episodes or runs. By default, as many as take about a second.
+        duration: how long a controller's runs last. By default, as long as in its solve.
+    """
+    subject, seed = as_subject(policy), as_count(seed, "seed", 0)
+    episodes = None if episodes is None else as_count(episodes, "episodes")
+    if isinstance(against, str | Path) and Path(against).suffix == ".html":
+        raise InputError(f"To write the report to {against}, pass it as output.")
+    if subject.system:
+        from kernelrl.reporting.controllers import on_system
+        from kernelrl.systems.system import as_system
+
+        system = subject.system if against is None else as_system(against)
+        findings = on_system(subject, system, episodes, duration, seed)
+    else:
+        findings = _try_policy(subject, against, episodes, seed, progress)
+    result = Report(
+        findings.verdict, page(subject, findings, title or f"Report on a {subject.kind}")
+    )
+    if output is not None:
+        result.save(output)
+    return result
+
+
+def _try_policy(
+    subject: Subject,
+    against: Any,
+    episodes: int | None,
+    seed: int,
+    progress: Callable[[float], None] | None,
+) -> Findings:
+    from kernelrl.reporting.policies import in_environment, on_log, untried
+
+    info = subject.source.info
+    if isinstance(against, Transitions) or (against is None and info.get("estimate")):
+        return on_log(subject, against, seed, progress)
+    if isinstance(against, Path) or (isinstance(against, str) and Path(against).is_file()):
+        raise InputError(f"Read the log {against} with kernelrl.read_transitions, and pass that.")
+    if against is not None:
+        return in_environment(subject, against, episodes, seed)
+    env = info.get("env")
+    # An id from a file may not name a module, which Gymnasium would import.
+    if not isinstance(env, str) or ":" in env:
+        return untried(subject)
+    try:
+        findings = in_environment(subject, env, episodes, seed)
+    except InputError as error:
+        return untried(subject, f"It could not be run in {env}, where it was trained. {error}")
+    findings.verdict.how_sure.append(
+        "The environment was made from its id, without any wrappers or settings used in training."
+    )
+    return findings

@@ -1,0 +1,101 @@
+"""What a report says in words, and the phrases that all its judges share."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from itertools import product
+from typing import Any, Literal
+
+import numpy as np
+from matplotlib.axes import Axes
+
+from kernelrl.checks import Array, Floats
+from kernelrl.policy.explanation import shown
+from kernelrl.reporting.planes import Run
+from kernelrl.reporting.subject import Subject
+
+__all__ = ["Findings", "Grade", "Verdict", "between", "disagree", "ranges", "region", "share"]
+
+Grade = Literal["good", "fair", "poor", "unrated", "unknown"]
+
+_CUTS = 16
+_MISJUDGED = 0.25  # an error in a value, as a share of its size, that deserves a caution
+_PURITY = 0.8  # the share of a named region that must be affected
+_REACH = 0.15  # the share of the affected states that it must hold
+
+
+@dataclass
+class Verdict:
+    """Sentences under three questions, and the `figures` behind them as plain JSON."""
+
+    grade: Grade
+    headline: str
+    how_good: list[str] = field(default_factory=list)
+    how_sure: list[str] = field(default_factory=list)
+    cautions: list[str] = field(default_factory=list)
+    figures: dict[str, Any] = field(default_factory=dict)
+
+    def answers(self) -> dict[str, list[str]]:
+        """Return the sentences under their headings."""
+        return {
+            "How good": self.how_good,
+            "How sure": self.how_sure,
+            "Where not to trust it": self.cautions,
+        }
+
+    def __str__(self) -> str:
+        answers = (f"{title}: {' '.join(lines)}" for title, lines in self.answers().items())
+        return "\n".join([f"{self.grade.capitalize()}. {self.headline}", *answers])
+
+
+@dataclass
+class Findings:
+    """A verdict with what illustrates it: sample runs, what they are, and a titled score plot."""
+
+    verdict: Verdict
+    runs: list[Run] = field(default_factory=list)
+    runs_are: str = ""
+    scores: dict[str, Callable[[Axes], None]] = field(default_factory=dict)
+
+
+def between(interval: Any) -> str:
+    return f"{shown(interval[0])} to {shown(interval[1])}"
+
+
+def disagree(expected: float, found: float) -> bool:
+    return abs(expected - found) > _MISJUDGED * max(abs(expected), abs(found))
+
+
+def ranges(subject: Subject) -> str:
+    """Return the end of a sentence that lists the coordinates' ranges, if they are few."""
+    texts = [
+        f"{c.name} from {between((c.low, c.high))}" for c in subject.coordinates if not c.periodic
+    ]
+    return f" ({', '.join(texts)})" if 0 < len(texts) <= 3 else ""
+
+
+def share(fraction: Any) -> str:
+    """Return a percentage that is 0% or 100% only if it is exactly so."""
+    if 0 < fraction < 0.01:
+        return "under 1%"
+    return "over 99%" if 0.99 < fraction < 1 else f"{fraction:.0%}"
+
+
+def region(subject: Subject, states: Floats, affected: Array) -> str:
+    """Return a sentence naming one or two thresholds that mark out affected states, if any do."""
+    table, texts, sides = subject.table(states), [""], [np.ones(len(states), bool)]
+    for coordinate, values in zip(subject.coordinates, table.T, strict=True):
+        if (width := coordinate.high - coordinate.low) > 0:
+            inner = np.linspace(coordinate.low, coordinate.high, _CUTS + 1)[1:-1]
+            cuts = np.round(inner, 1 - int(np.floor(np.log10(width / 2))))
+            for cut, (sign, beyond) in product(cuts, {"<": np.less, ">": np.greater}.items()):
+                texts.append(f"{coordinate.name} {sign} {cut + 0.0:.10g}")
+                sides.append(beyond(values, cut))
+    masks = np.array(sides, np.float32)
+    sizes, hits = masks @ masks.T, (masks * affected) @ masks.T
+    merits = np.where(hits >= _PURITY * sizes, 3 * hits - 2 * sizes, 0)
+    first, second = np.unravel_index(merits.argmax(), merits.shape)
+    found = hits[first, second] >= max(_REACH * affected.sum(), 20) and merits.max() > 0
+    if not found or affected.mean() > 0.75 * _PURITY:
+        return ""
+    condition = " and ".join(filter(None, dict.fromkeys([texts[first], texts[second]])))
+    return f" That includes most states with {condition}."
