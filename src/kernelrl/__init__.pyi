@@ -1,6 +1,7 @@
 from . import envs as envs
 from . import kernels as kernels
 from . import plots as plots
+from . import reproduce as reproduce
 from . import rkhs as rkhs
 from .control.controller import Controller as Controller
 from .data.logs.reading import read_transitions as read_transitions
@@ -31,6 +32,7 @@ from .safety.wrapper import SafetyWrapper as SafetyWrapper
 from .smoothing.bounds import error_bounds as error_bounds
 from .smoothing.kbrl import KBRL as KBRL
 from .smoothing.kbsf import KBSF as KBSF
+from .streaming.opening import open_log as open_log
 from .systems.simulation import simulate as simulate
 from .systems.system import System as System
 from .systems.system import read_system as read_system

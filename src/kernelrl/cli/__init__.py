@@ -8,8 +8,10 @@ import sys
 import typer
 
 from kernelrl.cli.evaluate import evaluate
+from kernelrl.cli.export import export
 from kernelrl.cli.fit import fit
 from kernelrl.cli.report import report
+from kernelrl.cli.reproduce import reproduce
 from kernelrl.cli.solve import solve
 from kernelrl.cli.train import collect, train
 from kernelrl.errors import InputError
@@ -24,7 +26,7 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 
-for _command in (train, fit, solve, collect, evaluate, report):
+for _command in (train, fit, solve, collect, evaluate, report, reproduce, export):
     app.command()(_command)
 
 

@@ -1,0 +1,67 @@
+"""Draw a reproduction: the scores beside the published ones, and then each curve."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from matplotlib.figure import Figure
+
+from kernelrl.archive import PathLike, replacing
+from kernelrl.errors import InputError
+from kernelrl.reproduce.experiment import Curve
+
+if TYPE_CHECKING:
+    from kernelrl.reproduce.results import Quantity, Reproduction
+
+__all__ = ["plot_format", "save_plot"]
+
+_FORMATS = ".png", ".svg", ".pdf"
+_PANEL = 4.8, 4.0  # inches
+_OURS, _OTHERS = "tab:blue", "darkgray"
+
+
+def plot_format(path: PathLike) -> str:
+    """Return the image format that a file's name asks for."""
+    suffix = Path(path).suffix.lower()
+    if suffix not in _FORMATS:
+        raise InputError(f"Cannot plot to {path}: the name must end in {', '.join(_FORMATS)}.")
+    return suffix[1:]
+
+
+def save_plot(result: "Reproduction", path: PathLike) -> None:
+    kind, panels = plot_format(path), 1 + len(result.curves)
+    figure = Figure((panels * _PANEL[0] + 1, _PANEL[1]), layout="constrained")
+    figure.suptitle(result.heading)
+    first, *others = figure.subplots(1, panels, squeeze=False)[0]
+    _scores(first, result)
+    for axes, (curve, lines) in zip(others, result.curves.items(), strict=True):
+        _curve(axes, curve, lines)
+    with replacing(path) as file:
+        figure.savefig(file, format=kind, dpi=130)
+
+
+def _scores(axes: Any, result: "Reproduction") -> None:
+    published = {}
+    for place, (method, row) in enumerate(result.rows.items()):
+        if row.score.values:
+            colour = _OURS if method.startswith("krl.") else _OTHERS
+            axes.barh(place, row.score.mean, 0.6, xerr=row.score.error, color=colour)
+        if row.published is not None:
+            published[place] = row.published
+    if published:
+        axes.plot(list(published.values()), list(published), "D", c="tab:red", label="published")
+        axes.legend(frameon=False, fontsize="small")
+    axes.set_yticks(range(len(result.rows)), list(result.rows))
+    axes.set(xlabel=result.measure, ylim=(len(result.rows) - 0.4, -0.6), title="Scores")
+
+
+def _curve(axes: Any, curve: Curve, lines: dict[str, dict[float, "Quantity"]]) -> None:
+    """A variant, named "method, variant", is a dashed line in its method's colour."""
+    colours: dict[str, str] = {}
+    for name, line in lines.items():
+        method, _, variant = name.partition(", ")
+        colour = colours.setdefault(method, f"C{len(colours)}")
+        means, errors = zip(*((at.mean, at.error) for at in line.values()), strict=True)
+        style = "o--" if variant else "o-"
+        axes.errorbar(list(line), means, errors, fmt=style, c=colour, ms=3, capsize=2, label=name)
+    axes.set(title=curve.title, xlabel=curve.axis, ylabel=curve.measure)
+    axes.legend(frameon=False, fontsize="small", ncols=1 + (len(lines) > 4))

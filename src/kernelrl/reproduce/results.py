@@ -1,0 +1,183 @@
+"""The runs of an experiment, gathered by method, as text, plain data or a plot."""
+
+import statistics
+import textwrap
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+import numpy as np
+
+from kernelrl.archive import PathLike
+from kernelrl.reproduce.experiment import SECONDS, Curve, Experiment, Outcome, Point, Size
+
+__all__ = ["Quantity", "Reproduction", "Row"]
+
+_LINE = 100
+
+
+@dataclass
+class Quantity:
+    """A measure, with a value from each run."""
+
+    values: list[float] = field(default_factory=list)
+
+    @property
+    def mean(self) -> float:
+        return float(np.mean(self.values))
+
+    @property
+    def error(self) -> float:
+        """The standard error of the mean, or 0 after a single run."""
+        count = len(self.values)
+        return float(np.std(self.values, ddof=1) / np.sqrt(count)) if count > 1 else 0.0
+
+    def __str__(self) -> str:
+        varies = len(set(self.values)) > 1
+        return _number(self.mean) + (f" ± {_number(self.error, 2)}" if varies else "")
+
+
+@dataclass
+class Row:
+    """A method's score. One that is only published has no values, and details are by column."""
+
+    score: Quantity = field(default_factory=Quantity)
+    published: float | None = None
+    details: dict[str, Quantity] = field(default_factory=dict)
+
+
+@dataclass(repr=False)
+class Reproduction:
+    """What `run` measured. Print it for the tables.
+
+    Attributes:
+        rows: each method's score, in the units of `measure`.
+        curves: for each curve and method, the quantity at each value of the curve's axis.
+        notes: where the set-up differs from the paper's.
+    """
+
+    name: str
+    title: str
+    measure: str
+    samples: int
+    runs: int
+    seed: int
+    notes: list[str]
+    rows: dict[str, Row] = field(default_factory=dict)
+    curves: dict[Curve, dict[str, dict[float, Quantity]]] = field(default_factory=dict)
+
+    @classmethod
+    def of(
+        cls,
+        name: str,
+        experiment: Experiment,
+        size: Size,
+        seed: int,
+        readings: Iterable[Outcome | Point],
+    ) -> "Reproduction":
+        """Gather the readings of all runs."""
+        notes = list(experiment.notes)
+        if experiment.published:
+            full = experiment.full
+            notes.insert(
+                0,
+                f"Published figures are means of {full.runs} runs at the full size of "
+                f"{full.samples:,} samples, and most are read off plots.",
+            )
+        result = cls(name, experiment.title, experiment.measure, *size, seed, notes)
+        for reading in readings:
+            result._add(reading)
+        for method, value in experiment.published.items():
+            result.rows.setdefault(method, Row()).published = value
+        return result
+
+    @property
+    def heading(self) -> str:
+        return f"{self.title}: {self.samples:,} samples, {self.runs} run{'s' * (self.runs > 1)}"
+
+    def plot(self, path: PathLike) -> None:
+        """Save the scores beside the published ones, and the curves, as .png, .svg or .pdf."""
+        from kernelrl.reproduce.plots import save_plot
+
+        save_plot(self, path)
+
+    def to_json(self) -> dict[str, Any]:
+        """Return everything as plain data, with each run's values."""
+        facts = "name", "title", "measure", "samples", "runs", "seed", "notes"
+        rows = [
+            {"method": method, **_plain(row.score), "published": row.published}
+            | {"details": {column: quantity.values for column, quantity in row.details.items()}}
+            for method, row in self.rows.items()
+        ]
+        curves = [
+            curve._asdict()
+            | {"lines": {m: [{"x": x, **_plain(f)} for x, f in at.items()] for m, at in by.items()}}
+            for curve, by in self.curves.items()
+        ]
+        return {fact: getattr(self, fact) for fact in facts} | {"rows": rows, "curves": curves}
+
+    def __str__(self) -> str:
+        blocks = [f"{self.heading}. Means ± standard errors.", self._summary()]
+        for curve, lines in self.curves.items():
+            blocks.append(f"{curve.title}: {curve.measure}, by {curve.axis}")
+            blocks.append(_curve_table(lines))
+        return "\n\n".join([*blocks, *(textwrap.fill(note, _LINE) for note in self.notes)])
+
+    def __repr__(self) -> str:
+        return f"<Reproduction of {self.heading}>"
+
+    def _add(self, reading: Outcome | Point) -> None:
+        if isinstance(reading, Point):
+            line = self.curves.setdefault(reading.curve, {}).setdefault(reading.method, {})
+            line.setdefault(reading.x, Quantity()).values.append(float(reading.value))
+            return
+        row = self.rows.setdefault(reading.method, Row())
+        row.score.values.append(float(reading.score))
+        for column, value in reading.details.items():
+            row.details.setdefault(column, Quantity()).values.append(float(value))
+
+    def _summary(self) -> str:
+        rows = self.rows.values()
+        columns = {
+            self.measure: [str(row.score) if row.score.values else "not run" for row in rows]
+        }
+        if any(row.published for row in rows):
+            columns["published"] = [_number(row.published) if row.published else "" for row in rows]
+        for name in dict.fromkeys(name for row in rows for name in row.details):
+            # The first run may compile, so times are medians.
+            typical = statistics.median if name == SECONDS else statistics.mean
+            columns[name] = [
+                _number(typical(row.details[name].values)) if name in row.details else ""
+                for row in rows
+            ]
+        return _markdown(self.rows, columns)
+
+
+def _curve_table(lines: dict[str, dict[float, Quantity]]) -> str:
+    places = next(iter(lines.values()))
+    return _markdown(lines, {f"{x:,}": [str(line[x]) for line in lines.values()] for x in places})
+
+
+def _markdown(methods: Iterable[str], columns: dict[str, list[str]]) -> str:
+    """Return a table that lines up in a terminal, and is Markdown too."""
+    names = ["method", *methods]
+    width = max(map(len, names))
+    cells = [[name.ljust(width) for name in names]]
+    for head, column in columns.items():
+        width = max(map(len, [head, *column, "--:"]))
+        cells.append([cell.rjust(width) for cell in (head, *column)])
+    rule = ["-" * len(cells[0][0]), *("-" * (len(column[0]) - 1) + ":" for column in cells[1:])]
+    head_row, *body = zip(*cells, strict=True)
+    return "\n".join(f"| {' | '.join(row)} |" for row in (head_row, rule, *body))
+
+
+def _number(value: float, digits: int = 3) -> str:
+    if abs(value) >= 1e5:
+        return f"{value:.{digits - 1}e}".replace("e+0", "e").replace("e+", "e")
+    return f"{value:,.0f}" if abs(value) >= 10 ** (digits - 1) else f"{value:.{digits}g}"
+
+
+def _plain(quantity: Quantity) -> dict[str, Any]:
+    count = len(quantity.values)
+    mean, error = quantity.mean if count else None, quantity.error if count > 1 else None
+    return {"mean": mean, "error": error, **asdict(quantity)}
