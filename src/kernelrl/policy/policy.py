@@ -109,6 +109,23 @@ class Policy:
         """Return one state's action values, its support, and the `top` rows that weigh most."""
         return explain(self, self._rows(state)[0], top)
 
+    def export(
+        self,
+        path: PathLike,
+        *,
+        precision: str = "double",
+        max_bytes: int | None = None,
+        seed: int = 0,
+    ) -> Any:
+        """Write the policy as a C99 file and its header; see docs/export.md.
+
+        `precision` may be "single". With `max_bytes` it shrinks to that compiled size, and the
+        `Export` that is returned says at what cost.
+        """
+        from kernelrl.export.writing import export
+
+        return export(self, path, precision, max_bytes, seed)
+
     def save(self, path: PathLike) -> None:
         """Write one file of arrays and JSON, atomically. `kernelrl.load` reads it."""
         from kernelrl.policy.files import save_policy

@@ -1,0 +1,1 @@
+"""Print policies and controllers as C99."""

@@ -1,0 +1,147 @@
+"""What users see of an export: the names in its header, and its test vectors."""
+
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from enum import IntEnum
+from importlib.metadata import version
+from typing import Any
+
+import numpy as np
+
+from kernelrl.checks import Array, Floats
+from kernelrl.export.source import Source, block, filled, initialiser, quoted, unique
+
+__all__ = ["Answers", "Interface", "Module", "Status", "identifier"]
+
+_VECTORS = 48
+_TOLERANCE = {False: 1e-6, True: 2e-3}  # of an action's range, in double and in single precision
+_TREMOR = {False: 1e-12, True: 1e-6}  # a relative change of state that stands in for rounding
+_LONGEST_NAME = 40
+
+
+class Status(IntEnum):
+    """What the C functions return; templates/file.h has the same list."""
+
+    OK = 0
+    INFEASIBLE = 1
+    NOT_FINITE = 2
+    ALL_FORBIDDEN = 3
+
+
+#: Maps states (n, d) to the actions (n, m) and statuses (n,) that C must give. An action is 0
+#: where none is written, and NaN where a tie leaves it open.
+Answers = Callable[[Floats], tuple[Floats, Array]]
+
+
+def identifier(text: str) -> str:
+    """Return the ASCII letters and digits of some text, with an underscore for each gap."""
+    return "_".join(re.findall("[A-Za-z0-9]+", text))[:_LONGEST_NAME].rstrip("_")
+
+
+@dataclass(frozen=True)
+class Interface:
+    """The start of every public name, and whether states and actions are floats."""
+
+    prefix: str
+    single: bool
+
+    @property
+    def words(self) -> dict[str, Any]:
+        """The values that templates share."""
+        number = "float" if self.single else "double"
+        return {"p": self.prefix, "P": self.prefix.upper(), "number": number}
+
+    def places(self, kind: str, names: Sequence[str]) -> list[str]:
+        """Return a different constant for each of the user's names."""
+        constants: list[str] = []
+        for i, name in enumerate(names):
+            stem = f"{self.prefix}_{kind}_{identifier(name) or i}".upper()
+            constants.append(unique(stem, constants))
+        return constants
+
+
+@dataclass(frozen=True, kw_only=True)
+class Module:
+    """A policy or a controller as C.
+
+    Attributes:
+        public: the functions that the header declares. `source` has all that they need.
+        samples: typical states, from which the test vectors are drawn.
+        spans: the range of each of an action's numbers, or 0 where it must be exact.
+        definitions, declarations: further text for the header.
+    """
+
+    kind: str
+    interface: Interface
+    source: Source
+    public: str
+    state_names: Sequence[str]
+    action_names: Sequence[str]
+    samples: Floats
+    answers: Answers
+    spans: Floats
+    definitions: str = ""
+    declarations: str = ""
+
+    @property
+    def size(self) -> int:
+        """A bound on the bytes of the compiled code and constants, without the self-test."""
+        return self.source.size(self.public)
+
+    def header(self) -> str:
+        """Return the text of the .h file."""
+        return filled(
+            "file.h",
+            **self._words,
+            bytes=self.size,
+            states=self._enumerated("state", self.state_names),
+            actions=self._enumerated("action", self.action_names),
+            definitions=self.definitions,
+            declarations=self.declarations,
+        )
+
+    def code(self, header_name: str) -> str:
+        """Return the text of the .c file."""
+        vectors = self._vectors()
+        return filled(
+            "file.c",
+            **self._words,
+            header=header_name,
+            real="float" if self.source.single else "double",
+            real_bytes=4 if self.source.single else 8,
+            body=self.source.text(self.public),
+            vectors=len(vectors["states"]),
+            **{f"test_{name}": initialiser(values) for name, values in vectors.items()},
+        )
+
+    @property
+    def _words(self) -> dict[str, Any]:
+        return {**self.interface.words, "kind": self.kind, "version": version("kernelrl")}
+
+    def _enumerated(self, kind: str, names: Sequence[str]) -> str:
+        pairs = zip(self.interface.places(kind, names), names, strict=True)
+        return block(f"{constant}, /* {quoted(name)} */" for constant, name in pairs)
+
+    def _vectors(self) -> dict[str, Array]:
+        """Return typical, remote and invalid states whose answers do not hang on rounding."""
+        rng, single = np.random.default_rng(0), self.interface.single
+        dtype, tolerances = np.float32 if single else float, _TOLERANCE[single] * self.spans
+        drawn = rng.choice(self.samples, 2 * _VECTORS)
+        reach = np.resize([0.02, 0.1, 0.5, 10.0], len(drawn))[:, None] * self.samples.std(axis=0)
+        states = (drawn + reach * rng.standard_normal(drawn.shape)).astype(dtype).astype(float)
+        actions, statuses = self.answers(states)
+        firm = np.ones(len(states), bool)
+        for _ in range(2):
+            tremor = _TREMOR[single] * (np.abs(states) + reach) * rng.choice([-1, 1], drawn.shape)
+            for shaken, verdicts in self.answers(states + tremor), self.answers(states - tremor):
+                firm &= (np.abs(shaken - actions) <= tolerances / 4).all(axis=1)
+                firm &= verdicts == statuses
+        kept, invalid = np.flatnonzero(firm)[:_VECTORS], states[:2].copy()
+        invalid[0, 0], invalid[1, -1] = np.nan, np.inf
+        return {
+            "states": np.vstack([states[kept], invalid]).astype(dtype),
+            "actions": np.vstack([actions[kept], np.zeros((2, len(self.spans)))]).astype(dtype),
+            "statuses": np.append(statuses[kept], [Status.NOT_FINITE] * 2),
+            "tolerances": tolerances.astype(dtype),
+        }

@@ -1,0 +1,3 @@
+    real distances[$count];
+    long found[$count];
+    $nearest(point, distances, found);

@@ -1,0 +1,107 @@
+"""Write a policy or a controller as a C file and its header."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from kernelrl.archive import PathLike, replacing
+from kernelrl.checks import as_count
+from kernelrl.errors import InputError
+from kernelrl.export.budget import Budget, Shrinking
+from kernelrl.export.interface import Interface, Module, identifier
+from kernelrl.export.policies import policy_module
+from kernelrl.policy.policy import Policy
+
+__all__ = ["Export", "export"]
+
+
+@dataclass(frozen=True)
+class Export:
+    """What `export` wrote.
+
+    Attributes:
+        function: the name of the C function that acts.
+        bytes: a bound on the compiled code and constants.
+        exported: the policy or controller that the C agrees with. After shrinking it is a new one.
+        shrinking: what `max_bytes` cost, or None if nothing had to shrink.
+    """
+
+    source: Path
+    header: Path
+    function: str
+    precision: str
+    bytes: int
+    exported: Any
+    shrinking: Shrinking | None
+
+    def __repr__(self) -> str:
+        text = (
+            f"Wrote {self.function}() to {self.source} and {self.header}. "
+            f"It compiles to at most {self.bytes:,} bytes."
+        )
+        return f"{text}\n{self.shrinking}" if self.shrinking else text
+
+
+def export(
+    agent: Any,
+    path: PathLike,
+    precision: str = "double",
+    max_bytes: int | None = None,
+    seed: int = 0,
+) -> Export:
+    """Write a policy or a controller to `path` and to the header beside it."""
+    source, seed = _checked(path), as_count(seed, "seed", 0)
+    if precision not in ("double", "single"):
+        raise InputError(f"precision must be 'double' or 'single', not {precision!r}.")
+    interface = Interface(_prefix(source.stem), single=precision == "single")
+    most = None if max_bytes is None else as_count(max_bytes, "max_bytes")
+    module, shrinking = _module(agent, interface), None
+    if most is not None and module.size > most:
+        budget = Budget(most, lambda candidate: _module(candidate, interface).size)
+        agent, shrinking = _shrunk(agent, budget, seed)
+        module = _module(agent, interface)
+    header = source.with_suffix(".h")
+    code, declarations = module.code(header.name), module.header()
+    with replacing(source) as source_file, replacing(header) as header_file:
+        source_file.write(code.encode())
+        header_file.write(declarations.encode())
+    function = f"{interface.prefix}_act"
+    return Export(source, header, function, precision, module.size, agent, shrinking)
+
+
+def _checked(path: PathLike) -> Path:
+    source = Path(path)
+    if source.suffix != ".c":
+        raise InputError(f"Cannot export to {str(path)!r}: the name must end in .c.")
+    if not re.fullmatch(r"[\w .,+=@()-]+", source.name):
+        raise InputError(
+            f"Cannot export to {str(path)!r}: C could not include a header of that name. Use "
+            "letters, digits, underscores and hyphens."
+        )
+    if folders := [file for file in (source, source.with_suffix(".h")) if file.is_dir()]:
+        raise InputError(f"Cannot write {folders[0]}: it is a folder.")
+    return source
+
+
+def _prefix(stem: str) -> str:
+    prefix = identifier(stem)
+    return prefix if prefix[:1].isalpha() else f"policy_{prefix}".rstrip("_")
+
+
+def _module(agent: Any, interface: Interface) -> Module:
+    if isinstance(agent, Policy):
+        return policy_module(agent, interface)
+    from kernelrl.export.controllers import controller_module
+
+    return controller_module(agent, interface)
+
+
+def _shrunk(agent: Any, budget: Budget, seed: int) -> tuple[Any, Shrinking]:
+    if isinstance(agent, Policy):
+        from kernelrl.export.shrinking import shrink_policy
+
+        return shrink_policy(agent, budget, seed)
+    from kernelrl.export.thinning import shrink_controller
+
+    return shrink_controller(agent, budget, seed)
