@@ -129,10 +129,7 @@ def test_single_precision_agrees_to_its_rounding(tmp_path, cc, run_c, near_and_f
 
 def test_rules_mean_what_they_do_in_numpy(tmp_path, run_c):
     calls = [f"{f}({', '.join(['x', 'sqrt(angle)', '1'][:n])})" for f, n in FUNCTIONS.items()]
-    operators = [
-        f"(x {o} angle)"
-        for o in ["+", "-", "*", "/", "**", "%", "<", "<=", ">", ">=", "==", "!=", "and", "or"]
-    ]
+    operators = [f"(x {o} angle)" for o in [*"+-*/%<>", "**", "<=", ">=", "==", "!=", "and", "or"]]
     formulas = [*calls, *operators, "-x", "+x", "(not x)", "min(log(x), 1)", "- -pi", "x / 3"]
     rules = [f"{f} {test}" for f in formulas for test in (">= 0.5", "* 0", "== -1")]
     grid = np.indices((13, 13, 1)).reshape(3, -1).T / 2 - 3

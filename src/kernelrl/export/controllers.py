@@ -11,8 +11,9 @@ from typing import Any
 import numpy as np
 
 from kernelrl.checks import Array, Floats
+from kernelrl.compute.neighbors import search
 from kernelrl.control.controller import Controller
-from kernelrl.control.laws import NEIGHBORS, LocalLaws, _blend_rows, embed
+from kernelrl.control.laws import LocalLaws, _blend_rows, _embed, embed
 from kernelrl.export.formulas import program_function
 from kernelrl.export.interface import Interface, Module, Status
 from kernelrl.export.operands import Scalar, View, as_scalar
@@ -64,29 +65,31 @@ def _law(source: Source, laws: LocalLaws) -> dict[str, Any]:
     """Return the template's words for what `LocalLaws.blend` does."""
     system, points = laws.system, embed(laws.system, laws.centres)
     d, outputs = len(system.low), laws.blend(laws.centres[:1]).shape[1]
-    count = min(NEIGHBORS + 1, len(laws))
-    projection = Projection.of(Gaussian(system.span, system.periods), d)
-    blend = Translator(source, {}).call(
+
+    def look_up(_start: int, _stop: int, _tree: Any, state: View, *results: View) -> Scalar:
+        text = filled(
+            "look_up.c",
+            project=projection_function(
+                source, Projection.of(Gaussian(system.span, system.periods), d)
+            ),
+            nearest=nearest_function(source, points, results[0].shape[1]),
+            width=points.shape[1],
+        )
+        arguments = ", ".join(view.code for view in (state, *results))
+        return Scalar(f"{source.function('look_up', text)}({arguments})", "void")
+
+    # Python searches on vector instructions. C has its own search, which embeds the state itself.
+    blend = Translator(source, {search: look_up, _embed: lambda _, state: state}).call(
         _blend_rows,
         0,
         1,
         _tables(source, **{f"model_{name}": part for name, part in laws.arrays().items()}),
+        (),
         *_tables(source, state_ranges=laws._ranges, control_limits=laws._limits),
-        View("near", "double", (1, d), constant=True),
-        View("squared", "double", (1, count), constant=True),
-        View("found", "long", (1, count), constant=True),
+        View("x", "double", (1, d), constant=True),
         View("blended", "double", (1, outputs)),
     )
-    return {
-        "least": source.table("least_state", laws._box[0]),
-        "most": source.table("most_state", laws._box[1]),
-        "project": projection_function(source, projection),
-        "nearest": nearest_function(source, points, count),
-        "width": points.shape[1],
-        "count": count,
-        "blended": outputs,
-        "blend": blend.code,
-    }
+    return {"blend": blend.code, "blended": outputs}
 
 
 def _filter(source: Source, guard: SafetyFilter, single: bool) -> dict[str, Any]:
@@ -117,7 +120,8 @@ def _filter(source: Source, guard: SafetyFilter, single: bool) -> dict[str, Any]
 
 def _programs(source: Source, guard: SafetyFilter) -> tuple[Array, Callable[..., Scalar]]:
     """Return the filter's code with numbers in the place of addresses, and what runs a number."""
-    code, cases, rows = guard.tables.code.copy(), {}, 1
+    code, rows = guard.tables.code.copy(), 1
+    cases: dict[str, int] = {}
     for b, backup in enumerate(guard.backups):
         rollouts = guard.rollouts
         natives = rollouts.first, rollouts.loop(backup), rollouts.law(backup)

@@ -121,7 +121,9 @@ def as_scalar(value: Any) -> Scalar:
 
 def unary(kind: type, value: Any) -> Any:
     """Return `-value` or `not value`."""
-    negate = {ast.USub: True, ast.Not: False}[kind]
+    if kind not in (ast.USub, ast.Not):
+        raise NotImplementedError(f"there is no C for {kind.__name__}")
+    negate = kind is ast.USub
     if is_constant(value):
         return -value if negate else not value
     if negate:

@@ -39,7 +39,7 @@ def shrink_policy(policy: Policy, budget: Budget, seed: int) -> tuple[Policy, Sh
     states = _typical_states(policy, _JUDGED, rng)
     agreement, loss = _compared(policy, small, states)
     before, after = (sum(len(part.centres) for part in p.scores) for p in (policy, small))
-    if values := _modelled_values(policy, small, seed):
+    if len(values := _modelled_values(policy, small, seed)) == 2:
         costs = values[0], values[0] - values[1], "model"
     else:
         costs = float(policy.value(states).mean()), loss / (1 - policy.discount), "action values"
@@ -47,13 +47,13 @@ def shrink_policy(policy: Policy, budget: Budget, seed: int) -> tuple[Policy, Sh
 
 
 def _modelled_values(policy: Policy, small: Policy, seed: int) -> list[float]:
-    """Return both policies' values on models of the experience, or nothing if it cannot tell."""
+    """Return both policies' values on models of the experience, as far as it can tell them."""
     if policy.experience is None:
         return []
     # Having seen the rows flatters both alike, so it is no reason to decline.
     pair = (replace(p, fingerprints=None) for p in (policy, small))
     values = [estimate(p, policy.experience, seed).value for p in pair]
-    return [] if None in values else values
+    return [value for value in values if value is not None]
 
 
 def _with_rounded_tables(policy: Policy) -> Policy:
@@ -71,15 +71,16 @@ def _refitted(policy: Policy, budget: Budget, rng: np.random.Generator) -> Polic
 
     def sized(count: int) -> Policy:
         shapes = (inputs,), (inputs, inputs), (count, inputs), (count, width), (inputs, width)
-        offset, matrix, *tables = map(np.random.default_rng(0).random, shapes)
-        return made_of(Smoother(Gaussian, Projection(periods, offset, matrix), *tables))
+        offset, matrix, centres, table, linear = map(np.random.default_rng(0).random, shapes)
+        projection = Projection(periods, offset, matrix)
+        return made_of(Smoother(Gaussian, projection, centres, table, linear))
 
     count, states = budget.largest(sized, *_CENTRES), _typical_states(policy, _TAUGHT, rng)
     frame = _standardised(periods, states)
-    metric, *tables = fit_smoother(
+    metric, centres, table, linear = fit_smoother(
         _examples(policy, states, frame), policy.action_set.table, count, rng
     )
-    return made_of(Smoother(Gaussian, frame.then(metric), *tables))
+    return made_of(Smoother(Gaussian, frame.then(metric), centres, table, linear))
 
 
 def _typical_states(policy: Policy, count: int, rng: np.random.Generator) -> Floats:
@@ -97,7 +98,7 @@ def _typical_states(policy: Policy, count: int, rng: np.random.Generator) -> Flo
 
 
 def _standardised(periods: Floats, states: Floats) -> Projection:
-    inputs = len(periods) + np.count_nonzero(periods)
+    inputs = len(periods) + int(np.count_nonzero(periods))
     points = Projection(periods, np.zeros(inputs), np.eye(inputs))(states)
     spread = np.where(np.ptp(points, axis=0) > 0, points.std(axis=0), 1.0)
     return Projection(periods, points.mean(axis=0), np.diag(1 / spread))
@@ -111,7 +112,7 @@ def _examples(policy: Policy, states: Floats, frame: Projection) -> Examples:
             leads = np.diff(np.sort(free[:, first:stop])[:, -2:])
             free[:, first:stop] *= _CONTRAST / (np.median(leads[leads > 0]) if leads.any() else 1)
     allowed = np.where(policy.rules.mask(states), -np.inf, free)
-    targets = sum(expected(scores.T, action_set.table).T for scores in (free, allowed)) / 2
+    targets = np.mean([expected(s.T, action_set.table).T for s in (free, allowed)], axis=0)
     stakes = np.sqrt(sum(np.ptp(gains, axis=1) for gains in _gains(policy, states)))
     return Examples(frame(states), targets, stakes / (stakes.mean() or 1.0) + 0.5)
 

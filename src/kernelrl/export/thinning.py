@@ -31,8 +31,8 @@ def shrink_controller(
     starts = _starts(controller, rng)
     before, after = (_run(c, starts, seed) for c in (controller, small))
     states = _visited(before, rng)
-    controls = (c.step(states).control for c in (controller, small))
-    agreement = alike(*controls, controller.system.control_span)
+    own, other = (c.step(states).control for c in (controller, small))
+    agreement = alike(own, other, controller.system.control_span)
     counts = len(controller.laws), len(small.laws)
     return small, Shrinking(counts, agreement, -before.cost, after.cost - before.cost, "runs")
 

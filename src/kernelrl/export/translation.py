@@ -31,22 +31,23 @@ class Translator:
         self.source, self.substitutes = source, {**library(source), **substitutes}
 
     def call(self, loop: Any, *arguments: Any) -> Scalar:
-        """Define a loop for arguments like these, and return the C that calls it."""
+        """Define a loop for these constants, and views and scalars like these; return its call."""
         tree, function = _parsed(loop), _Function(self)
         passed: list[tuple[str, str, str]] = []
 
         def parameter(stem: str, value: Any) -> Any:
             if isinstance(value, tuple):
                 return tuple(parameter(f"{stem}{i}", part) for i, part in enumerate(value))
-            if isinstance(value, View) and value.shared and value.offset == 0:
+            if is_constant(value) or (
+                isinstance(value, View) and value.shared and not value.offset
+            ):
                 return value
             name = function.name(stem)
             if isinstance(value, View):
                 passed.append((name, value.pointer(name), value.code))
                 return replace(value, base=name, offset=0, shared=False)
-            scalar = as_scalar(value)
-            passed.append((name, f"{scalar.element} {name}", scalar.code))
-            return Scalar(name, scalar.element)
+            passed.append((name, f"{value.element} {name}", value.code))
+            return Scalar(name, value.element)
 
         names = [argument.arg for argument in tree.args.args]
         given = [parameter(*pair) for pair in zip(names, arguments, strict=True)]
@@ -124,7 +125,8 @@ class _Frame:
                 frame = _Frame(self.function, callee, list(arguments))
                 self.pending += frame.lines(statements)
                 return frame.value(result)
-        return translator.call(callee, *arguments)
+        # Passing constants at run time lets all calls share one definition.
+        return translator.call(callee, *(as_scalar(a) if is_constant(a) else a for a in arguments))
 
     def _statement(self, node: ast.stmt) -> Iterator[str]:
         match node:
@@ -168,7 +170,7 @@ class _Frame:
         start, stop, step = (0, *bounds, 1) if len(bounds) == 1 else (*bounds, 1)[:3]
         if is_constant(start) and is_constant(stop) and not range(start, stop, step):
             return
-        if (not is_constant(stop) and not re.fullmatch(r"\w+", stop.code)) or self._moves(node):
+        if isinstance(stop, Scalar) and (not stop.code.isidentifier() or self._moves(node)):
             stop = yield from self._held(stop)
         assert isinstance(node.target, ast.Name)
         counter = self._variable(node.target.id, as_scalar(start))
@@ -185,7 +187,8 @@ class _Frame:
 
     def _assign(self, target: ast.expr, value: Any) -> Iterator[str]:
         """Assign as Python does: every value is worked out before the first is stored."""
-        pairs, written = [], set()
+        pairs = []
+        written: set[str] = set()  # variables, and "[" for any array
         for leaf, part in _unpacked(target, value):
             if isinstance(part, Scalar) and written & set(re.findall(r"\w+|\[", part.code)):
                 part = yield from self._held(part)

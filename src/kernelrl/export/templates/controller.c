@@ -29,13 +29,8 @@ int ${p}_filter(const $number *state, const $number *nominal, $number *action, $
 
 int ${p}_step(const $number *state, $number *action, $number *margin)
 {
-    real x[${P}_STATES], near[${P}_STATES], point[$width], squared[$count], blended[$blended];
-    long found[$count];
+    real x[${P}_STATES], blended[$blended];
     if (!finite_copy(state, x, ${P}_STATES)) return ${P}_NOT_FINITE;
-    for (int k = 0; k < ${P}_STATES; k++)
-        near[k] = x[k] < $least[k] ? $least[k] : x[k] > $most[k] ? $most[k] : x[k];
-    $project(near, point);
-    $nearest(point, squared, found);
     $blend;
     return filtered(x, blended, action, margin);
 }
