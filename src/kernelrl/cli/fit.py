@@ -7,11 +7,21 @@ from typing import Annotated
 import typer
 
 from kernelrl.cli.console import Discount, Json, Output, Seed, finish, working
-from kernelrl.cli.logs import LogOptions, Logs, read_log, takes_log_options
+from kernelrl.cli.logs import LogOptions, Logs, open_logs, takes_log_options
 
 __all__ = ["fit"]
 
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Print how the log is read, and stop.")]
+Scheduler = Annotated[
+    str | None,
+    typer.Option(metavar="ADDRESS", help="A Dask scheduler, whose workers read the logs."),
+]
+ChunkRows = Annotated[
+    int | None, typer.Option(min=1, help="Rows to read at a time; long logs are streamed anyway.")
+]
+Representatives = Annotated[
+    int, typer.Option(min=1, help="How many states sum up a log of over 100,000 transitions.")
+]
 
 
 @takes_log_options
@@ -22,6 +32,9 @@ def fit(
     seed: Seed = 0,
     dry_run: DryRun = False,
     estimate: Annotated[bool, typer.Option(help="Also estimate the policy's value.")] = True,
+    scheduler: Scheduler = None,
+    chunk_rows: ChunkRows = None,
+    representatives: Representatives = 5000,
     as_json: Json = False,
     *,
     log_options: LogOptions,
@@ -35,13 +48,14 @@ def fit(
     from kernelrl.data.logs.summary import describe
 
     as_discount(discount)
-    data = read_log(logs, log_options, output=None if dry_run else output, verbose=not dry_run)
-    result = {"transitions": len(data), "reading": data.reading}
+    how = {"scheduler": scheduler, "chunk_rows": chunk_rows, "verbose": not dry_run}
+    log = open_logs(logs, log_options, None if dry_run else output, **how)
+    result = {"transitions": len(log), "reading": log.reading}
     if dry_run:
-        finish(result, describe(data), as_json)
+        finish(result, describe(log.head), as_json)
         return
     with working("Fitting") as progress:
-        policy = krl.fit(data, discount=discount, seed=seed, progress=progress)
+        policy = krl.fit(log, discount, seed, representatives=representatives, progress=progress)
     policy.save(output)
     lines = [f"Saved the policy to {output}."]
     result |= {"output": str(output), "improves_on_log": policy.info["improves_on_log"]}
@@ -49,7 +63,8 @@ def fit(
         lines.append("The log gives no evidence for anything better, so the policy imitates it.")
     if estimate:
         with working("Estimating") as progress:
-            verdict = krl.estimate(policy, data, seed, progress=progress)
-        result["estimate"] = asdict(verdict)
+            verdict = krl.estimate(policy, log.episodes(), seed, progress=progress)
+        result["estimate"] = policy.info["estimate"] = asdict(verdict)
+        policy.save(output)
         lines.append(str(verdict))
     finish(result, "\n".join(lines), as_json)

@@ -8,12 +8,13 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from kernelrl.cli.console import check_output
+from kernelrl.cli.console import check_output, note, working
 
 if TYPE_CHECKING:
     from kernelrl.data.transitions import Transitions
+    from kernelrl.streaming.log import Log
 
-__all__ = ["LogOptions", "Logs", "read_log", "takes_log_options"]
+__all__ = ["LogOptions", "Logs", "open_logs", "read_log", "takes_log_options"]
 
 Logs = Annotated[
     list[str],
@@ -80,18 +81,28 @@ def takes_log_options(command: Callable[..., None]) -> Callable[..., None]:
     return gathering
 
 
+def open_logs(logs: list[str], log_options: LogOptions, output: Path | None, **how: Any) -> "Log":
+    """Open the logs with `open_log`'s options `how`. `output` may not be one of them."""
+    from kernelrl.data.logs.sources import expand
+    from kernelrl.streaming.opening import open_log
+
+    if output is not None:
+        check_output(output, *expand(logs))
+    with working("Reading") as progress:
+        return open_log(logs, progress=progress, **how, **log_options)
+
+
 def read_log(
     logs: list[str],
     log_options: LogOptions,
     *,
     like: Mapping[str, Any] | None = None,
     output: Path | None = None,
-    verbose: bool = True,
 ) -> "Transitions":
-    """Read the logs, printing the reading on standard error. `output` may not be one of them."""
-    from kernelrl.data.logs.reading import read_transitions
-    from kernelrl.data.logs.sources import expand
-
-    if output is not None:
-        check_output(output, *expand(logs))
-    return read_transitions(logs, like=like, verbose=verbose, **log_options)
+    """Return the logs' transitions or, if they are too many to hold, a sample of whole episodes."""
+    log = open_logs(logs, log_options, output, like=like)
+    if log.stream is None:
+        return log.head
+    data = log.episodes()
+    note(f"Using a random sample of its episodes, with {len(data):,} transitions.")
+    return data

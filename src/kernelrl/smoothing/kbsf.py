@@ -1,6 +1,7 @@
 """Kernel-based stochastic factorisation, batch and incremental (Barreto et al. 2016)."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any, Literal, Self
 
 import numpy as np
@@ -22,6 +23,8 @@ from kernelrl.smoothing.base import SmoothingEstimator, as_kernel, by_action, wi
 from kernelrl.smoothing.kbrl import sample_smoothers
 from kernelrl.smoothing.representatives import choose_representatives
 from kernelrl.smoothing.statistics import Basis
+from kernelrl.streaming.log import Log
+from kernelrl.streaming.summaries import merge
 
 __all__ = ["KBSF"]
 
@@ -76,14 +79,19 @@ class KBSF(SmoothingEstimator):
         self.grow, self.max_representatives, self.act = grow, max_representatives, act
         self.tol, self.max_iter, self.seed, self.device = tol, max_iter, seed, device
 
-    def fit(self, data: Transitions, y: None = None) -> Self:
-        """Start afresh from these transitions."""
+    def fit(self, data: Transitions | Log, y: None = None) -> Self:
+        """Start afresh from these transitions, or from a log that `open_log` streams."""
         for name in [name for name in vars(self) if name.endswith("_") and name[0] != "_"]:
             delattr(self, name)
         return self.partial_fit(data)
 
-    def partial_fit(self, data: Transitions, y: None = None, *, solve: bool = True) -> Self:
+    def partial_fit(self, data: Transitions | Log, y: None = None, *, solve: bool = True) -> Self:
         """Fold transitions in and forget them (iKBSF). Without `solve`, keep the policy for now."""
+        log = data if isinstance(data, Log) and data.stream else None
+        if log and self.act == "samples":
+            raise InputError("act='samples' keeps every sample, so it cannot take a streamed log.")
+        if isinstance(data, Log):  # Representatives are placed among a streamed log's pilot.
+            data = data.pilot().data if log else data.head
         data = as_transitions(data)
         as_discount(self.discount)
         engine_for(self.device)
@@ -94,16 +102,16 @@ class KBSF(SmoothingEstimator):
         if self.grow is not None:
             basis = self._grown(basis, data.next_states[~data.terminated])
             statistics = {action: known.grown(len(basis)) for action, known in statistics.items()}
-        actions, rows = by_action(data.actions)
-        keys = [tuple(action) if actions.ndim > 1 else action for action in actions.tolist()]
-        _check_size(basis, len({*statistics, *keys}))
-        for key, taken in zip(keys, rows, strict=True):
-            statistics[key] = basis.summarise(data, taken, statistics.get(key))
+        _check_size(basis, len({*statistics, *_keys(by_action(data.actions)[0])}))
+        summarise = partial(_summarise, basis)
+        added = log.fold(summarise) if log else summarise(data, np.arange(len(data)))
+        statistics = merge(statistics, added)
         self.basis_: Basis = basis
         self.statistics_: dict[Any, Any] = dict(sorted(statistics.items()))
         self.representatives_ = basis.representatives
         self._like: Transitions = like
-        self._seen: Array = fingerprints(data, None if first else self._seen)
+        seen = None if first else self._seen
+        self._seen: Array = log.fingerprints(seen) if log else fingerprints(data, seen)
         kept = [] if first else self._samples
         self._samples: list[Transitions] = [*kept, data] if self.act == "samples" else []
         return self.solve() if solve else self
@@ -173,6 +181,17 @@ class KBSF(SmoothingEstimator):
         if not len(added):
             return basis
         return replace(basis, representatives=np.vstack([basis.representatives, ends[added]]))
+
+
+def _keys(actions: Array) -> list[Any]:
+    return [tuple(action) if actions.ndim > 1 else action for action in actions.tolist()]
+
+
+def _summarise(basis: Basis, data: Transitions, rows: Array) -> dict[Any, Any]:
+    """Return each action's statistics of these rows."""
+    actions, taken = by_action(data.actions.take(rows, axis=0))
+    pairs = zip(_keys(actions), taken, strict=True)
+    return {key: basis.summarise(data, rows[some]) for key, some in pairs}
 
 
 def _check_size(basis: Basis, actions: int) -> None:

@@ -243,7 +243,7 @@ class SqlTable(Table):
 
         try:
             with self.database.cursor() as cursor:
-                for batch in cursor.execute(query).to_arrow_reader(size):
+                for batch in cursor.sql(query).to_arrow_reader(size):
                     yield {
                         name: batch[name].to_numpy(zero_copy_only=False)
                         for name in batch.schema.names

@@ -1,0 +1,98 @@
+"""Learn models from a pilot sample, then correct them with every sample of the log.
+
+A model is linear in its weights, so the mean residual of a cell is the mean of the features over
+the cell times the error in the weights. A ridge regression over the cells finds that error.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from scipy.linalg import eigh
+
+from kernelrl.checks import Array, Floats
+from kernelrl.compute.threads import parallel_map
+from kernelrl.planning.cells import Cells, Means
+from kernelrl.planning.expansion import Expansion, draw
+from kernelrl.planning.model import Model, learn_model
+from kernelrl.planning.samples import Frame, Samples
+
+__all__ = ["corrected_models"]
+
+_PENALTIES = np.logspace(-4, 12, 33)
+_LINEAR_PENALTY = 1e-3
+_ANCHORS = 4096
+_ANCHOR_WEIGHT, _LEAST_ANCHOR_SHARE = 15_000, 1e-3
+_ROBUSTNESS = 0.2
+_BLOCK = 2048
+
+
+def corrected_models(
+    frame: Frame,
+    samples: Samples,
+    rng: np.random.Generator,
+    members: int,
+    *,
+    weights: Floats,
+    representatives: int | Floats,
+    fold: Callable[[Any], Array],
+) -> list[Model]:
+    """Return models of the pilot's samples, corrected by one `fold` over the whole log."""
+    models = [learn_model(replace(samples, weights=weights), rng) for _ in range(members)]
+    if samples.terminated.all():
+        return models
+    functions = [model.dynamics.function for model in models]
+    cells = Cells.among(frame, samples, functions, representatives, rng)
+    means, anchors = cells.means(fold(cells.summarise)), draw(samples.causes(), _ANCHORS, rng)
+
+    def corrected(i: int) -> Model:
+        change = _correction(functions[i], means, i, anchors) * cells.units[i]
+        table = functions[i].weights.copy()
+        table[:, : change.shape[1]] += change
+        dynamics = models[i].dynamics._replace(function=functions[i].with_weights(table))
+        return replace(models[i], dynamics=dynamics)
+
+    return parallel_map(corrected, range(members))
+
+
+def _correction(basis: Expansion, means: Means, model: int, anchors: Array) -> Floats:
+    """Return the change of weights, with a penalty for each output by generalised cross-validation.
+
+    Means say nothing of what varies within the cells, so the change is also held small at the
+    `anchors`, which stand for what the pilot knew. Noisier cells count for less.
+    """
+    size, variances = len(basis.weights), means.variances[model]
+    typical = np.median(variances) + 1e-3
+    emphasis = means.counts / (1 + _ROBUSTNESS * np.minimum(variances / typical, 100))
+    products = np.zeros((size + means.residuals.shape[2],) * 2)
+    for start in range(0, len(emphasis), _BLOCK):
+        rows = slice(start, start + _BLOCK)
+        both = np.vstack([_mean_features(basis, means, rows), means.residuals[model, rows].T])
+        both *= np.sqrt(emphasis[rows])
+        products += both @ both.T
+    features = basis.features(anchors).astype(float)
+    anchoring = max(_ANCHOR_WEIGHT / means.counts.sum(), _LEAST_ANCHOR_SHARE) * emphasis.sum()
+    gram = products[:size, :size]
+    held = gram + anchoring / len(anchors) * (features @ features.T)
+    values, vectors = eigh(held, np.diag(basis.penalties(_LINEAR_PENALTY)))
+    values = np.maximum(values, 0) + 1e-13 * values[-1]
+    seen, along = vectors.T @ gram @ vectors, vectors.T @ products[:size, size:]
+    trials, losses = [], []
+    for penalty in _PENALTIES:
+        trials.append(step := along / (values + penalty)[:, None])
+        misfit = products.diagonal()[size:] - (step * (2 * along - seen @ step)).sum(axis=0)
+        freedom = (seen.diagonal() / (values + penalty)).sum()
+        losses.append(misfit / max(1 - freedom / len(emphasis), 1e-3) ** 2)
+    best = np.argmin(losses, axis=0)
+    return vectors @ np.column_stack([trials[i][:, output] for output, i in enumerate(best)])
+
+
+def _mean_features(basis: Expansion, means: Means, rows: slice) -> Floats:
+    """Return the features' means (F, n) over some cells, to second order in the cells' size."""
+    centres = means.inputs[rows]
+    total = (1.0 - len(means.directions)) * basis.features(centres).astype(float)
+    for deviations, direction in zip(means.deviations[rows].T, means.directions, strict=True):
+        step = deviations[:, None] * direction
+        total += (basis.features(centres + step) + basis.features(centres - step)) / 2
+    return total

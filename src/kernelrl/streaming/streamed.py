@@ -1,0 +1,120 @@
+"""A log that stays in its files, and is read again for each pass."""
+
+from contextlib import closing
+from dataclasses import replace
+from typing import Any
+
+from kernelrl.data.logs import meaning
+from kernelrl.data.logs.endings import find_endings, time_limit
+from kernelrl.data.logs.options import option
+from kernelrl.data.logs.rows import Rows
+from kernelrl.data.logs.sequence import arrange
+from kernelrl.data.logs.steps import Account, to_transitions
+from kernelrl.data.logs.summary import summarise
+from kernelrl.data.logs.tables import Table
+from kernelrl.data.transitions import Transitions
+from kernelrl.errors import InputError
+from kernelrl.streaming.passes import Pass
+from kernelrl.streaming.shards import Shards
+from kernelrl.streaming.summaries import Progress, Summarise
+from kernelrl.streaming.survey import Survey
+from kernelrl.streaming.windows import HaloTooNarrow, Reach, Tally
+
+__all__ = ["Stream"]
+
+_CELLS = 2**21  # in a chunk, by default
+_LEAST_CHUNK, _MOST_CHUNK = 2**13, 2**17
+_HEAD_CHUNKS = 2
+_USUAL_HALOS, _WIDEST_HALO = (2**12, 2**14), 2**17
+
+
+class Stream:
+    """Shards, with what their first rows settle about reading them. `head` is from those rows."""
+
+    def __init__(self, shards: Shards, chunk_rows: int | None, scheduler: Any) -> None:
+        self.shards, self.scheduler = shards, scheduler
+        usual = min(max(_CELLS // len(shards.layout.fields()), _LEAST_CHUNK), _MOST_CHUNK)
+        self.size = chunk_rows or usual
+        rows = self._first_rows(_HEAD_CHUNKS * max(usual, self.size))
+        # With an empty span the head reports no faults: its last rows lack their context.
+        rows, layout = replace(rows, span=(0, 0)), shards.layout
+        chain = arrange(rows, layout)
+        reach = Reach.of(rows, chain, find_endings(chain, layout), layout)
+        self.halo = min(max(2 * reach.episodes, _USUAL_HALOS[0]), _USUAL_HALOS[1], self.size)
+        self._widen(reach.needed, rows.place(0))
+        self._rows, self._transitions = rows, 0
+
+    def survey(self, progress: Progress) -> tuple[Survey, Tally]:
+        """Take the first pass. It starts again if later rows overturn what the head settled."""
+        layout = self.shards.layout
+        while True:
+            try:
+                tally, survey = self._run(Survey.of, progress)
+            except HaloTooNarrow as narrow:
+                self._widen(*narrow.args)
+                continue
+            limit = time_limit(tally.longest, tally.done_there)
+            inferred = tally.longest and "time_limit" not in layout.options
+            if not inferred or layout.findings["time_limit"] == limit:
+                self._transitions = tally.transitions
+                return survey, tally
+            layout.findings["time_limit"] = limit
+
+    def head(self, table: Table, survey: Survey, tally: Tally, strict: bool) -> Transitions:
+        """Return the first transitions, with the whole log's `reading`, periods and rules."""
+        layout, rows = self.shards.layout, self._rows
+        head, account = to_transitions(rows, layout)
+        del self._rows
+        head.reading = {"sources": self.shards.sources(), "observations": table.observations}
+        head.periods = meaning.periods(head, layout)
+        pilot = survey.pilot(head).data
+        head.forbid, rule_notes = meaning.rules(pilot, layout, strict)
+        notes = [
+            *table.notes,
+            *(f"In one chunk: {note}" for note in tally.notes),
+            *(f"In a sample of {len(pilot):,} transitions: {note}" for note in rule_notes),
+            *(f"In the first {len(rows):,} rows: {n}" for n in meaning.jump_notes(head, layout)),
+        ]
+        account = Account(tally.unused, tally.gaps, account.time_limit, notes)
+        head.reading |= summarise(pilot, layout, account, table.columns) | survey.counts
+        head.reading["rows"] = tally.transitions + sum(tally.unused.values())
+        return head
+
+    def fold(self, summarise: Summarise, progress: Progress) -> Any:
+        """Take a further pass, after the survey."""
+        try:
+            tally, summary = self._run(summarise, progress) or (None, None)
+        except HaloTooNarrow:
+            tally = None
+        if tally is None or tally.transitions != self._transitions:
+            raise InputError(
+                f"The log that starts with {self.shards.paths[0]} changed while it was being read. "
+                "Leave out any shard that is still being written."
+            )
+        return summary
+
+    def _run(self, summarise: Summarise, progress: Progress) -> Any:
+        size = max(self.size, 2 * self.halo)
+        return Pass(self.shards, size, self.halo, summarise).run(self.scheduler, progress)
+
+    def _first_rows(self, count: int) -> Rows:
+        held: list[Rows] = []
+        with closing(self.shards.blocks(range(len(self.shards)), count // 8)) as blocks:
+            for rows in blocks:
+                held.append(rows)
+                if sum(map(len, held)) >= count:
+                    break
+        if not held:
+            raise InputError(f"{self.shards.paths[0]} is empty: it has no rows.")
+        return Rows.concatenate(held)
+
+    def _widen(self, needed: int, place: str) -> None:
+        widest = max(_WIDEST_HALO, self.size)
+        if needed >= widest:
+            raise InputError(
+                f"Near {place}, reading a step takes the {needed:,} rows around it, and a streamed "
+                f"log shows {widest:,}. Sort the log by episode and time; or if `done` is never a "
+                f"time-out, set {option('time_limit')} to 0; or spend more memory with a larger "
+                f"{option('chunk_rows')}."
+            )
+        self.halo = min(max(self.halo, 2 * needed, 8), widest)
