@@ -89,14 +89,14 @@ def test_a_trained_policy_is_tried_where_it_was_trained(tmp_path):
         assert verdict.grade == "unknown" and "some_module" not in str(verdict)
 
 
-def test_a_log_gives_the_estimate_and_a_saved_one_serves_only_its_own_log(tank):
+def test_a_log_gives_the_estimate_and_a_saved_one_serves_only_its_own_log(tank, tank_log):
     policy, data = tank
     estimate, verdict = krl.estimate(policy, data), krl.report(policy, data).verdict
     assert (verdict.grade, verdict.figures) == ("good", asdict(estimate))
     logged = estimate.logged_value
     worse = asdict(replace(estimate, value=logged - 2, interval=(logged - 3, logged - 1)))
     saved = replace(policy, info=policy.info | {"estimate": worse})
-    assert krl.report(saved).verdict.grade == krl.report(saved, data).verdict.grade == "poor"
+    assert krl.report(saved).verdict.grade == krl.report(saved, tank_log).verdict.grade == "poor"
     repriced = data[:]
     repriced.rewards = 2 * data.rewards
     assert krl.report(saved, repriced).verdict.grade == "good"
@@ -152,20 +152,35 @@ def test_a_controller_is_good_on_its_system_and_poor_under_a_push(controller, do
     assert "not the one that it was made for" in str(pushed)
 
 
+def test_runs_that_diverge_are_reported(controller, docking):
+    verdict = krl.report(controller, docking(push="9*v"), episodes=8, duration=4).verdict
+    assert verdict.grade == "poor" and "runs diverged" in verdict.headline
+    assert json.dumps(verdict.figures, allow_nan=False) and verdict.figures["cost"] is None
+
+
+def test_values_that_the_episodes_belie_are_pointed_out(walk, smoothed):
+    data = walk()
+    honest = krl.report(smoothed(data), Walk(), episodes=5).verdict
+    data.rewards += 1
+    flattered = krl.report(smoothed(data), Walk(), episodes=5).verdict
+    assert "values are off" in str(flattered) and "values are off" not in str(honest)
+
+
 def test_the_command_reads_a_log_as_the_policy_did(tank, tank_log, tmp_path):
     tank[0].save(saved := tmp_path / "tank.krl")
     command = ["report", str(saved), str(tank_log), "--json", "-o"]
     printed = json.loads(CliRunner().invoke(app, [*command, str(tmp_path / "tank.html")]).stdout)
     assert printed["grade"] == "good"
-    assert printed["headline"] in Page((tmp_path / "tank.html").read_text("utf-8")).text
+    text = Page((tmp_path / "tank.html").read_text("utf-8")).text
+    assert printed["headline"] in text
+    assert "tank.csv, line" in text and str(tank_log.parent) not in text
     for precious in saved, tank_log:
         assert "is an input" in str(CliRunner().invoke(app, [*command, str(precious)]).exception)
 
 
-def test_mistakes_are_refused(tank, tank_log, controller):
+def test_mistakes_are_refused(tank, controller):
     mistakes = {
         "pass it as output": (tank[0], "page.html"),
-        "read_transitions": (tank[0], tank_log),
         "takes 2 state variables": (tank[0], "CartPole-v1"),
         "A Policy, a Controller": (len,),
         "A System or the path": (controller, tank[1]),

@@ -1,6 +1,5 @@
 """Judge a controller by simulating it, on its own system or on another."""
 
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -45,17 +44,17 @@ def on_system(
     verdict.figures["certified"] = float(certified.mean())
     expected, later = map(controller.cost_to_go, (runs.states[:, 0], runs.states[:, -1]))
     incurred = runs.costs + np.exp(-system.discount_rate * runs.times[-1]) * later
-    if disagree(expected.mean(), incurred.mean()):
+    if disagree(expected, incurred):
         verdict.cautions.append(
             f"Its cost-to-go is off: it expects {shown(expected.mean())} from these starts, and "
             f"pays {shown(incurred.mean())}."
         )
-    plot = {"Costs, expected and paid": partial(curves.calibration, expected, incurred)}
+    plot = {"Costs, expected and paid": lambda ax: curves.calibration(expected, incurred, ax)}
     subject.system = system  # so that the plots show the constraints that the runs were held to
     sample = as_runs(subject, runs, len(chosen))
     worst = np.lexsort([runs.costs, runs.violations])[-1]
     sample = [sample.pop(worst), *sample[:5]]
-    return Findings(verdict, sample, "simulated runs, including the worst", {**plot})
+    return Findings(verdict, sample, "simulated runs, including the worst", plot)
 
 
 def _graded(runs: Simulation, system: System, solved: dict[str, Any] | None) -> Verdict:
@@ -77,7 +76,7 @@ def _graded(runs: Simulation, system: System, solved: dict[str, Any] | None) -> 
         bad = diverged or problems or missed > excused or broke > excused * system.noisy
         grade, headline = "poor" if bad else "fair", "; ".join(found) + "."
     elif solved and solved.get("verdict") == "good":
-        grade, headline = "good", f"It did its task{kept} in all {count} simulated runs."
+        grade, headline = "good", f"It reached the goal{kept} in all {count} simulated runs."
         if not system.has_goal:
             headline = (
                 f"It passed the solve's checks{kept or ' and stayed bounded'} in {count} new runs."

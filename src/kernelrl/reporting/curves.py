@@ -137,7 +137,9 @@ def _output(subject: Subject, runs: Sequence[Run], column: int, ax: Axes) -> Non
             ax.step(run.times[:-1], run.actions[:, column], where="post", lw=0.9)
         else:  # a track for each run, since lines that jump between a few values hide each other
             shift = 0.5 * ((number + 0.5) / len(runs) - 0.5)
-            ax.plot(run.times[:-1], run.actions[:, column] + shift, "|", ms=3.5)
+            ax.plot(
+                (run.times[:-1] + run.times[1:]) / 2, run.actions[:, column] + shift, "|", ms=3.5
+            )
     if output.continuous:
         low, high = output.levels[[0, -1]]
         ax.update_datalim([(0, low), (0, high)])
@@ -145,7 +147,7 @@ def _output(subject: Subject, runs: Sequence[Run], column: int, ax: Axes) -> Non
             _forbid(ax, lambda values: (values < low) | (values > high))
     else:
         marks = range(0, len(output.levels), -(-len(output.levels) // 6))
-        ax.set_yticks(marks, [plain(shown(output.levels[i]), 7) for i in marks])
+        ax.set_yticks(marks, [plain(shown(output.levels[i]), 22) for i in marks])
         ax.set_ylim(-0.5, len(output.levels) - 0.5)
 
 

@@ -18,6 +18,7 @@ __all__ = ["action", "feasibility", "overlay", "support", "uncertainty", "value"
 
 _FILTER_CELLS = 56  # the filter takes far longer over a state than the law does
 _MOST_DOTS = 1000
+_MOST_INK = 10.0  # the length of the lines on a map, in widths of the map
 _SUPPORT_COLOURS = LinearSegmentedColormap.from_list("support", [PALETTE[1], "white", PALETTE[4]])
 _FILTER_KEY = {"left alone": "#d9ecf7", "corrected": PALETTE[4], "infeasible": RED}
 
@@ -71,12 +72,20 @@ def feasibility(plane: Plane, ax: Axes) -> None:
 
 
 def overlay(plane: Plane, ax: Axes, runs: Sequence[Run]) -> None:
-    """Draw each run as a line from a dot. A map of one coordinate has no room for them."""
+    """Draw each run as a line from a dot, until more would hide the map. A curve gets none."""
+    room = _MOST_INK
     edge = [withStroke(linewidth=2.4, foreground=INK, alpha=0.7)]
     for run in runs if len(plane.axes) == 2 else ():
-        x, y = broken(plane.axes, run.states)
+        moves = [
+            axis.difference(axis.read(run.states[1:]), axis.read(run.states[:-1]))
+            for axis in plane.axes
+        ]
+        lengths = np.cumsum(np.minimum(np.hypot(*moves), 1))
+        x, y = broken(plane.axes, run.states[: np.searchsorted(lengths, _MOST_INK) + 2])
         ax.plot(x, y, color="white", lw=1.3, path_effects=edge, zorder=4)
         ax.plot(x[0], y[0], "o", color="white", mec=INK, ms=4.5, zorder=5)
+        if (room := room - lengths[-1]) < 0:
+            break
 
 
 def _controller(plane: Plane) -> Any:
@@ -105,7 +114,7 @@ def _field(
     limits = {"vmin": least if low is None else low, "vmax": most if high is None else high}
     bar = _bar(ax, _image(plane, ax, numbers, cmap=colours, **limits), name)
     bar.ax.locator_params(nbins=5)
-    bar.formatter.set_powerlimits((-2, 4))
+    bar.formatter.set_powerlimits((-3, 4))
     bar.ax.yaxis.set_offset_position("left")
 
 
@@ -115,7 +124,7 @@ def _classes(
     marks = range(0, len(texts), -(-len(texts) // len(colours)))
     if len(plane.axes) == 1:
         _curve(plane, ax, codes, name)
-        ax.set_yticks(marks, [plain(texts[i], 10) for i in marks])
+        ax.set_yticks(marks, [plain(texts[i], 22) for i in marks])
         return
     limits = {"vmin": -0.5, "vmax": len(texts) - 0.5}
     if len(texts) <= len(colours):

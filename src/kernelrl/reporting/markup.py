@@ -16,7 +16,7 @@ from kernelrl.reporting.style import GREY, INK
 __all__ = ["document", "figure", "table", "tag"]
 
 _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
-_WIDTH, _LEFT, _BOTTOM = 4.2, 0.68, 0.46  # inches
+_WIDTH, _LEFT, _BOTTOM, _LETTER = 4.2, 0.68, 0.46, 0.068  # inches
 _LOOK = {
     "font.size": 9.5,
     "font.sans-serif": ["Arial", "Liberation Sans", "Helvetica", "DejaVu Sans"],
@@ -47,14 +47,17 @@ def table(rows: Sequence[Sequence[str]], caption: str) -> Element:
 def figure(title: str, draw: Callable[[Axes], object], height: float, note: str = "") -> Element:
     """Return one plot as an image of its own, so that a narrow page can stack them."""
     image = io.BytesIO()
-    with style.context(["default", _LOOK]), warnings.catch_warnings():  # type: ignore[list-item]
+    with style.context(["default", _LOOK]), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
         canvas = Figure((_WIDTH, height))
         draw(ax := canvas.add_subplot())
         for bar in ax.child_axes:
             bar.set_ylabel("")  # the caption says it
         # Fixed margins line the plots up, and take half the time of a layout engine.
-        left = _LEFT if len(ax.get_yticks()) else 0.15
+        letters = max((len(text.get_text()) for text in ax.get_yticklabels()), default=0)
+        left = (
+            max(_LEFT, _LETTER * letters + 0.15 + 0.15 * bool(ax.get_ylabel())) if letters else 0.15
+        )
         right, top = 0.68 if ax.child_axes else 0.2, 0.34 if ax.get_legend() else 0.2
         width, tall = _WIDTH - left - right, height - _BOTTOM - top
         ax.set_position((left / _WIDTH, _BOTTOM / height, width / _WIDTH, tall / height))

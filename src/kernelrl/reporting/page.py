@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import product
+from pathlib import Path
 from xml.etree.ElementTree import Element
 
 import numpy as np
@@ -46,11 +48,19 @@ def _origin(subject: Subject) -> str:
             f"trained for {shown(float(info['steps']))} steps of {info.get('env') or 'a simulator'}"
         )
     elif "transitions" in info:
-        logs = [source["name"] for source in (info.get("reading") or {}).get("sources", [])]
+        logs = list(_logs(subject).values())
         where = f" in {logs[0]}{' and other files' * (len(logs) > 1)}" if logs else ""
         how = f"fitted to {shown(float(info['transitions']))} logged transitions{where}"
     stopped = " Its training was interrupted." * bool(info.get("interrupted"))
     return f"A policy {how}, at discount {subject.source.discount:g}.{stopped}"
+
+
+def _logs(subject: Subject) -> dict[str, str]:
+    """Return each log's name without the folders, which a page's readers have no need to know."""
+    reading = subject.source.info.get("reading") or {}
+    paths = {source["name"]: Path(source["name"]) for source in reading.get("sources", [])}
+    depth = 1 if len({path.name for path in paths.values()}) == len(paths) else 2
+    return {name: "/".join(path.parts[-depth:]) for name, path in paths.items()}
 
 
 def _verdict(verdict: Verdict) -> Element:
@@ -85,6 +95,9 @@ def _maps(subject: Subject, findings: Findings) -> Iterator[Element]:
         "Each map is a slice; lines and dots are projected onto it.": (
             len(subject.coordinates) > 2
         ),
+        f"Only the first {_MOST_OUTPUTS} parts of the action are mapped.": (
+            len(subject.outputs) > _MOST_OUTPUTS
+        ),
     }
     yield tag("p", " ".join(text for text, applies in notes.items() if applies))
     panels = list(_panels(subject))
@@ -104,14 +117,14 @@ def _maps(subject: Subject, findings: Findings) -> Iterator[Element]:
 
 def _panels(subject: Subject) -> Iterator[tuple[str, Callable[..., None], bool, str]]:
     """Yield each map's title, how to draw it, whether runs go on top, and a note."""
-    system = subject.system
-    yield subject.value_name.capitalize(), maps.value, True, "Brighter is better."
+    system, curve = subject.system, len(subject.coordinates) == 1
+    yield subject.value_name.capitalize(), maps.value, True, "" if curve else "Brighter is better."
     for column, output in enumerate(subject.outputs[:_MOST_OUTPUTS]):
         title = f"{'Control' if system else 'Action'}: {output.name}"
         note = "Before the safety filter." if system and system.constraints else ""
         yield title.removesuffix(": action"), partial(maps.action, column=column), False, note
     dots = "local models" if system else "samples"
-    yield "Support", maps.support, False, f"Blue is near the {dots}, which are the dots."
+    yield "Support", maps.support, False, f"It is 1 near the {dots}, which are the dots."
     if system:
         note = "How far nearby local models disagree. It is not a confidence interval."
         yield "Uncertainty of the cost-to-go", maps.uncertainty, False, note
@@ -126,7 +139,7 @@ def _map(draw: Callable[[Plane, Axes], None], plane: Plane, runs: list[Run], ax:
 
 
 def _trajectories(subject: Subject, findings: Findings) -> Iterator[Element]:
-    if not findings.runs:
+    if all(len(run.actions) < 2 for run in findings.runs):
         return
     strips = list(_strips(subject))
     bounds = " Grey is beyond a constraint or an actuator's limit." * bool(subject.system)
@@ -168,10 +181,13 @@ def _decision(subject: Subject, runs: list[Run]) -> Iterator[Element]:
     if listed > MAX_LISTED or np.isnan(subject.actions(state[None])).all():
         return
     explanation = policy.explain(state)
-    captions = "The best actions", "What weighs most in those values"
+    choices, witnesses = explanation.tables()
+    for row, (name, short) in product(witnesses[1:], _logs(subject).items()):
+        row[0] = row[0].replace(f"{name},", f"{short},")
+    tables = table(choices, "The best actions"), table(witnesses, "What weighs most in the values")
     yield tag("h2", "One decision, explained")
     yield tag("p", explanation.summary())
-    yield tag("div", *map(table, explanation.tables(), captions), kind="tables")
+    yield tag("div", *tables, kind="tables")
 
 
 def _ranges(subject: Subject) -> Iterator[Element]:

@@ -54,7 +54,7 @@ class Plane:
         self.origin = subject.table(subject.typical[None])[0]
         self.origin[list(held)] = as_floats(list(held.values()), "at")
         self._slopes, shares = _regression(subject, self.shown)
-        self.tied = [i for i in np.flatnonzero(shares > _TIED) if i not in [*self.shown, *held]]
+        self.tied = sorted({*np.flatnonzero(shares > _TIED).tolist()} - {*self.shown, *held})
 
     def ticks(self, cells: int = _CELLS) -> list[Floats]:
         """Return the grid's values along each axis."""
@@ -102,8 +102,8 @@ def telling_planes(subject: Subject, most: int) -> list[Plane]:
         used = [i for plane in planes for i in [*plane.shown, *plane.tied]]
         if subject.flags[[i for i in range(len(subject.flags)) if i not in used]].all():
             break
-        pair = _completed(subject, [], used)
-        planes.append(Plane(subject, *(pair if len(pair) == 2 else [used[0], *pair])))
+        x, y = [used[0], *_completed(subject, [], used)][-2:]
+        planes.append(Plane(subject, x, y))
     return planes
 
 
@@ -123,7 +123,7 @@ def as_runs(subject: Subject, source: Any, most: int = _MOST_RUNS) -> list[Run]:
         return [_episode(subject, source, first) for first in firsts]
     runs = []
     for states, controls in zip(source.states[:most], source.controls, strict=False):
-        ended = np.flatnonzero(subject.system.at_goal(states)) if subject.system else []
+        ended = np.flatnonzero(subject.system.at_goal(states) if subject.system else False)
         stop = max(ended[0], 1) if len(ended) else len(controls)
         runs.append(Run(source.times[: stop + 1], states[: stop + 1], controls[:stop]))
     return runs

@@ -123,8 +123,8 @@ def _scored(scores: Any, chance: Any, mark: float | None, name: str) -> Verdict:
         grade = "unrated"
         headline = "It beats random actions, but the task sets no mark to say if that is enough."
     else:
-        how = "falls short of" if high < mark else "is too near to tell whether it passes"
-        grade, headline = "fair", f"It beats random actions, but {how} the mark of {mark:g}."
+        how = "falls short of" if high < mark else "is not clearly above"
+        grade, headline = "fair", f"It beats random actions, but {how} the pass mark of {mark:g}."
     good = [
         f"Its mean return in {name} is {shown(scores.mean)}, against {shown(chance.mean)} for "
         "random actions.",
@@ -218,11 +218,11 @@ def _misjudged(subject: Subject, data: Transitions) -> list[str]:
     lasts, steps = firsts + lengths - 1, np.arange(len(data)) - np.repeat(firsts, lengths)
     after = np.nan_to_num(subject.values(data.next_states[lasts])) * ~data.terminated[lasts]
     paid = np.add.reduceat(data.rewards * policy.discount**steps, firsts)
-    earned = (paid + policy.discount**lengths * after).mean()
-    promised = subject.values(data.states[firsts]).mean()
+    earned = paid + policy.discount**lengths * after
+    promised = subject.values(data.states[firsts])
     if not disagree(promised, earned):
         return []
     return [
-        f"Its own values are off: it expects {shown(promised)} from the sample episodes' starts, "
-        f"and earns {shown(earned)} after discounting."
+        f"Its own values are off: it expects {shown(promised.mean())} from the sample episodes' "
+        f"starts, and earns {shown(earned.mean())} after discounting."
     ]

@@ -52,8 +52,8 @@ def report(
 
     Args:
         policy: a `Policy`, a `Controller`, a fitted KBRL or KBSF, or the path of a saved file.
-        against: for a policy, an environment, its id, or `Transitions`; for a controller, a
-            `System` or its file. By default, what it was made for.
+        against: for a policy, an environment, its id, `Transitions` or a log's path; for a
+            controller, a `System` or its file. By default, what it was made for.
         output: the HTML file to write, if any.
         episodes: how many episodes or runs. By default, as many as take about a second.
         duration: how long a controller's runs last. By default, as long as in its solve.
@@ -88,10 +88,12 @@ def _try_policy(
     from kernelrl.reporting.policies import in_environment, on_log, untried
 
     info = subject.source.info
+    if isinstance(against, Path) or (isinstance(against, str) and Path(against).is_file()):
+        from kernelrl.data.logs.reading import read_transitions
+
+        against = read_transitions(against, like=info.get("reading") or None)
     if isinstance(against, Transitions) or (against is None and info.get("estimate")):
         return on_log(subject, against, seed, progress)
-    if isinstance(against, Path) or (isinstance(against, str) and Path(against).is_file()):
-        raise InputError(f"Read the log {against} with kernelrl.read_transitions, and pass that.")
     if against is not None:
         return in_environment(subject, against, episodes, seed)
     env = info.get("env")

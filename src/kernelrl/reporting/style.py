@@ -15,7 +15,7 @@ __all__ = ["BLUE", "FORBIDDEN", "GREY", "INK", "PALETTE", "RED", "broken", "key"
 # Okabe and Ito's colours, which stay apart for colour-blind readers.
 PALETTE = "#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#f0e442", "#444444"
 BLUE, RED, INK, GREY, FORBIDDEN = PALETTE[0], PALETTE[5], "#1b2430", "#8a94a0", "#c4c9d0"
-_KEY_LETTERS = 52  # in one row of a legend
+_KEY_LETTERS, _KEY_HANDLE = 56, 4  # the widths of a legend and of one handle, in letters
 
 
 def plain(text: str, most: int = 40) -> str:
@@ -38,15 +38,13 @@ def label(ax: Axes, x: str, y: str | None = None) -> None:
 def key(ax: Axes, entries: Mapping[str, Any]) -> None:
     """Put a legend above the axes. An entry is an artist, or the colour of a patch."""
     handles = [Patch(color=e) if isinstance(e, str) else e for e in entries.values()]
-    columns = len(entries)
-    if sum(len(text) + 5 for text in entries) > _KEY_LETTERS:
+    columns, most = len(entries), _KEY_LETTERS
+    if sum(len(text) + _KEY_HANDLE for text in entries) > _KEY_LETTERS:
         columns = -(-columns // 2)
+        most = _KEY_LETTERS // columns - _KEY_HANDLE
     ax.legend(
         handles,
-        [
-            plain(text, max(_KEY_LETTERS // columns - 4, 24 * (columns == len(entries))))
-            for text in entries
-        ],
+        [plain(text, most) for text in entries],
         loc="lower left",
         bbox_to_anchor=(0, 1),
         ncols=columns,

@@ -128,7 +128,8 @@ class Subject:
     def scattered(self, count: int) -> Floats:
         """Return states from all over the ranges, with each flag at one of its own values."""
         rng, ranges = np.random.default_rng(0), [(c.low, c.high) for c in self.coordinates]
-        table = rng.uniform(*np.transpose(ranges), (count, len(ranges)))
+        low, high = np.transpose(ranges)
+        table = rng.uniform(low, high, (count, len(ranges)))
         return self.states(np.where(self.flags, rng.choice(self.table(self.samples), count), table))
 
     @cached_property

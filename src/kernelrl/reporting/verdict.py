@@ -61,8 +61,12 @@ def between(interval: Any) -> str:
     return f"{shown(interval[0])} to {shown(interval[1])}"
 
 
-def disagree(expected: float, found: float) -> bool:
-    return abs(expected - found) > _MISJUDGED * max(abs(expected), abs(found))
+def disagree(expected: Floats, found: Floats) -> bool:
+    """Whether the runs' mean misses its prediction by a large share, and by more than chance."""
+    if not np.isfinite(gaps := found - expected).all():
+        return False
+    size = max(abs(expected.mean()), abs(found.mean()))
+    return bool(abs(gaps.mean()) > max(_MISJUDGED * size, 2 * gaps.std() / len(gaps) ** 0.5))
 
 
 def ranges(subject: Subject) -> str:
