@@ -94,7 +94,7 @@ def speed():
 
 
 def attacker(system, guard, runs, rng):
-    """Return a filtered controller that pushes each run at one barrier, and now and then another."""
+    """Return a filtered controller that drives each run at a barrier, now and then a new one."""
     corners = np.stack(np.meshgrid(*system.equations.ranges[len(system.low) :]), -1)
     corners = corners.reshape(-1, len(system.control_low))
     targets, ahead = rng.integers(len(system.constraints), size=runs), 5 * system.sample_time
@@ -110,7 +110,7 @@ def attacker(system, guard, runs, rng):
     return drive
 
 
-def guarantee(runs=1000, samples=600):
+def guarantee(runs=1000, samples=400):
     print("system        certified   worst violation   infeasible samples   nearest approach")
     for path in sorted(SYSTEMS.glob("*.toml")):
         system, rng = krl.read_system(path), np.random.default_rng(7)

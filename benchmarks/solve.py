@@ -92,13 +92,13 @@ def grid():
         )
         return run.cost <= TARGET and run.violation == 0
 
-    for effort in 0.25, 1:
+    for effort in 0.1, 1:
         for seed in SEEDS:
             show(
                 f"solve, effort {effort}, seed {seed}",
                 *timed_solve(system, seed=seed, effort=effort),
             )
-    for points in range(13, 42, 2):
+    for points in range(13, 42, 4):
         reached = False
         for levels, hold in (3, 0.1), (5, 0.1), (5, 0.15):
             clock = time.perf_counter()

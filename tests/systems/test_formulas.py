@@ -11,7 +11,8 @@ from kernelrl.systems.program import Program
 from kernelrl.systems.terms import OPERATIONS, variables
 
 CALLS = [f"{name}({', '.join('abc'[:count])})" for name, count in FUNCTIONS.items()]
-OPERATORS = "a+b a-b a*b a/b a**b a**3 a**-2 2**a a%b -a a<b a<=b a>b a>=b a==a a!=b".split()
+OPERATORS = [f"a {sign} b" for sign in ("+", "-", "*", "/", "**", "%", "<", "<=", ">", ">=", "!=")]
+OPERATORS += ["a**3", "a**-2", "2**a", "-a", "a == a"]
 LOGIC = ["a < 0.5 and b < 0.5", "a < 0.5 or not b < 0.5", "a*b if c > 0.5 else 0 - c"]
 
 

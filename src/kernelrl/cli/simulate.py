@@ -76,7 +76,8 @@ def evaluate_controller(
         worst = f", by up to {runs.violation:.3g}" if result["violating_runs"] else ""
         lines.append(
             f"{result['violating_runs']} broke a constraint{worst}. {result['certified_starts']} "
-            f"began in certified states, and the filter was infeasible in {result['infeasible_runs']}."
+            f"began in certified states, and the filter was infeasible in "
+            f"{result['infeasible_runs']}."
         )
     finish(result, "\n".join(lines), as_json)
 

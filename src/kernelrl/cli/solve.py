@@ -57,10 +57,10 @@ def _bound(text: str) -> tuple[str, float]:
 
 def _summary(result: Mapping[str, Any], constrained: bool) -> str:
     lines = [f"The controller is {result['verdict']}."]
-    if result["cost"] is not None and result["gap"] is not None:
+    if result["cost"] is not None:
         lines.append(
-            f"Its mean cost from {result['runs']} new starts is {result['cost']:.4g}. Without noise "
-            f"it is {result['gap']:+.1%} from the best paths found."
+            f"Its mean cost from {result['runs']} new starts is {result['cost']:.4g}. Without "
+            f"noise it is {result['gap']:+.1%} from the best paths found."
         )
     if constrained:
         lines.append(

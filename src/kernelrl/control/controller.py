@@ -27,13 +27,15 @@ class Controller:
         info: how the solve went, as plain JSON; docs/equations.md lists the keys.
     """
 
-    def __init__(self, laws: LocalLaws, guard: SafetyFilter, info: Mapping[str, Any] = {}) -> None:
-        self.system, self.laws, self.guard, self.info = guard.system, laws, guard, dict(info)
+    def __init__(
+        self, laws: LocalLaws, guard: SafetyFilter, info: Mapping[str, Any] | None = None
+    ) -> None:
+        self.system, self.laws, self.guard, self.info = guard.system, laws, guard, dict(info or {})
 
     def __call__(self, states: Any) -> Floats:
         """Return the controls, with an `InfeasibleWarning` if any may not keep the constraints."""
         step = self.step(states)
-        if np.any(step.status != "ok"):
+        if "infeasible" in step.status:  # in the text, or in the array of texts
             warnings.warn(
                 "The safety filter found no control that is sure to keep the constraints, and "
                 "gave the one that violates them least. controller.step(state) returns the status.",

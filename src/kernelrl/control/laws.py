@@ -19,9 +19,8 @@ import numpy as np
 
 from kernelrl.checks import Array, Floats, as_floats
 from kernelrl.compute.jit import compiled, scalar
-from kernelrl.compute.neighbors import Neighbors
+from kernelrl.compute.neighbors import Neighbors, Tree, search
 from kernelrl.compute.threads import over_rows
-from kernelrl.kernels import Gaussian
 from kernelrl.systems.system import System
 
 __all__ = ["NEIGHBORS", "LocalLaws", "embed", "spread"]
@@ -31,13 +30,13 @@ NEAREST = 1e-9  # distances are at least this
 FARTHEST = 1e6  # in ranges; a state is brought this near before it is looked up
 PREFERENCE = 3.0  # of models with a low cost-to-go
 TIE = 1e-3  # costs-to-go that differ by this share rank as about equal
-_WORSE = 0.05
+_WORSE = 0.05  # of the usual cost-to-go
 _PARTS = "centres", "values", "gradients", "hessians", "controls", "gains"
 
 
 def embed(system: System, states: Floats) -> Floats:
     """Return points whose distances are in units of the ranges; a periodic state is a circle."""
-    return Gaussian(system.span, system.periods).embed(states)
+    return _embed(np.array([system.periods, system.span]), np.ascontiguousarray(states))
 
 
 def spread(points: Floats, order: Array, most: int) -> Array:
@@ -53,8 +52,11 @@ def spread(points: Floats, order: Array, most: int) -> Array:
 
 
 class LocalLaws:
-    """n models: centres (n, d), values (n,), gradients (n, d), hessians (n, d, d), controls
-    (n, m) and gains (n, m, d)."""
+    """n local models.
+
+    The parts are centres (n, d), values (n,), gradients (n, d), hessians (n, d, d), controls (n, m)
+    and gains (n, m, d).
+    """
 
     def __init__(self, system: System, *parts: Floats) -> None:
         self.system, self.parts = system, tuple(np.ascontiguousarray(part) for part in parts)
@@ -62,9 +64,8 @@ class LocalLaws:
             self.parts
         )
         self._index = Neighbors(embed(system, self.centres))
-        self._ranges = np.array([system.periods, system.span])
+        self._ranges = np.array([system.periods, system.span, system.low])
         self._limits = np.array([system.control_low, system.control_high])
-        self._box = system.low - FARTHEST * system.span, system.high + FARTHEST * system.span
 
     def __len__(self) -> int:
         return len(self.centres)
@@ -78,11 +79,10 @@ class LocalLaws:
 
     def blend(self, states: Floats) -> Floats:
         """Return rows of the controls, the cost-to-go, its spread and the nearest distance."""
-        states = states.clip(*self._box)
-        squared, indices = self._index.query(embed(self.system, states), NEIGHBORS + 1)
         out = np.empty((len(states), self.controls.shape[1] + 3))
-        arguments = self.parts, self._ranges, self._limits, states, squared, indices, out
-        over_rows(_blend_rows, len(states), 20 * NEIGHBORS * states.shape[1], *arguments)
+        arguments = self.parts, self._index.tree, self._ranges, self._limits
+        states = np.ascontiguousarray(states)
+        over_rows(_blend_rows, len(states), 500 * states.shape[1], *arguments, states, out)
         return out
 
     def pruned(self) -> Self:
@@ -126,27 +126,51 @@ class LocalLaws:
 
 
 @compiled
+def _embed(ranges: Floats, states: Floats) -> Floats:
+    """A periodic state's column holds a cosine, and a column after the d others its sine."""
+    d = column = states.shape[1]
+    for a in range(d):
+        column += ranges[0, a] > 0
+    points, column = np.empty((len(states), column)), d
+    for a in range(d):
+        for i in range(len(states)):
+            share = min(max(states[i, a] / ranges[1, a], -1e100), 1e100)
+            points[i, a] = share
+            if ranges[0, a]:
+                points[i, a] = np.cos(2 * np.pi * share) / (2 * np.pi)
+                points[i, column] = np.sin(2 * np.pi * share) / (2 * np.pi)
+        column += ranges[0, a] > 0
+    return points
+
+
+@compiled
 def _blend_rows(
     start: int,
     stop: int,
     parts: tuple[Floats, ...],
+    tree: Tree,
     ranges: Floats,
     limits: Floats,
     states: Floats,
-    squared: Floats,
-    indices: Array,
     out: Floats,
 ) -> None:
     centres, values, gradients, hessians, controls, gains = parts
-    d, m, k = states.shape[1], controls.shape[1], max(squared.shape[1] - 1, 1)
+    d, m, found = states.shape[1], controls.shape[1], min(NEIGHBORS + 1, len(values))
+    k, near = max(found - 1, 1), np.empty((stop - start, d))
+    for i in range(len(near)):
+        for a in range(d):
+            far = FARTHEST * ranges[1, a]
+            near[i, a] = min(max(states[start + i, a], ranges[2, a] - far), ranges[2, a] + far)
+    squared, indices = np.empty((len(near), found)), np.empty((len(near), found), np.int64)
+    search(np.int64(0), len(near), tree, _embed(ranges, near), squared, indices)
     gaps, weights, guesses = np.empty((k, d)), np.empty(k), np.empty(k)
     ranks, typical = np.empty(k), np.empty(k)
-    for i in range(start, stop):
-        edge = 1 / (np.sqrt(squared[i, -1]) * (1 + 1e-9) + 2 * NEAREST)
+    for i in range(len(near)):
+        row, edge = start + i, 1 / (np.sqrt(squared[i, -1]) * (1 + 1e-9) + 2 * NEAREST)
         for j in range(k):
             model = indices[i, j]
             for a in range(d):
-                gap = states[i, a] - centres[model, a]
+                gap = near[i, a] - centres[model, a]
                 gaps[j, a] = gap - ranges[0, a] * np.floor(gap / ranges[1, a] + 0.5)
             guesses[j] = values[model]
             for a in range(d):
@@ -171,21 +195,18 @@ def _blend_rows(
                 for a in range(d):
                     u += gains[indices[i, j], c, a] * gaps[j, a]
                 total += weights[j] * min(max(u, limits[0, c]), limits[1, c])
-            out[i, c] = min(max(total / mass, limits[0, c]), limits[1, c])
-        out[i, m], out[i, m + 1] = value / central, np.sqrt(scatter / central)
-        out[i, m + 2] = np.sqrt(squared[i, 0])
+            out[row, c] = min(max(total / mass, limits[0, c]), limits[1, c])
+        out[row, m], out[row, m + 1] = value / central, np.sqrt(scatter / central)
+        out[row, m + 2] = np.sqrt(squared[i, 0])
 
 
 @scalar
 def _rank(weights: Floats, guesses: Floats, values: Floats, models: Array, ranks: Floats) -> None:
     """Fill each guess's weighted rank, from -1 for the least to 1 for the greatest."""
-    mass, tie = 0.0, 1e-300
+    mass, tie = 0.0, 1e-200
     for j in range(len(weights)):
-        mass, tie, ranks[j] = (
-            mass + weights[j],
-            tie + TIE * weights[j] * abs(values[models[j]]),
-            0.0,
-        )
+        mass, ranks[j] = mass + weights[j], 0.0
+        tie += TIE * weights[j] * abs(values[models[j]])
     for j in range(len(weights)):
         for other in range(j):
             gap = guesses[j] - guesses[other]

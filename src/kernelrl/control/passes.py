@@ -75,7 +75,7 @@ def _stage_cost(
     for intrusion in problem.intrusions(at(system, e.barriers, moved)):
         [slope] = jacobian([intrusion], z)
         cost += weight * problem.cost_scale * intrusion**2
-        curvature += np.outer(_array(slope) * (2 * stiffness * problem.cost_scale), slope)
+        curvature += np.outer(_array(slope) * (2 * stiffness * problem.cost_scale), _array(slope))
     length = h / (1 + problem.rate * h / 2)
     return length * cost, curvature * length
 
@@ -143,7 +143,7 @@ def _backward(
 def _limited_step(Qu: Array, Quu: Array, Qux: Array, low: Array, high: Array) -> tuple[Array, ...]:
     """Minimise the quadratic in the change of control, within limits. Return k and K.
 
-    A control at its limit has no gain. The second pair is the law by which it would leave the limit.
+    A control at its limit has no gain. The second pair is the law by which it would leave it.
     """
     m = len(Qu)
     k, wanted, inverse = np.full(m, as_term(0)), np.empty(m, object), 1 / Quu.diagonal()

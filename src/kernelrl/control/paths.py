@@ -37,7 +37,7 @@ class Paths:
     costs: Floats
     discounts: Floats
 
-    def __getitem__(self, chosen: Array) -> "Paths":
+    def __getitem__(self, chosen: Array | slice) -> "Paths":
         return Paths(*(array[chosen] for array in vars(self).values()))
 
     def __add__(self, other: "Paths") -> "Paths":
@@ -69,7 +69,7 @@ class Planner:
     def follow(
         self, starts: Floats, policy: Policy, detour: Floats | None = None, steps: int = 0
     ) -> Paths:
-        """Return the paths of a policy; with `detour`, after holding those controls for some steps."""
+        """Return the paths of a policy, after holding the `detour` controls for some steps."""
         n, d = starts.shape
         rows = np.empty((n, self.length, d + self.m))
         carried = np.column_stack([starts, np.zeros(n), np.ones(n), np.zeros(n)])
@@ -77,7 +77,7 @@ class Planner:
         nothing = np.zeros((n, self._correction - d - self.m))
         for k in range(self.length):
             states = np.nan_to_num(carried[:, :d])
-            controls = detour if k < steps else policy(states)
+            controls = detour if detour is not None and k < steps else policy(states)
             out = self.passes.forward(carried, settings, states, controls, nothing)
             carried, rows[:, k] = out[:, : d + 3], out[:, d + 3 :]
         return self._finish(rows, carried)

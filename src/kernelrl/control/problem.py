@@ -1,4 +1,4 @@
-"""What every stage of `solve` needs to know of a system: its scales, its rest point and its starts."""
+"""What every stage of `solve` needs to know of a system: its scales, rest point and starts."""
 
 import numpy as np
 
@@ -36,7 +36,7 @@ class Problem:
         self.rate = system.discount_rate or 1e-4 / max(
             time_scale(system)[1], 1e3 * system.sample_time
         )
-        points = [] if system.has_goal else equilibria(system, system.equations.cost)
+        points = equilibria(system, system.equations.cost)[: 0 if system.has_goal else 1]
         self.rest = points[0] if len(points) else None
         self.regulator = None if self.rest is None else regulator(system, self.rest, self.rate)
         self.floor, self.useful = 0.0, np.array([system.control_low, system.control_high])
@@ -55,7 +55,8 @@ class Problem:
 
     def controls(self, count: int) -> Floats:
         """Return random controls from the useful range."""
-        return self.rng.uniform(*self.useful, (count, self.useful.shape[1]))
+        low, high = self.useful
+        return self.rng.uniform(low, high, (count, len(low)))
 
     def intrusions(self, barriers: list[Term]) -> list[Term]:
         """Return how far within the filter's clearance each barrier is, as a share of its size."""
@@ -67,7 +68,7 @@ class Problem:
         """Return states within the ranges, certified if enough are, and not yet at the goal.
 
         In many dimensions nearly all of a box is near its faces, while tasks begin with most states
-        near their resting values. So half the draws are pulled that way, each state by its own share.
+        near their resting values. So half the draws are pulled that way, each by its own share.
         """
         system, rng = self.system, self.rng
         states = allowed_states(system, 3 * count, rng)

@@ -14,7 +14,7 @@ _NUDGE = 1e-3  # of a range, for central differences
 
 
 def refined(problem: Problem, policy: Policy) -> LocalLaws:
-    """Return the greedy law of the last CTGP, as local models about the states that it learnt on."""
+    """Return the greedy law of the last CTGP, as local models about the states it learnt on."""
     from kernelrl.rkhs.iteration import PolicyIteration
 
     system, states = problem.system, problem.starts(_STATES)

@@ -16,7 +16,7 @@ _ROUNDS = 30
 
 
 def regulator(system: System, point: Floats, rate: float) -> LocalLaws | None:
-    """Solve the sampled problem about a row (x, u), discounted at `rate`; None if it has no solution.
+    """Solve the sampled problem about a row (x, u), discounted at `rate`; None if that fails.
 
     In units of the ranges, z = (x, u) costs c + w·z + z·W z / 2 a sample, the cost-to-go is
     value + p·x + x·P x / 2, and the control is k + K x.

@@ -50,7 +50,7 @@ class Smoothing:
         self._basin = _BASIN * (np.median(self.values) - self.values.min())
 
     def __call__(self, states: Floats) -> Floats:
-        """Return the best of the controls by one step's look-ahead, or near rest the regulator's."""
+        """Return the best control by one step's look-ahead, or near rest the regulator's."""
         controls, far = np.empty((len(states), self.actions.shape[1])), np.ones(len(states), bool)
         if self.problem.regulator is not None:
             local = self.problem.regulator.blend(states)
@@ -79,7 +79,7 @@ class Smoothing:
         return LocalLaws(system, centres, *parts)
 
     def _compile(self) -> Native:
-        """Return the program (x, u) -> cost, whether the task goes on, and the likely end points."""
+        """Return the program (x, u) -> cost, whether the task goes on, and likely end points."""
         problem, system, e = self.problem, self.problem.system, self.problem.system.equations
         steps = min(steps_needed(system, self.hold, 1e-3, least=2), MOST_STEPS // 2)
         aim = problem.aim()

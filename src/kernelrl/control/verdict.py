@@ -63,7 +63,7 @@ class Verdict:
     verdict: str
     problems: list[str]
     cost: float | None
-    gap: float | None
+    gap: float
     violation: float | None
     violating_runs: float
     certified: float
@@ -91,10 +91,17 @@ def judge(controller: Controller, trial: Trial, guesses: Sequence[Policy]) -> Ve
         f"the cost is {gap:.1%} above that of the best paths found": gap > most_gap,
     }
     problems = [text for text, failed in checks.items() if failed]
-    cost = costs.mean() if costs.max() < trial.lost else np.inf
-    figures = [float(x) if np.isfinite(x) else None for x in (cost, gap, runs.violation)]
-    counts = violating, certified, len(costs), trial.duration
-    return Verdict("poor" if problems else "good", problems, *figures, *counts)
+    return Verdict(
+        verdict="poor" if problems else "good",
+        problems=problems,
+        cost=float(costs.mean()) if costs.max() < trial.lost else None,
+        gap=gap,
+        violation=runs.violation if runs.violation < np.inf else None,
+        violating_runs=violating,
+        certified=certified,
+        runs=len(costs),
+        duration=float(trial.duration),
+    )
 
 
 def _failures(trial: Trial, runs: Simulation, costs: Floats) -> float:

@@ -119,7 +119,7 @@ def _run_stages(
     if system.constraints:
         _make_way(contest)
     if _FAR < contest.gap < np.inf:
-        guesses = [contest.winner.laws, contest.guesses[0]]
+        guesses: list[Policy] = [contest.winner.laws, contest.guesses[0]]
         enter(
             "more paths",
             search(planner, guesses, 2 * paths, 2 * models, lambda x: progress((1 + x) / 2)),

@@ -33,6 +33,9 @@ class Backup:
     dwell of 0 the system is at rest, and the law must also be within the limits. A rollout fails
     if that takes more than `horizon` samples. Afterwards barrier j falls by at most `tail[j]` below
     its last value or, in steady motion, its lowest.
+
+    A `reserve` has a wider envelope than another backup. It certifies no start and earns no full
+    grade, and catches motion that drifts over that envelope's edge.
     """
 
     name: str
@@ -44,6 +47,12 @@ class Backup:
     tail: Array
     dwell: Any = 0
     horizon: Any = 1
+    reserve: bool = False
+
+    @property
+    def ends(self) -> bool:
+        """False for the stand-in that looks a fixed time ahead when no true backup was found."""
+        return bool((self.envelope >= 0).all())
 
     def law(self, system: System, braking: list[Term]) -> list[Term]:
         """Return the controls, before they are limited, as terms in the system's states."""
@@ -73,7 +82,7 @@ class Backup:
         d, m = len(system.low), len(system.control_low)
         shapes = {"home": d, "offset": m, "gain": (m, d), "envelope": d}
         shapes["tail"] = len(system.constraints)
-        arrays = {key: as_floats(saved[key], key).reshape(to) for key, to in shapes.items()}  # type: ignore[call-overload]
+        arrays = {key: as_floats(saved[key], key).reshape(to) for key, to in shapes.items()}
         dwell, horizon = as_count(saved["dwell"], "dwell", 0), as_count(saved["horizon"], "horizon")
         if horizon > MOST_SAMPLES:
             raise ValueError(f"a backup runs for more than {MOST_SAMPLES} samples")

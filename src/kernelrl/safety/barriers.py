@@ -81,7 +81,7 @@ class Rollouts:
         if floor is not None:
             dropped = ~_all([value >= floor for value in new_lowest])
             stop, inputs = stop | dropped, [*inputs, floor, *backup.settings()]
-        # In steady motion what lies ahead repeats the past, so the tail counts from the lowest value.
+        # Steady motion repeats itself, so its tail counts from the lowest value.
         repeats = stop & (backup.dwell > 0)
         new_h = [apply("where", repeats, *pair) for pair in zip(new_lowest, new_h, strict=True)]
         outputs = [*new_x, *new_h, *new_lowest, new_calm, new_samples, stop]

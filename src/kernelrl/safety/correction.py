@@ -7,9 +7,10 @@ For each state:
    for the nearest control that clears them, judge that, and add its linearisation if it fails.
 3. If none has a full grade, do the same from each backup's own control, and search the line from
    that control to the nominal one.
+4. If the best control shows no violation, but no rollout ends, leave it to a backup.
 
-The answer has the highest grade of all that were judged, and is the nearest among those. So it is
-never called safe on the strength of a linearisation, and never does worse than a backup.
+Otherwise the answer has the highest grade of all that were judged, and is the nearest among those.
+So it is never called safe on the strength of a linearisation, and never does worse than a backup.
 """
 
 import numpy as np
@@ -90,6 +91,8 @@ def correct(
                 probe(tables, b, u, work)
                 _cut(tables, b, work, search, rows, z, u)
                 _section(tables, b, work, search, wanted, z, u)
+        if best[m + 1] == -FULL and code[0, 4]:
+            _fall_back(tables, work, search, z, u)
         for j in range(count):
             now = work[1][d + 2 * count + 3 + j, 0]
             best[m] = min(best[m], now)
@@ -243,3 +246,15 @@ def _section(
         if last < 0:
             break
         near += last * step
+
+
+@scalar
+def _fall_back(tables: Tables, work: Work, search: Search, z: Floats, u: Floats) -> None:
+    """Take step 4: the nominal control would go on to where nothing is known."""
+    for b in range(len(tables[0])):
+        own_control(tables, b, work, u)
+        probe(tables, b, u, work)
+        if grade(tables[1], work[2], 0) == -FULL:
+            search[2][len(u) + 2] = np.inf
+            _consider(tables[1], work, np.int64(0), search, z)
+            break

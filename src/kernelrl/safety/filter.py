@@ -71,7 +71,7 @@ class SafetyFilter:
         sizes, pushes = barrier_sizes(system), _corners(bounds)
         rollouts = Rollouts(system, backup_limits(system, pushes))
         backups = choose_backups(rollouts, sizes)
-        if (backups[0].envelope < 0).all():
+        if not backups[0].ends:
             warnings.warn(
                 "No backup policy was found that keeps these constraints for ever. The filter "
                 "looks a fixed time ahead, certifies no state, and always reports 'infeasible'.",
@@ -96,9 +96,9 @@ class SafetyFilter:
             self.rollouts = rollouts or Rollouts(system, backup_limits)
         for backup in backups:
             programs = self.rollouts.first, self.rollouts.loop(backup), self.rollouts.law(backup)
-            code.append([*(program.address for program in programs), backup.horizon])
+            code.append([*(program.address for program in programs), backup.horizon, backup.ends])
         self.tables = Tables(
-            np.array(code, np.int64).reshape(-1, 4),
+            np.array(code, np.int64).reshape(-1, 5),
             np.vstack([barriers, *(backup.tail for backup in backups)]),
             np.array([system.control_low, system.control_high]),
             _corners(bounds),
@@ -160,8 +160,8 @@ class SafetyFilter:
     def feasible_width(self, states: ArrayLike) -> Any:
         """Return the width (D.2) of the set of safe controls at each state, between -1 and 1.
 
-        It is the radius of the largest ball within the linearised barriers and the limits, with each
-        control's range scaled to [-1, 1]. Where the state is not certified it is at most 0.
+        It is the radius of the largest ball within the linearised barriers and the limits, with
+        each control's range scaled to [-1, 1]. Where the state is not certified it is at most 0.
         """
         rows, single = as_queries(states, len(self.system.low))
         widths = np.ones((len(rows), len(self.backups) or 1))

@@ -34,8 +34,8 @@ TINY = 1e-7  # the least clearance, as a share of a barrier's size
 FULL = 1e5  # the highest grade; grades are whole, so that rounding errors do not rank controls
 SIZE, CLEARANCE, ERROR, TAILS = range(4)
 _NUDGE = 1e-5  # of a control's range, for finite differences
-_FLAT = 1e-9  # a barrier that the controls move by less than this share of its size is constant
 _SPARE_TIME = 0.1  # the share of its horizon that a backup must have left for a full grade
+_FLAT = 1e-9  # a barrier that the controls move by less than this share of its size is constant
 
 #: The first step's inputs, the rollouts' records, and the margins; each has a column per lane.
 Work = tuple[Floats, Floats, Floats]
@@ -44,7 +44,7 @@ Work = tuple[Floats, Floats, Floats]
 class Tables(NamedTuple):
     """All that the loops know of a filter. They take it as a plain tuple."""
 
-    code: Array  # for each backup: the addresses of the first step, its loop and law; its horizon
+    code: Array  # for each backup: addresses of the first step, its loop and law; horizon; ends
     barriers: Floats  # rows SIZE, CLEARANCE and ERROR, then from TAILS on one for each backup
     limits: Floats  # (2, m)
     pushes: Floats  # (scenarios, d): the corners of the disturbance, or one row of zeros

@@ -121,14 +121,18 @@ def _continued(
 
 def _with_tail(rollouts: Rollouts, backup: Backup, sizes: Floats) -> Backup | None:
     """Measure the horizon, and what barriers lose after the end; None if the end is not final."""
-    states = allowed_states(rollouts.system, (8 if backup.dwell else 2) * _STATES, seed=1)
+    system = rollouts.system
+    states = allowed_states(system, (8 if backup.dwell else 2) * _STATES, seed=1)
+    if backup.dwell:  # the envelope must hold to its edges, which may lie outside the ranges
+        wider = states + 0.6 * (states - (system.low + system.high) / 2)
+        states = np.vstack([states, wider[system.allows(wider)]])
     ends, last, lowest, samples = rollouts.run(backup, states)
     safe = (lowest >= 0).all(axis=1) & (samples <= backup.horizon)
-    horizon = int(min(2 * np.quantile(samples[safe], 0.98), MOST_SAMPLES)) if safe.any() else 0
+    horizon = int(2 * np.quantile(samples[safe], 0.98)) if safe.any() else 0
     if not horizon:
         return replace(backup, tail=1e-3 * sizes) if not backup.dwell else None
     later = _continued(rollouts, backup, ends[safe], backup.horizon)[2]
     tail = _TAIL_SAFETY * (last[safe] - later).max(axis=0)
     if not (tail <= _LARGEST_TAIL * sizes).all():
         return None
-    return replace(backup, tail=tail, horizon=horizon + 20)
+    return replace(backup, tail=tail, horizon=min(horizon + 20, MOST_SAMPLES))

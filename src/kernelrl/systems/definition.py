@@ -38,7 +38,7 @@ class Equations:
     sample_time: float
 
     def with_floored_roots(self) -> Self:
-        """Count the root of a negative number as 0: a step may overshoot, as when a tank runs dry."""
+        """Count the root of a negative number as 0: a step may overshoot as a tank runs dry."""
         table = {"sqrt": lambda a: apply("max", 0, a) ** 0.5}
         groups = self.rates, [self.cost], *self.noise
         rates, [cost], *noise = (rewrite(group, table) for group in groups)
@@ -122,7 +122,7 @@ def define(given: Mapping[str, Any]) -> Equations:
     if step <= 0:
         raise InputError(f"sample_time must be above 0, not {step:g}.")
     # Formulas such as theta**2 or theta <= 1 speak of the angle within its range.
-    cycles = [(v, *ends) for v, ends, flag in zip(x, ranges, periodic, strict=False) if flag]
+    cycles = [(v, a, b) for v, (a, b), flag in zip(x, ranges, periodic, strict=False) if flag]
     wrapped = {v: v - (b - a) * apply("floor", (v - a) / (b - a)) for v, a, b in cycles}
     [cost], barriers, goal = (substitute(terms, wrapped) for terms in ([cost], barriers, goal))
     parts = rates, noise, cost, barriers, labels, goal

@@ -64,8 +64,7 @@ def compile_terms(inputs: Sequence[Term], outputs: Sequence[Any], repeat: bool =
     return _cached(Program.of(inputs, outputs), repeat)
 
 
-@intrinsic
-def call(_: Any, address: Any, source: Any, first: Any, target: Any, at: Any, columns: Any) -> Any:
+def _call(_: Any, address: Any, source: Any, first: Any, target: Any, at: Any, columns: Any) -> Any:
     """Run machine code on a table of `columns` samples, a multiple of WIDTH.
 
     The inputs start at element `first` of `source`, and the outputs at element `at` of `target`.
@@ -83,6 +82,9 @@ def call(_: Any, address: Any, source: Any, first: Any, target: Any, at: Any, co
 
     whole = types.int64
     return types.none(whole, source, whole, target, whole, whole), generate
+
+
+call: Any = intrinsic(_call)
 
 
 @compiled

@@ -17,7 +17,7 @@ _LOG_2 = 0.693145751953125, 1.42860682030941723212e-6
 
 
 def with_polynomials(program: Program) -> Program:
-    """Return a program without sin, cos, exp and tanh. It may use "two_to", for 2 to a whole power."""
+    """Return a program without sin, cos, exp and tanh. It may use "two_to": 2^n for whole n."""
     inputs = variables(program.inputs)
     table = {"sin": partial(_wave, odd=True), "cos": partial(_wave, odd=False)}
     return Program.of(inputs, rewrite(program(*inputs), {**table, "exp": _exp, "tanh": _tanh}))

@@ -32,7 +32,7 @@ class Program:
         """Return the program that computes these terms or numbers from these variables."""
         results = [as_term(output) for output in outputs]
         register = {variable: i for i, variable in enumerate(inputs)}
-        steps = []
+        steps: list[tuple[Any, ...]] = []
         for term in in_order(results):
             if term.operation != "variable":
                 operands = [register[argument] for argument in term.arguments] or [term.value]

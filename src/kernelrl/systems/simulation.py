@@ -26,7 +26,7 @@ class Simulation:
 
     Attributes:
         times: (T + 1,).
-        states: (n, T + 1, d), periodic ones within their ranges. A run stands still from its goal on.
+        states: (n, T + 1, d), periodic ones within their ranges. A run stands still at the goal.
         controls: (n, T, m), as applied, so within the limits.
         costs: each run's discounted cost; infinite if it diverged.
         violations: how far each run went beyond any constraint, at any integration step, or 0.
@@ -53,7 +53,8 @@ class Simulation:
         return float(self.violations.max())
 
     def __repr__(self) -> str:
-        return f"Simulation(runs={len(self.costs)}, cost={self.cost:.6g}, violation={self.violation:.3g})"
+        figures = f"cost={self.cost:.6g}, violation={self.violation:.3g}"
+        return f"Simulation(runs={len(self.costs)}, {figures})"
 
 
 def simulate(
@@ -84,7 +85,7 @@ def simulate(
     rng = np.random.default_rng(as_count(seed, "seed", 0)) if noise and system.noisy else None
     states, controls = np.empty((n, length + 1, d)), np.empty((n, length, m))
     costs, infeasible, lowest = np.zeros(n), np.zeros(n, int), system.barriers(x)
-    times = system.sample_time * np.arange(length + 1)
+    times = system.sample_time * np.arange(length + 1, dtype=np.float64)
     far = np.abs(x).max(axis=0) + _DIVERGED * system.span
     for k, weight in enumerate(np.exp(-system.discount_rate * times[:-1])):
         states[:, k] = x

@@ -1,4 +1,4 @@
-"""Advance a system in time under a held control, as terms that can be compiled or differentiated."""
+"""Advance a system under a held control, as terms that can be compiled or differentiated."""
 
 from collections.abc import Sequence
 from typing import Any

@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from kernelrl.archive import PathLike
-from kernelrl.checks import Array, Floats, as_queries, same_length
+from kernelrl.checks import Floats, as_queries, same_length
 from kernelrl.errors import InputError
 from kernelrl.systems.calculus import along, degree, jacobian
 from kernelrl.systems.definition import Equations, check_keys, define
@@ -142,7 +142,7 @@ class System:
         """Return the derivatives of h, (n, barriers, d)."""
         return self._evaluate("dh", lambda e: jacobian(e.barriers, e.x), states)
 
-    def allows(self, states: ArrayLike) -> Array:
+    def allows(self, states: ArrayLike) -> Any:
         """Return whether every constraint holds, (n,)."""
         return (self.barriers(states) >= 0).all(axis=-1)
 
@@ -150,7 +150,7 @@ class System:
         """Return a column that is at least 0 at the goal, (n, 1); or (n, 0) if there is none."""
         return self._evaluate("goal", lambda e: e.goal, states)
 
-    def at_goal(self, states: ArrayLike) -> Array:
+    def at_goal(self, states: ArrayLike) -> Any:
         """Return whether the goal condition holds, (n,)."""
         return (self.goal_margins(states) >= 0).any(axis=-1)
 
