@@ -11,12 +11,12 @@ import numpy as np
 from kernelrl.checks import Array
 from kernelrl.compute.expansions import ONE, ZERO, Arrays, evaluate, row, set_row, workspace
 from kernelrl.compute.jit import compiled, scalar
-from kernelrl.compute.lanes import LANES32, at_most, exp, greater, lesser, load, splat, where_below
+from kernelrl.compute.lanes import LANES32, exp, greater, lesser, load, splat, total, where_below
 
 __all__ = ["PROBES", "ModelArrays", "Trajectories", "advance"]
 
 PROBES = 4
-_NEGLIGIBLE = 1e-3
+_NEGLIGIBLE = 1e-3  # mean weight
 _NEWTON_STEPS = 3
 
 
@@ -90,7 +90,7 @@ def advance(
         for i in range(d):
             set_row(x, i, row(state, i))
         for step in range(steps[0], steps[1]):
-            if at_most(weight, _NEGLIGIBLE) == -1:
+            if total(weight) < _NEGLIGIBLE * LANES32:
                 break
             evaluate(actor, x, work, out)
             _override(out, trajectories.overrides[block], row(tally, 3) - step, x, d, k)

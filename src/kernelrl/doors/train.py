@@ -155,8 +155,7 @@ class _Run:
                     known = study.proposals(known)
                 ranked = sorted(known, key=lambda assessment: -assessment.score)
                 iterations = _ITERATIONS * (2 if late or not self.past else 1)
-                tries = [study.improved(a, iterations) for a in ranked[: 1 + (rounds_left == 2)]]
-                best = max(tries, key=lambda assessment: assessment.score)
+                best = study.improved(ranked[: 1 + (rounds_left == 2)], iterations)
                 scores = study.scores(best.actor)
                 self.past = [scores, *self.past[: _REMEMBERED - 1]]
                 self.latest = self._round(study, best.actor)

@@ -17,6 +17,7 @@ from kernelrl.planning.regression import rough_factor
 __all__ = ["SATURATION", "Examples", "expected", "fit_choices"]
 
 SATURATION = 1.5
+_STEP_SIZES = [0.3**i for i in range(8)]  # a rare class makes the first steps far too long
 
 
 class Examples(NamedTuple):
@@ -52,16 +53,13 @@ def fit_choices(
             descent = features @ (mass * (targets - mean)).T - penalties[:, None] * weights
             step = cho_solve(factor, descent, check_finite=False)
             move = step.T.astype(np.float32) @ features
-            for size in 1.0, 0.3, 0.05:
+            for size in _STEP_SIZES:
                 trial = state_at(weights + size * step, scores + size * move)
                 if trial[0] < loss:
-                    weights, scores, (loss, mean) = (
-                        weights + size * step,
-                        scores + size * move,
-                        trial,
-                    )
+                    weights, scores = weights + size * step, scores + size * move
+                    loss, mean = trial
                     break
-        if before - loss < 0.01 * abs(loss):
+        if before - loss < 0.01 * abs(loss) and (size > 0.1 or before == loss):
             break
     return start.with_weights(weights)
 

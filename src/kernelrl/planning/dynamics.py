@@ -23,6 +23,7 @@ _MOST_CENTRES = 600
 _OVERLAP = 1.6
 _PILOT_SAMPLES, _PILOT_CENTRES, _PILOT_PASSES = 2500, 96, 3
 _METRIC_FLOOR, _METRIC_POWER = 0.05, 0.35
+_GOOD_ENOUGH = 0.002  # of an output's standard deviation
 _ROBUSTNESS = 0.05
 _NOISE_POOL = 4096
 _LARGEST_SURPRISE = 4.0  # times the predicted size: more would fling a trajectory off the data
@@ -30,22 +31,27 @@ _MOST_SURFACE_DIMENSIONS = 24
 
 
 class Dynamics(NamedTuple):
-    """The function and the noise that `compute.rollouts.ModelArrays` describes."""
+    """The function and the noise that `compute.rollouts.ModelArrays` describes.
+
+    `error` is the doubt at a point that the data pin down as well as one sample would.
+    """
 
     function: Expansion
     noise: Array
+    error: float
 
 
 def learn_dynamics(
     inputs: Array, outputs: Array, surfaces: Array, rng: np.random.Generator
 ) -> Dynamics:
-    """Regress outputs (n, d + 1), the moves and then the reward, on inputs that start with the state."""
+    """Regress outputs (n, d + 1), the moves and the reward, on inputs led by the state."""
     d = outputs.shape[1] - 1
     mean, unit = outputs.mean(axis=0, dtype=float), outputs.std(axis=0, dtype=float)
     unit = np.maximum(unit, 1e-6)
     targets = (outputs - mean) / unit
     count = int(np.clip(_CENTRES_PER_ROOT * len(inputs) ** 0.5, 16, _MOST_CENTRES))
-    metric, surprise = _pilot(inputs, targets, min(count, _PILOT_CENTRES), surfaces, rng)
+    metric, surprise, error = _pilot(inputs, targets, min(count, _PILOT_CENTRES), surfaces, rng)
+    count = min(count, _PILOT_CENTRES) if error < _GOOD_ENOUGH else count
     chances = surprise**0.5 + 0.5 * (surprise**0.5).mean() + 1e-12
     basis = Expansion.over(
         inputs, metric, count, rng, overlap=_OVERLAP, quadratic=d, chances=chances
@@ -57,7 +63,7 @@ def learn_dynamics(
     residuals = (outputs[rows] - basis.with_weights(weights)(inputs[rows]))[:, :d]
     spread, noise = _noise(basis, inputs[rows], residuals, rng)
     weights = np.hstack([weights, spread, ridge.probes(PROBES, rng)])
-    return Dynamics(basis.with_weights(weights), noise)
+    return Dynamics(basis.with_weights(weights), noise, float(ridge.errors.mean()))
 
 
 def find_surfaces(points: Array) -> Array:
@@ -79,8 +85,8 @@ def find_surfaces(points: Array) -> Array:
 
 def _pilot(
     inputs: Array, targets: Floats, count: int, surfaces: Array, rng: np.random.Generator
-) -> tuple[Floats, Floats]:
-    """Return a metric, and each sample's squared error against the typical one."""
+) -> tuple[Floats, Floats, float]:
+    """Return a metric, each sample's relative squared error, and the worst output's error."""
     d, rows = targets.shape[1] - 1, at_most(_PILOT_SAMPLES, np.arange(len(inputs)), rng)
     metric = np.eye(inputs.shape[1])
     for _ in range(_PILOT_PASSES):
@@ -96,7 +102,7 @@ def _pilot(
         sizes = np.sqrt((bends**2).mean(axis=(0, 2)) + ridge.errors + 1e-3)
         metric = metric_from(bends / sizes[:, None], _METRIC_FLOOR, _METRIC_POWER)
     surprise = ((fitted(inputs) - targets) ** 2 / (ridge.errors + 1e-4)).mean(axis=1)
-    return metric, np.minimum(surprise, 100.0)
+    return metric, np.minimum(surprise, 100.0), float(ridge.errors.max()) ** 0.5
 
 
 def _noise(

@@ -9,7 +9,7 @@ import numpy as np
 
 from kernelrl.checks import Array
 from kernelrl.planning.choices import Examples, fit_choices
-from kernelrl.planning.expansion import Expansion
+from kernelrl.planning.expansion import Expansion, draw
 from kernelrl.planning.regression import Ridge
 from kernelrl.planning.samples import Samples, at_most
 
@@ -20,6 +20,7 @@ _ACTION_SCALE = 0.2
 _MOST_EVENTS, _MOST_OTHERS = 1500, 3000
 # Products are held back most: beyond the data they would invent events.
 _LINEAR_PENALTY, _PRODUCT_PENALTY, _GAUSSIAN_PENALTY = 0.001, 0.5, 0.005
+_BETWEEN, _BETWEEN_MASS = 600, 0.05  # too light to outweigh real endings, as at an obstacle
 _TWO_CLASSES = np.array([[0, 2, 0]])
 _CERTAIN = 30.0
 
@@ -28,14 +29,17 @@ def learn_endings(
     samples: Samples, dynamics: Expansion, rng: np.random.Generator
 ) -> tuple[Expansion, Array]:
     """Return the function (log-odds, final reward), and the inputs that it was fitted on."""
-    rows, mass = _telling_rows(samples.terminated, rng)
+    rows, mass = _telling_rows(samples.terminated, rng, samples.weights)
     chosen, d = samples[rows], samples.moves.shape[1]
     inputs, ended = chosen.inputs, chosen.terminated
     inputs[:, :d] += _moves(chosen.moves, dynamics(chosen.causes())[:, :d], ended)
     basis = _basis(inputs, d, ended.any(), rng)
     finals = _final_rewards(basis, inputs[ended], chosen.rewards[ended])
-    weights = np.column_stack([_log_odds(basis, inputs, ended, mass), finals])
-    return basis.with_weights(weights), inputs
+    between = _between(inputs[~ended], rng)
+    outcomes = np.append(ended, np.zeros(len(between), dtype=bool))
+    mass = np.append(mass, np.full(len(between), _BETWEEN_MASS))
+    log_odds = _log_odds(basis, np.vstack([inputs, between]), outcomes, mass)
+    return basis.with_weights(np.column_stack([log_odds, finals])), inputs
 
 
 def learn_switching(samples: Samples, rng: np.random.Generator) -> Expansion:
@@ -49,25 +53,37 @@ def learn_switching(samples: Samples, rng: np.random.Generator) -> Expansion:
     )
 
 
-def _telling_rows(events: Array, rng: np.random.Generator) -> tuple[Array, Array]:
+def _telling_rows(
+    events: Array, rng: np.random.Generator, weights: Array | None = None
+) -> tuple[Array, Array]:
     """Return events, the steps just before them and some others, and for how many each stands."""
-    marked = at_most(_MOST_EVENTS, np.flatnonzero(events), rng)
+    weights = np.ones(len(events)) if weights is None else weights
+    marked = at_most(_MOST_EVENTS, np.flatnonzero(events * weights), rng)
     close = np.zeros(len(events), dtype=bool)
     close[np.maximum(marked[:, None] - np.arange(1, 4), 0)] = True
-    others = np.flatnonzero(~events & ~close)
-    groups = marked, np.flatnonzero(close & ~events), at_most(_MOST_OTHERS, others, rng)
-    totals, sizes = [events.sum(), len(groups[1]), len(others)], list(map(len, groups))
-    return np.concatenate(groups), np.repeat(np.divide(totals, np.maximum(sizes, 1)), sizes)
+    near, others = (np.flatnonzero((~events & part) * weights) for part in (close, ~close))
+    groups = marked, near, at_most(_MOST_OTHERS, others, rng)
+    pairs = zip(groups, (events, near, others), strict=True)
+    mass = [weights[some] * weights[every].sum() / weights[some].sum() for some, every in pairs]
+    return np.concatenate(groups), np.concatenate(mass)
 
 
 def _moves(logged: Array, predicted: Array, ended: Array) -> Array:
-    """Return the logged moves, but the model's where a last step led to a placeholder or a wreck."""
+    """Return the logged moves, but the model's where an ending left a placeholder or a wreck."""
     if ended.all():
         return predicted
     misses = np.linalg.norm(logged - predicted, axis=1)
     small = 0.3 * np.linalg.norm(predicted, axis=1)
     false = ended & (misses > np.maximum(3 * np.quantile(misses[~ended], 0.75), small))
     return np.where(false[:, None], predicted, logged)
+
+
+def _between(going: Array, rng: np.random.Generator) -> Array:
+    """Return points between states that did not end, lest a hole in the data pass for a goal."""
+    if not len(going):
+        return going
+    mixture = rng.random((_BETWEEN, 1), np.float32)
+    return mixture * draw(going, _BETWEEN, rng) + (1 - mixture) * draw(going, _BETWEEN, rng)
 
 
 def _basis(inputs: Array, d: int, products: object, rng: np.random.Generator) -> Expansion:
@@ -86,7 +102,7 @@ def _log_odds(basis: Expansion, inputs: Array, outcomes: Array, mass: Array) -> 
         weights[0, 1] = np.log(mass[outcomes].sum() / mass[~outcomes].sum())
         examples = Examples(inputs, np.eye(2)[outcomes * 1], mass)
         weights = fit_choices(
-            basis.with_weights(weights), _TWO_CLASSES, examples, penalties, 12
+            basis.with_weights(weights), _TWO_CLASSES, examples, penalties, 20
         ).weights
     return weights[:, 1] - weights[:, 0]
 

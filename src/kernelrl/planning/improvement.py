@@ -27,6 +27,8 @@ _MEMORY, _FADE = 6, 0.8
 _INERTIA = 1.2
 _REBUILD_EVERY = 5
 _TOLERANCE = 2.0  # standard errors
+_PATIENCE = 0.34  # the share of the iterations that may pass without a gain
+_NOTICEABLE = 0.02  # a gain in return, where a typical step pays 1
 _CRITIC_CENTRES = 96
 _PENALTY, _CONTINUOUS_PENALTY = 1e-6, 3e-5
 
@@ -34,10 +36,11 @@ _PENALTY, _CONTINUOUS_PENALTY = 1e-6, 3e-5
 def improve(
     simulation: Simulation, start: Assessment, iterations: int, states: int, centres: int
 ) -> Assessment:
-    """Return the best actor met in these iterations, each of which compares at `states` states."""
+    """Return the best actor met in up to `iterations`, each comparing at `states` states."""
     best = current = start
     critic = _Critic(simulation, start)
     memory: deque[Examples] = deque(maxlen=_MEMORY)
+    mark, waited = start, 0
     stride, spans = 1.0, simulation.action_set.table
     for iteration in range(iterations):
         examples = _compare(simulation, current, critic, states)
@@ -58,6 +61,10 @@ def improve(
         lead, error = trial.lead(best)
         current = trial if lead >= -_TOLERANCE * error else current
         best = trial if lead > 0 else best
+        gain, error = best.lead(mark)
+        mark, waited = (best, 0) if gain > error + _NOTICEABLE else (mark, waited + 1)
+        if waited > _PATIENCE * iterations:
+            break
     return best
 
 

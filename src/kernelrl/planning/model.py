@@ -20,6 +20,7 @@ from kernelrl.planning.samples import Samples, at_most
 __all__ = ["Caution", "Model", "learn_model"]
 
 _MOST_SAMPLES = 60_000
+_LEVERAGE = 15.0
 _DOUBT_MARGIN, _LEAST_REMOTENESS = 6.0, 0.5
 
 
@@ -90,7 +91,7 @@ def learn_model(samples: Samples, rng: np.random.Generator) -> Model:
         np.array([extremes(np.minimum, 0), extremes(np.maximum, 1)], np.float32),
         samples.switches,
         surfaces,
-        _DOUBT_MARGIN * float(np.quantile(doubts, 0.99)),
+        max(_DOUBT_MARGIN * float(np.quantile(doubts, 0.99)), _LEVERAGE * dynamics.error),
         max(float(np.quantile(ending.remoteness(seen), 0.99)), _LEAST_REMOTENESS),
         min(float(np.quantile(samples.rewards[going], 0.05)), 0.0),
     )

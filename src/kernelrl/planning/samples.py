@@ -39,7 +39,8 @@ def at_most(count: int, rows: Array, rng: np.random.Generator) -> Array:
 class Samples:
     """Whitened states beside action scores (n, d + k), what followed, and where episodes begin.
 
-    `switches` are the on-off columns, as `compute.rollouts.ModelArrays` has them.
+    `switches` are the on-off columns, as `compute.rollouts.ModelArrays` has them. `weights` are
+    what each row counts for in the chance of terminating, where that is not the same for all.
     """
 
     inputs: Array
@@ -48,6 +49,7 @@ class Samples:
     terminated: Array
     firsts: Array
     switches: Array
+    weights: Array | None = None
 
     def __len__(self) -> int:
         return len(self.inputs)

@@ -16,28 +16,35 @@ _GENERATIONS = 6
 _EXPLORING_CAUTION = Caution(5e-4)
 
 
-def linear_actor(simulation: Simulation, centres: int) -> Expansion:
+def linear_actor(simulation: Simulation, centres: int, effort: float) -> Expansion:
     """Refine the best of the regulators and some random policies by natural evolution strategies.
 
     The search distribution is a Gaussian with a full covariance (Glasmachers et al. 2010).
+    `effort` multiplies both the generations and the starts from which each policy is tried.
     """
     rng = simulation.rng
+    starts, generations = round(_STARTS * effort), round(_GENERATIONS * effort)
     first = np.vstack([regulators(simulation), _random(simulation, _POPULATION)])[:_POPULATION]
-    means = [first[_returns(simulation, first, 2 * _STARTS).argmax()]]
+    means = [first[_returns(simulation, first, 2 * starts).argmax()]]
     size = means[0].size
     # Among very many gains, a few dozen samples can only search a subspace.
     factor = rng.standard_normal((size, 256)) / 16 if size > 256 else np.eye(size)
     factor *= 0.4 * np.sqrt((means[0] ** 2).mean())
     utilities = np.maximum(np.log((_POPULATION / 2 + 1) / np.arange(1, _POPULATION + 1)), 0)
     utilities = utilities / utilities.sum() - 1 / _POPULATION
-    for _ in range(_GENERATIONS):
+    for _ in range(generations):
         half = rng.standard_normal((_POPULATION // 2, factor.shape[1]))
         draws = np.vstack([half, -half])
         population = means[-1] + (draws @ factor.T).reshape(-1, *means[0].shape)
-        ranked = draws[np.argsort(-_returns(simulation, population, _STARTS), kind="stable")]
+        ranked = draws[np.argsort(-_returns(simulation, population, starts), kind="stable")]
         means.append(means[-1] + (factor @ (utilities @ ranked)).reshape(means[0].shape))
         values, vectors = np.linalg.eigh((ranked.T * utilities) @ ranked)
-        factor = 0.9 * factor @ (vectors * np.exp(values * min(0.5, 7.5 / size))) @ vectors.T
+        factor = (
+            0.9 ** (1 / effort)
+            * factor
+            @ (vectors * np.exp(values * min(0.5, 7.5 / size)))
+            @ vectors.T
+        )
     gains = means[_returns(simulation, np.array(means), 8 * _STARTS).argmax()]
     actor = simulation.blank(centres)
     weights = np.zeros_like(actor.weights)

@@ -14,8 +14,9 @@ from kernelrl.planning.blueprint import smoothed_actor
 from kernelrl.planning.choices import SATURATION, Examples, expected
 from kernelrl.planning.expansion import Expansion
 from kernelrl.planning.improvement import improve, rebuilt, teach
-from kernelrl.planning.model import Caution, learn_model
-from kernelrl.planning.samples import Frame, at_most
+from kernelrl.planning.model import Caution, Model, learn_model
+from kernelrl.planning.relevance import without_noise
+from kernelrl.planning.samples import Frame, Samples, at_most
 from kernelrl.planning.search import explorers, linear_actor
 from kernelrl.planning.simulation import Assessment, Batch, Simulation
 from kernelrl.policy.actions import ActionSet
@@ -28,6 +29,8 @@ __all__ = ["Study"]
 
 _STATES_PER_ROOT, _STATES = 16, (512, 6144)
 _CENTRES = 48, 256
+_STATES_PER_EFFORT = 2000
+_HEATS = 4
 _ANCHORS = 1024
 _CRITIC_NEIGHBORS = 8
 
@@ -46,13 +49,17 @@ class Study:
         caution: Caution,
         rng: np.random.Generator,
         members: int = 1,
+        learn: Callable[[Frame, Samples, np.random.Generator, int], list[Model]] | None = None,
     ) -> None:
-        self.data, self.frame = data, Frame.of(data, action_set)
+        self.data, self.frame = data, without_noise(Frame.of(data, action_set), data, rng)
         self.forbid = positions_of(data.forbid, action_set)
         rules = Rules(self.forbid, data.names, action_set.width)
         barred = (lambda points: rules.mask(self.frame.states(points))) if self.forbid else None
         samples = self.frame.samples(data)
-        models = [learn_model(samples, rng) for _ in range(members)]
+        if learn is None:
+            models = [learn_model(samples, rng) for _ in range(members)]
+        else:  # The data are only a sample of a longer log.
+            models = learn(self.frame, samples, rng, members)
         self.simulation = Simulation(models, samples, action_set, discount, caution, rng, barred)
         self._states = int(np.clip(_STATES_PER_ROOT * len(data) ** 0.5, *_STATES)) // 64 * 64
         self._centres = int(np.clip(len(data) ** 0.5, *_CENTRES))
@@ -62,12 +69,16 @@ class Study:
         simulation, best = self.simulation, max(known, key=lambda a: a.score, default=None)
         fresh = (
             smoothed_actor(simulation, best, 2 * self._states, self._centres),
-            linear_actor(simulation, self._centres),
+            linear_actor(simulation, self._centres, max(1.0, self._states / _STATES_PER_EFFORT)),
         )
         return sorted([*known, *map(simulation.assess, fresh)], key=lambda a: -a.score)
 
-    def improved(self, start: Assessment, iterations: int) -> Assessment:
-        return improve(self.simulation, start, iterations, self._states, self._centres)
+    def improved(self, starts: Sequence[Assessment], iterations: int) -> Assessment:
+        """Improve the most promising start, judged after a few iterations on each."""
+        sizes = self._states, self._centres
+        if len(starts) > 1:
+            starts = [improve(self.simulation, start, _HEATS, *sizes) for start in starts]
+        return improve(self.simulation, max(starts, key=lambda a: a.score), iterations, *sizes)
 
     def explorers(self) -> list[Callable[[Floats], Floats]]:
         """Return policies that should reach new states. Half of the list is one planned actor."""
