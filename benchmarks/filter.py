@@ -88,9 +88,8 @@ def speed():
                 call(state, nominal)
                 times[repeat, i] = 1e6 * (time.perf_counter() - clock)
             best = np.median(times, axis=0)
-            print(
-                f"  {name:18}{np.median(best):7.1f}{best.mean():7.1f}{np.median(best[changed]):7.1f}"
-            )
+            figures = np.median(best), best.mean(), np.median(best[changed])
+            print(f"  {name:18}" + "".join(f"{figure:7.1f}" for figure in figures))
 
 
 def attacker(system, guard, runs, rng):

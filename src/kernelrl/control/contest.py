@@ -43,5 +43,5 @@ class Contest:
             return False
         self.winner, self.method, self._least = controller, method, score
         if not problem.system.noisy:
-            self.gap = self._trial.gap(costs, [controller.laws, *self.guesses]) + handicap
+            self.gap = self._trial.gap(costs, [controller.laws, *self.guesses])[0] + handicap
         return True

@@ -45,15 +45,16 @@ class Trial:
         costs = runs.costs + np.exp(-self.problem.rate * runs.times[-1]) * after
         return runs, np.fmin(costs, self.lost)
 
-    def gap(self, costs: Floats, guesses: Sequence[Policy]) -> float:
-        """Return how much more these runs cost than the best paths from these policies."""
+    def gap(self, costs: Floats, guesses: Sequence[Policy]) -> tuple[float, float]:
+        """Return how much more the runs cost than these policies' best paths, and its error."""
         best = np.minimum(best_paths(self.planner, self.starts, guesses).costs, costs)
         saved = best < self.lost
         if not saved.any():
-            return 0.0
+            return 0.0, 0.0
         mean, discounted = best[saved].mean(), self.problem.system.discount_rate > 0
         size = max(abs(mean - self.problem.floor), abs(mean) * discounted, 1e-100)
-        return float((costs[saved].mean() - mean) / size)
+        excess = (costs - best)[saved] / size
+        return float(excess.mean()), float(excess.std() / np.sqrt(len(excess)))
 
 
 @dataclass(frozen=True)
@@ -76,7 +77,7 @@ def judge(controller: Controller, trial: Trial, guesses: Sequence[Policy]) -> Ve
     system, problem = controller.system, trial.problem
     runs, costs = trial.run(controller)
     calm, calm_costs = trial.run(controller, noise=False) if system.noisy else (runs, costs)
-    gap = trial.gap(calm_costs, [controller.laws, *guesses])
+    gap, error = trial.gap(calm_costs, [controller.laws, *guesses])
     certified = float(controller.certifies(allowed_states(system, 512, problem.rng)).mean())
     rounding = 1e-9 * controller.guard.tables.barriers[SIZE].max(initial=0.0)
     violating = float((runs.violations > rounding).mean())
@@ -88,7 +89,7 @@ def judge(controller: Controller, trial: Trial, guesses: Sequence[Policy]) -> Ve
         f"the safety filter certifies only {certified:.0%} of the allowed states": certified < 0.1,
         f"{failures:.0%} of runs do not {aim}": failures > _FAILURES,
         f"{strays:.0%} of runs diverge or end far outside the ranges": strays > _FAILURES,
-        f"the cost is {gap:.1%} above that of the best paths found": gap > most_gap,
+        f"the cost is {gap:.1%} above that of the best paths found": gap - error > most_gap,
     }
     problems = [text for text, failed in checks.items() if failed]
     return Verdict(

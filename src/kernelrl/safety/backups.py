@@ -86,7 +86,8 @@ class Backup:
         dwell, horizon = as_count(saved["dwell"], "dwell", 0), as_count(saved["horizon"], "horizon")
         if horizon > MOST_SAMPLES:
             raise ValueError(f"a backup runs for more than {MOST_SAMPLES} samples")
-        return cls(str(saved["name"]), int(saved["brakes"]), **arrays, dwell=dwell, horizon=horizon)
+        name, brakes, reserve = str(saved["name"]), int(saved["brakes"]), bool(saved["reserve"])
+        return cls(name, brakes, **arrays, dwell=dwell, horizon=horizon, reserve=reserve)
 
 
 def relevant_states(system: System) -> Array:

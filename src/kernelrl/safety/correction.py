@@ -7,7 +7,8 @@ For each state:
    for the nearest control that clears them, judge that, and add its linearisation if it fails.
 3. If none has a full grade, do the same from each backup's own control, and search the line from
    that control to the nominal one.
-4. If the best control shows no violation, but no rollout ends, leave it to a backup.
+4. If the best control shows no violation, but no rollout ends or only a reserve's does, leave it
+   to a backup.
 
 Otherwise the answer has the highest grade of all that were judged, and is the nearest among those.
 So it is never called safe on the strength of a linearisation, and never does worse than a backup.
@@ -18,6 +19,7 @@ import numpy as np
 from kernelrl.checks import Array, Floats
 from kernelrl.compute.jit import compiled, scalar
 from kernelrl.safety.judging import (
+    ENDLESS,
     FULL,
     SIZE,
     TINY,
@@ -91,7 +93,7 @@ def correct(
                 probe(tables, b, u, work)
                 _cut(tables, b, work, search, rows, z, u)
                 _section(tables, b, work, search, wanted, z, u)
-        if best[m + 1] == -FULL and code[0, 4]:
+        if best[m + 1] == FULL / 2 or (best[m + 1] == -FULL and code[0, 4] != ENDLESS):
             _fall_back(tables, work, search, z, u)
         for j in range(count):
             now = work[1][d + 2 * count + 3 + j, 0]
@@ -254,7 +256,7 @@ def _fall_back(tables: Tables, work: Work, search: Search, z: Floats, u: Floats)
     for b in range(len(tables[0])):
         own_control(tables, b, work, u)
         probe(tables, b, u, work)
-        if grade(tables[1], work[2], 0) == -FULL:
+        if grade(tables[1], work[2], 0) == search[2][len(u) + 1]:
             search[2][len(u) + 2] = np.inf
             _consider(tables[1], work, np.int64(0), search, z)
             break

@@ -17,7 +17,18 @@ from kernelrl.safety.allowances import allowances, backup_limits
 from kernelrl.safety.backups import Backup
 from kernelrl.safety.barriers import Rollouts, barrier_sizes
 from kernelrl.safety.correction import correct, correct_one, feasible_widths
-from kernelrl.safety.judging import CLEARANCE, ERROR, FULL, SIZE, TAILS, TINY, Tables
+from kernelrl.safety.judging import (
+    CLEARANCE,
+    ENDLESS,
+    ERROR,
+    FULL,
+    ORDINARY,
+    RESERVE,
+    SIZE,
+    TAILS,
+    TINY,
+    Tables,
+)
 from kernelrl.safety.selection import choose_backups
 from kernelrl.systems.system import System, as_system
 
@@ -95,8 +106,9 @@ class SafetyFilter:
         if backups:
             self.rollouts = rollouts or Rollouts(system, backup_limits)
         for backup in backups:
+            kind = RESERVE if backup.reserve else ORDINARY if backup.ends else ENDLESS
             programs = self.rollouts.first, self.rollouts.loop(backup), self.rollouts.law(backup)
-            code.append([*(program.address for program in programs), backup.horizon, backup.ends])
+            code.append([*(program.address for program in programs), backup.horizon, kind])
         self.tables = Tables(
             np.array(code, np.int64).reshape(-1, 5),
             np.vstack([barriers, *(backup.tail for backup in backups)]),
@@ -147,7 +159,7 @@ class SafetyFilter:
         rounding = -0.5 * TINY / FULL * barriers[SIZE]
         shaken = self.system.noisy or self.disturbance.any()
         least = barriers[ERROR] + (barriers[CLEARANCE] if shaken else rounding)
-        for backup in self.backups:
+        for backup in (backup for backup in self.backups if not backup.reserve):
             left = np.flatnonzero(~certified)
             for push in self.tables.pushes:
                 controls = self.rollouts.law(backup)(rows[left])

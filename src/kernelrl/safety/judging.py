@@ -14,8 +14,11 @@ from kernelrl.systems.native import WIDTH, call
 
 __all__ = [
     "CLEARANCE",
+    "ENDLESS",
     "ERROR",
     "FULL",
+    "ORDINARY",
+    "RESERVE",
     "SIZE",
     "TAILS",
     "TINY",
@@ -33,6 +36,7 @@ __all__ = [
 TINY = 1e-7  # the least clearance, as a share of a barrier's size
 FULL = 1e5  # the highest grade; grades are whole, so that rounding errors do not rank controls
 SIZE, CLEARANCE, ERROR, TAILS = range(4)
+ENDLESS, ORDINARY, RESERVE = range(3)  # kinds of backup
 _NUDGE = 1e-5  # of a control's range, for finite differences
 _SPARE_TIME = 0.1  # the share of its horizon that a backup must have left for a full grade
 _FLAT = 1e-9  # a barrier that the controls move by less than this share of its size is constant
@@ -44,7 +48,7 @@ Work = tuple[Floats, Floats, Floats]
 class Tables(NamedTuple):
     """All that the loops know of a filter. They take it as a plain tuple."""
 
-    code: Array  # for each backup: addresses of the first step, its loop and law; horizon; ends
+    code: Array  # for each backup: addresses of the first step, its loop and law; horizon; kind
     barriers: Floats  # rows SIZE, CLEARANCE and ERROR, then from TAILS on one for each backup
     limits: Floats  # (2, m)
     pushes: Floats  # (scenarios, d): the corners of the disturbance, or one row of zeros
@@ -62,7 +66,8 @@ def workspace(tables: Tables) -> Work:
 def judge(tables: Tables, b: int, work: Work) -> None:
     """Fill the margins for the states and controls in the inputs, under the worst disturbance.
 
-    The last row is the time to spare, which is negative if the rollout did not end.
+    The last row is the time to spare, which is negative if the rollout did not end. A reserve's is
+    at most a half.
     """
     code, barriers, limits, pushes = tables
     inputs, record, margins = work
@@ -80,6 +85,7 @@ def judge(tables: Tables, b: int, work: Work) -> None:
                     margin = min(on_the_way, record[d + j, lane] - barriers[TAILS + b, j])
                 else:
                     margin = (1 - record[d + 2 * count + 1, lane] / code[b, 3]) / _SPARE_TIME
+                    margin = min(margin, 0.5) if code[b, 4] == RESERVE else margin
                 margins[j, lane] = min(margins[j, lane], margin) if scenario else margin
 
 

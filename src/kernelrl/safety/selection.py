@@ -19,6 +19,7 @@ _MOST_BACKUPS = 4
 _WORTHWHILE = 0.02  # what a further backup must add to the states that are safe already
 _LARGEST_TAIL = 0.01  # of a barrier's size
 _TAIL_SAFETY = 2.0
+_WIDER = 1.08  # a reserve's envelope
 
 
 def allowed_states(system: System, count: int, seed: int | np.random.Generator = 0) -> Floats:
@@ -57,6 +58,11 @@ def choose_backups(rollouts: Rollouts, sizes: Floats, states: Floats | None = No
         if (checked := _with_tail(rollouts, backup, sizes)) is not None:
             chosen.append(checked)
             covered |= safe
+    steady = sorted((backup for backup in chosen if backup.dwell), key=lambda b: b.envelope.prod())
+    for widest in steady[-1:]:
+        wider = replace(widest, envelope=_WIDER * widest.envelope, horizon=patience, reserve=True)
+        if (checked := _with_tail(rollouts, wider, sizes)) is not None:
+            chosen.append(replace(checked, horizon=min(2 * checked.horizon, MOST_SAMPLES)))
     if chosen or given:
         return chosen
     endless = [replace(law, envelope=-system.span, horizon=patience // 4) for law in laws]
