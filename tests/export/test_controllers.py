@@ -63,7 +63,7 @@ def test_floats_stay_within_the_limits(cart, tmp_path, run_c):
     states = cart.sample(2000).astype(np.float32).astype(float)
     written = controller.export(tmp_path / "c.c", precision="single")
     controls, statuses, _ = run_c(written, np.vstack([states, [np.inf, 0]]), flags="-O1")
-    assert_allclose(controls[:-1], controller.step(states).control, rtol=0, atol=1e-6)
+    assert_allclose(controls[:-1], controller.step(states).control, rtol=0, atol=1e-4)
     assert 1.0999 < np.abs(controls[:-1]).max() <= 1.1
     assert statuses[-1] == NOT_FINITE
 

@@ -14,6 +14,7 @@ from kernelrl.checks import Array, Floats
 from kernelrl.compute.neighbors import search
 from kernelrl.control.controller import Controller
 from kernelrl.control.laws import LocalLaws, _blend_rows, _embed, embed
+from kernelrl.export.budget import rounded
 from kernelrl.export.formulas import program_function
 from kernelrl.export.interface import Interface, Module, Status
 from kernelrl.export.operands import Scalar, View, as_scalar
@@ -38,11 +39,13 @@ _ROLES = {
 
 def controller_module(controller: Controller, interface: Interface) -> Module:
     """Return the C of a controller with its safety filter."""
-    source, system = Source(), controller.system
+    source, system, laws = Source(), controller.system, controller.laws
+    if interface.single:
+        laws = LocalLaws(system, *map(rounded, laws.parts))
     public = filled(
         "controller.c",
         **interface.words,
-        **_law(source, controller.laws),
+        **_law(source, laws),
         **_filter(source, controller.guard, interface.single),
     )
     held = f"#define {interface.words['P']}_SAMPLE_TIME {literal(system.sample_time)}"

@@ -97,7 +97,7 @@ class Source:
     def table(self, stem: str, values: Array) -> Table:
         """Define a table of reals or of counts, in the smallest type that holds them."""
         stored = self._narrowed(values if values.size else np.zeros(1, values.dtype))  # as C asks
-        name = self._define(stem, (stored.dtype.str, stored.tobytes()), stored)
+        name = self._define(stem, (stem, stored.dtype.str, stored.tobytes()), stored)
         return Table(name, _TYPES[stored.dtype.str[1:]], values.shape)
 
     def function(self, stem: str, text: str) -> str:
