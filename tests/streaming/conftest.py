@@ -41,7 +41,7 @@ def fleet(tmp_path_factory, write_shards):
     columns["terminated"][::10, -1] = True
     columns["episode"], columns["step"] = np.indices((count, length))
     frame = pd.DataFrame({name: values.ravel() for name, values in columns.items()})
-    cuts = [20_007, 20_010, *range(33_333, len(frame), 13_001)]
+    cuts = [20_007, 20_010, *range(33_333, len(frame), 25_001)]
     glob = write_shards(frame, tmp_path_factory.mktemp("fleet"), cuts)
     data = krl.read_transitions(frame, verbose=False)
     return SimpleNamespace(glob=glob, frame=frame, data=data, mean_move=mean_move)

@@ -35,14 +35,24 @@ def in_memory(fleet):
     return krl.fit(fleet.data, **SETTINGS)
 
 
+@pytest.fixture(scope="module")
+def streamed(fleet):
+    return krl.open_log(fleet.glob, chunk_rows=20_000, verbose=False)
+
+
+@pytest.fixture(scope="module")
+def on_dask(fleet, cluster):
+    return krl.open_log(fleet.glob, chunk_rows=4000, scheduler=cluster.address, verbose=False)
+
+
 @pytest.fixture
-def damaged(fleet, tmp_path):
+def damaged(fleet, tmp_path, monkeypatch):
     folder = Path(shutil.copytree(Path(fleet.glob).parent, tmp_path / "logs"))
-    for i in range(20, 32):  # so that the fault lies beyond the rows that settle the reading
-        shutil.copy(folder / "part0.parquet", folder / f"part{i}.parquet")
-    content = bytearray((folder / "part31.parquet").read_bytes())
+    for name in ("_LEAST_CHUNK", "_MOST_CHUNK"):  # so that the fault lies beyond the log's head
+        monkeypatch.setattr(f"kernelrl.streaming.streamed.{name}", 4000)
+    content = bytearray((folder / "part3.parquet").read_bytes())
     content[4:400] = bytes(396)
-    (folder / "part31.parquet").write_bytes(content)
+    (folder / "part3.parquet").write_bytes(content)
     return folder
 
 
@@ -61,29 +71,27 @@ def test_the_command_streams_the_same_policy_and_keeps_its_estimate(fleet, in_me
 @pytest.mark.parametrize(
     "form", [{}, {"neighbors": (8, 4)}, {"neighbors": (3, 4), "additive": True}], ids=str
 )
-def test_kbsf_from_shards(form, fleet, cluster):
+def test_kbsf_from_shards(form, fleet, streamed, on_dask):
     def fitted(data):
         return krl.KBSF(STATES[:40], krl.kernels.Gaussian(0.4), discount=0.9, **form).fit(data)
 
     whole = fitted(fleet.data)
-    for scheduler in (None, cluster.client):
-        log = krl.open_log(fleet.glob, chunk_rows=3000, scheduler=scheduler, verbose=False)
-        assert_agree(fitted(log), whole)
+    assert_agree(fitted(streamed), whole)
+    assert_agree(fitted(on_dask), whole)
 
 
-@pytest.mark.parametrize("on_dask", [False, True])
-def test_a_damaged_shard_is_named_and_nothing_is_written(on_dask, damaged, cluster):
-    how = ["--scheduler", cluster.address] if on_dask else ["--chunk-rows", "50000"]
+@pytest.mark.parametrize("remote", [False, True])
+def test_a_damaged_shard_is_named_and_nothing_is_written(remote, damaged, cluster):
+    how = ["--scheduler", cluster.address] if remote else ["--chunk-rows", "4000"]
     run = CliRunner().invoke(app, ["fit", str(damaged), *how, "-o", str(damaged / "policy.krl")])
     assert isinstance(run.exception, krl.InputError)
-    assert "part31.parquet cannot be read" in str(run.exception)
+    assert "part3.parquet cannot be read" in str(run.exception)
     assert not (damaged / "policy.krl").exists()
 
 
-def test_dask_gives_the_same_policy_though_a_worker_is_killed(fleet, in_memory, cluster):
-    log = krl.open_log(fleet.glob, chunk_rows=2000, scheduler=cluster.address, verbose=False)
-    assert log.fold(lambda *_: [os.getpid()]).count(cluster.workers[0].pid) > 0
-    policy = krl.fit(log, **SETTINGS, progress=lambda _: cluster.workers[0].kill())
+def test_dask_gives_the_same_policy_though_a_worker_is_killed(on_dask, in_memory, cluster):
+    assert on_dask.fold(lambda *_: [os.getpid()]).count(cluster.workers[0].pid) > 0
+    policy = krl.fit(on_dask, **SETTINGS, progress=lambda _: cluster.workers[0].kill())
     assert cluster.workers[0].poll() is not None
     assert_agree(policy, in_memory)
 

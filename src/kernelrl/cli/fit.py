@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from kernelrl.cli.console import Discount, Json, Output, Seed, finish, working
+from kernelrl.cli.console import Discount, Json, Output, Seed, finish, note, working
 from kernelrl.cli.logs import LogOptions, Logs, open_logs, takes_log_options
 
 __all__ = ["fit"]
@@ -48,12 +48,13 @@ def fit(
     from kernelrl.data.logs.summary import describe
 
     as_discount(discount)
-    how = {"scheduler": scheduler, "chunk_rows": chunk_rows, "verbose": not dry_run}
+    how = {"scheduler": scheduler, "chunk_rows": chunk_rows}
     log = open_logs(logs, log_options, None if dry_run else output, **how)
     result = {"transitions": len(log), "reading": log.reading}
     if dry_run:
         finish(result, describe(log.head), as_json)
         return
+    note(describe(log.head))
     with working("Fitting") as progress:
         policy = krl.fit(log, discount, seed, representatives=representatives, progress=progress)
     policy.save(output)

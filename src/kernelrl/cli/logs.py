@@ -82,14 +82,14 @@ def takes_log_options(command: Callable[..., None]) -> Callable[..., None]:
 
 
 def open_logs(logs: list[str], log_options: LogOptions, output: Path | None, **how: Any) -> "Log":
-    """Open the logs with `open_log`'s options `how`. `output` may not be one of them."""
+    """Open the logs with `open_log`'s further options `how`. `output` may not be one of them."""
     from kernelrl.data.logs.sources import expand
     from kernelrl.streaming.opening import open_log
 
     if output is not None:
         check_output(output, *expand(logs))
     with working("Reading") as progress:
-        return open_log(logs, progress=progress, **how, **log_options)
+        return open_log(logs, verbose=False, progress=progress, **how, **log_options)
 
 
 def read_log(
@@ -100,7 +100,10 @@ def read_log(
     output: Path | None = None,
 ) -> "Transitions":
     """Return the logs' transitions or, if they are too many to hold, a sample of whole episodes."""
+    from kernelrl.data.logs.summary import describe
+
     log = open_logs(logs, log_options, output, like=like)
+    note(describe(log.head))
     if log.stream is None:
         return log.head
     data = log.episodes()

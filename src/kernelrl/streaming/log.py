@@ -61,6 +61,8 @@ class Log:
 
     def fingerprints(self, earlier: Array | None = None) -> Array:
         """Return hashes by which a policy knows this log, or its `episodes`, again."""
+        if len(self) > PILOT:
+            earlier = fingerprints(self.pilot().data, earlier)
         return fingerprints(self.episodes(), earlier)
 
     def fold(self, summarise: Summarise, progress: Progress | None = None) -> Any:

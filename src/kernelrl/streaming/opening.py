@@ -1,17 +1,19 @@
 """`open_log`: read a log whole if it is short, and otherwise stream it."""
 
+import math
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import cache, partial
-from itertools import accumulate
+from itertools import chain
 from pathlib import Path
 from typing import Any, Unpack
 
 from kernelrl.checks import as_count
 from kernelrl.data.logs.options import LogOptions
-from kernelrl.data.logs.reading import first_layout, open_tables, read_transitions
+from kernelrl.data.logs.reading import first_layout, open_tables, read_tables, read_transitions
 from kernelrl.data.logs.sources import expand
 from kernelrl.data.logs.summary import describe
+from kernelrl.data.logs.tables import Table
 from kernelrl.data.transitions import Transitions
 from kernelrl.errors import InputError
 from kernelrl.streaming.log import Log
@@ -48,25 +50,34 @@ def open_log(
         _refuse_reading(source, scheduler=scheduler, chunk_rows=chunk_rows, like=like, **options)
         return source if isinstance(source, Log) else Log.in_memory(source)
     items = expand(source)
-    read = partial(read_transitions, items, like=like, **options)
-    if not all(isinstance(item, Path) and item.is_file() for item in items):
+    files = all(isinstance(item, Path) and item.is_file() for item in items)
+    if not files:
         _refuse_reading(source, scheduler=scheduler)
-        return Log.in_memory(read(verbose=verbose))
-    first = next(open_tables(items, like, options))
+    others = open_tables(items, like, options)
+    first = next(others)
     layout, given = first_layout(first, like, options)
     fields = layout.fields()
-    room = chunk_rows or _WHOLE_CELLS // len(fields)
-    lengths = (table.length(fields[0].column) for table in open_tables(items, like, options))
-    if scheduler is None and all(total <= room for total in accumulate(lengths)):
-        return Log.in_memory(read(verbose=verbose))
+    room = chunk_rows or _WHOLE_CELLS // len(fields) if files else math.inf
+    if scheduler is None and (tables := _within(room, chain([first], others), fields[0].column)):
+        return Log.in_memory(read_tables(tables, like, options, verbose))
     paths = tuple(item if scheduler is None else item.absolute() for item in items)
     shards = Shards(paths, tuple(path.stat().st_size for path in paths), given, layout)
-    stream = Stream(shards, chunk_rows, scheduler)
-    survey, tally = stream.survey(portion(progress, 0, 1))
-    head = stream.head(first, survey, tally, strict=options.get("forbid") is not None)
+    stream = Stream(shards, first, chunk_rows, scheduler)
+    survey = stream.survey(portion(progress, 0, 1), new_rules=options.get("forbid") is not None)
     if verbose:
-        print(describe(head), file=sys.stderr)
-    return Log(head, lambda: survey, cache(partial(read, verbose=False)), stream)
+        print(describe(stream.head), file=sys.stderr)
+    load = cache(partial(read_transitions, paths, like=like, verbose=False, **options))
+    return Log(stream.head, lambda: survey, load, stream)
+
+
+def _within(rows: float, tables: Iterable[Table], column: str) -> list[Table]:
+    """Return the tables, or none as soon as they prove to have more than so many rows."""
+    kept = []
+    for table in tables:
+        kept.append(table)
+        if (rows := rows - table.length(column)) < 0:
+            return []
+    return kept
 
 
 def _refuse_reading(source: Any, **options: Any) -> None:

@@ -4,15 +4,16 @@ from contextlib import closing
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from kernelrl.data.logs import meaning
 from kernelrl.data.logs.endings import find_endings, time_limit
 from kernelrl.data.logs.options import option
 from kernelrl.data.logs.rows import Rows
 from kernelrl.data.logs.sequence import arrange
-from kernelrl.data.logs.steps import Account, to_transitions
+from kernelrl.data.logs.steps import Account, pair, to_transitions
 from kernelrl.data.logs.summary import summarise
 from kernelrl.data.logs.tables import Table
-from kernelrl.data.transitions import Transitions
 from kernelrl.errors import InputError
 from kernelrl.streaming.passes import Pass
 from kernelrl.streaming.shards import Shards
@@ -24,61 +25,47 @@ __all__ = ["Stream"]
 
 _CELLS = 2**21  # in a chunk, by default
 _LEAST_CHUNK, _MOST_CHUNK = 2**13, 2**17
-_HEAD_CHUNKS = 2
+_HEAD_CHUNKS, _HEAD = 2, 10_000
 _USUAL_HALOS, _WIDEST_HALO = (2**12, 2**14), 2**17
 
 
 class Stream:
-    """Shards, with what their first rows settle about reading them. `head` is from those rows."""
+    """Shards, with what their first rows settle about reading them.
 
-    def __init__(self, shards: Shards, chunk_rows: int | None, scheduler: Any) -> None:
-        self.shards, self.scheduler = shards, scheduler
-        usual = min(max(_CELLS // len(shards.layout.fields()), _LEAST_CHUNK), _MOST_CHUNK)
-        self.size = chunk_rows or usual
+    `head` holds the first transitions. After the survey it has the whole log's `reading` and rules.
+    """
+
+    def __init__(
+        self, shards: Shards, first: Table, chunk_rows: int | None, scheduler: Any
+    ) -> None:
+        self.shards, self.scheduler, layout = shards, scheduler, shards.layout
+        usual = min(max(_CELLS // len(layout.fields()), _LEAST_CHUNK), _MOST_CHUNK)
+        self.size, self._columns, self._transitions = chunk_rows or usual, first.columns, 0
         rows = self._first_rows(_HEAD_CHUNKS * max(usual, self.size))
-        # With an empty span the head reports no faults: its last rows lack their context.
-        rows, layout = replace(rows, span=(0, 0)), shards.layout
-        chain = arrange(rows, layout)
-        reach = Reach.of(rows, chain, find_endings(chain, layout), layout)
+        # With an empty span these rows report no faults, since the last ones lack their context.
+        chain = arrange(quiet := replace(rows, span=(0, 0)), layout)
+        ends = find_endings(chain, layout)
+        reach = Reach.of(quiet, chain, ends, layout)
         self.halo = min(max(2 * reach.episodes, _USUAL_HALOS[0]), _USUAL_HALOS[1], self.size)
         self._widen(reach.needed, rows.place(0))
-        self._rows, self._transitions = rows, 0
-
-    def survey(self, progress: Progress) -> tuple[Survey, Tally]:
-        """Take the first pass. It starts again if later rows overturn what the head settled."""
-        layout = self.shards.layout
-        while True:
-            try:
-                tally, survey = self._run(Survey.of, progress)
-            except HaloTooNarrow as narrow:
-                self._widen(*narrow.args)
-                continue
-            limit = time_limit(tally.longest, tally.done_there)
-            inferred = tally.longest and "time_limit" not in layout.options
-            if not inferred or layout.findings["time_limit"] == limit:
-                self._transitions = tally.transitions
-                return survey, tally
-            layout.findings["time_limit"] = limit
-
-    def head(self, table: Table, survey: Survey, tally: Tally, strict: bool) -> Transitions:
-        """Return the first transitions, with the whole log's `reading`, periods and rules."""
-        layout, rows = self.shards.layout, self._rows
-        head, account = to_transitions(rows, layout)
-        del self._rows
-        head.reading = {"sources": self.shards.sources(), "observations": table.observations}
+        head = pair(chain, ends, layout)[0] or to_transitions(rows, layout)[0]  # which says why not
+        head.reading = {"sources": shards.sources(), "observations": first.observations}
         head.periods = meaning.periods(head, layout)
-        pilot = survey.pilot(head).data
-        head.forbid, rule_notes = meaning.rules(pilot, layout, strict)
-        notes = [
-            *table.notes,
-            *(f"In one chunk: {note}" for note in tally.notes),
-            *(f"In a sample of {len(pilot):,} transitions: {note}" for note in rule_notes),
-            *(f"In the first {len(rows):,} rows: {n}" for n in meaning.jump_notes(head, layout)),
-        ]
-        account = Account(tally.unused, tally.gaps, account.time_limit, notes)
-        head.reading |= summarise(pilot, layout, account, table.columns) | survey.counts
-        head.reading["rows"] = tally.transitions + sum(tally.unused.values())
-        return head
+        jumps = [f"In the first {len(rows):,} rows: {n}" for n in meaning.jump_notes(head, layout)]
+        self.head, self._notes = head[np.arange(min(len(head), _HEAD))], [*first.notes, *jumps]
+
+    def survey(self, progress: Progress, new_rules: bool) -> Survey:
+        """Take the first pass, and complete `head`."""
+        layout, (tally, survey) = self.shards.layout, self._settled(progress)
+        self._transitions, pilot = tally.transitions, survey.pilot(self.head).data
+        self.head.forbid, on_rules = meaning.rules(pilot, layout, strict=new_rules)
+        notes = self._notes + [f"In one chunk: {note}" for note in tally.notes]
+        notes += [f"In a sample of {len(pilot):,} transitions: {note}" for note in on_rules]
+        limit = layout.options.get("time_limit", layout.findings.get("time_limit"))
+        account = Account(tally.unused, tally.gaps, limit if tally.longest else 0, notes)
+        self.head.reading |= summarise(pilot, layout, account, self._columns) | survey.counts
+        self.head.reading["rows"] = tally.transitions + sum(tally.unused.values())
+        return survey
 
     def fold(self, summarise: Summarise, progress: Progress) -> Any:
         """Take a further pass, after the survey."""
@@ -92,6 +79,21 @@ class Stream:
                 "Leave out any shard that is still being written."
             )
         return summary
+
+    def _settled(self, progress: Progress) -> tuple[Tally, Survey]:
+        """Survey the log, and start again if later rows overturn what the first ones settled."""
+        layout = self.shards.layout
+        while True:
+            try:
+                tally, survey = self._run(Survey.of, progress)
+            except HaloTooNarrow as narrow:
+                self._widen(*narrow.args)
+                continue
+            limit = time_limit(tally.longest, tally.done_there)
+            inferred = tally.longest and "time_limit" not in layout.options
+            if not inferred or layout.findings["time_limit"] == limit:
+                return tally, survey
+            layout.findings["time_limit"] = limit
 
     def _run(self, summarise: Summarise, progress: Progress) -> Any:
         size = max(self.size, 2 * self.halo)

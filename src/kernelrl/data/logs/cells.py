@@ -179,4 +179,5 @@ def as_labels(values: Array) -> Array:
         return "" if text.lower() in _ABSENT else re.sub(r"^(-?\d+)\.0+$", r"\1", text)
 
     codes, different = factorise(values)
-    return np.array([tidy(value) for value in different], dtype=object)[codes]
+    texts = map(str if values.dtype.kind in "iu" else tidy, different)
+    return np.array(list(texts), dtype=object)[codes]

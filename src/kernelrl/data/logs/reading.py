@@ -19,7 +19,7 @@ from kernelrl.data.logs.tables import Table, connect
 from kernelrl.data.transitions import Transitions
 from kernelrl.errors import InputError
 
-__all__ = ["decimal_mark", "first_layout", "open_tables", "read_transitions"]
+__all__ = ["decimal_mark", "first_layout", "open_tables", "read_tables", "read_transitions"]
 
 
 def read_transitions(
@@ -63,7 +63,16 @@ def read_transitions(
         labels: take the actions as text, exactly as they are written.
         decimal, encoding, sheet: "." or ","; utf-8, utf-16 or latin-1; a workbook's sheet.
     """
-    tables = list(open_tables(source, like, options))
+    return read_tables(list(open_tables(source, like, options)), like, options, verbose)
+
+
+def read_tables(
+    tables: Sequence[Table],
+    like: Mapping[str, Any] | None,
+    options: Mapping[str, Any],
+    verbose: bool,
+) -> Transitions:
+    """Read all of the tables that `open_tables` gave."""
     layout, given = first_layout(tables[0], like, options)
     rows, sources = _read(tables, layout, given)
     data, account = to_transitions(rows, layout)

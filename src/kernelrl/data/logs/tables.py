@@ -244,10 +244,7 @@ class SqlTable(Table):
         try:
             with self.database.cursor() as cursor:
                 for batch in cursor.sql(query).to_arrow_reader(size):
-                    yield {
-                        name: batch[name].to_numpy(zero_copy_only=False)
-                        for name in batch.schema.names
-                    }
+                    yield {name: _from_arrow(batch[name]) for name in batch.schema.names}
         except (duckdb.Error, pyarrow.ArrowException, OSError) as error:
             raise self._unreadable(error) from None
 
@@ -256,6 +253,14 @@ class SqlTable(Table):
         cause = " ".join(cause.split(" Error: ", 1)[-1].split())[:400]
         remedy = f" Name the encoding with {option('encoding')}." if "unicode" in cause else ""
         return InputError(f"{self.name} cannot be read: {cause}{remedy}")
+
+
+def _from_arrow(column: Any) -> Array:
+    """Convert a column that has no nulls. Arrow's own `to_numpy` would import pandas."""
+    if column.type == "string":
+        coded = column.dictionary_encode()
+        return np.array(coded.dictionary.to_pylist(), dtype=object)[np.from_dlpack(coded.indices)]
+    return np.from_dlpack(column)
 
 
 def _values(arrays: dict[str, Array], fields: Sequence[Field]) -> dict[Field, Array]:
