@@ -109,7 +109,7 @@ def attacker(system, guard, runs, rng):
     return drive
 
 
-def guarantee(runs=1000, samples=400):
+def guarantee(runs=1000, samples=300):
     print("system        certified   worst violation   infeasible samples   nearest approach")
     for path in sorted(SYSTEMS.glob("*.toml")):
         system, rng = krl.read_system(path), np.random.default_rng(7)

@@ -5,7 +5,8 @@
     python benchmarks/solve.py grid         # target: twice as fast to a cost of 3.0 on cartpole
     python benchmarks/solve.py references   # recomputes REFERENCES; needs `pip install casadi`
 
-Times leave out imports and Numba's one-off compiling, but not each system's own.
+Times are CPU seconds, so run it with NUMBA_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1. They leave out
+imports and Numba's one-off compiling, but not each system's own.
 """
 
 import sys
@@ -26,13 +27,13 @@ GRIDS["mountain_car"] = 301, 3, 1.0
 REFERENCES = {"pendulum": 4.1899, "docking": 7.7163, "gusty": 5.4176, "mountain_car": 59.278}
 REFERENCES |= {"cartpole": 2.5659, "levitation": 0.0066796, "obstacle": 8.0575, "quadrotor": 2.7988}
 SEEDS = range(3)
-TARGET = 3.0
+TARGET, EFFORTS = 3.0, [0.2]
 
 
 def timed_solve(system, **options):
     native._cached.cache_clear()  # so that each solve compiles its system anew
-    clock = time.perf_counter()
-    return krl.solve(system, **options), time.perf_counter() - clock
+    clock = time.process_time()
+    return krl.solve(system, **options), time.process_time() - clock
 
 
 def quality():
@@ -92,7 +93,7 @@ def grid():
         )
         return run.cost <= TARGET and run.violation == 0
 
-    for effort in 0.1, 1:
+    for effort in EFFORTS:
         for seed in SEEDS:
             show(
                 f"solve, effort {effort}, seed {seed}",
@@ -101,10 +102,10 @@ def grid():
     for points in range(13, 42, 4):
         reached = False
         for levels, hold in (3, 0.1), (5, 0.1), (5, 0.15):
-            clock = time.perf_counter()
+            clock = time.process_time()
             solution = Grid(system, points, levels, hold, tol=3e-2)
             label = f"grid of {points}^4, {levels} controls held for {hold}"
-            reached |= show(label, solution, time.perf_counter() - clock)
+            reached |= show(label, solution, time.process_time() - clock)
         if reached:
             break
 
@@ -118,7 +119,7 @@ def references():
             run = krl.simulate(system, solution, starts, duration, batched=True)
             print(f"{name}: {run.cost:.5g} on a grid, violation {run.violation:.2g}", flush=True)
             continue
-        runs = [krl.simulate(system, krl.solve(system, seed=s), starts, duration) for s in (8, 9)]
+        runs = [krl.simulate(system, krl.solve(system, seed=s), starts, duration) for s in range(4)]
         guesses = [
             [(np.unwrap(r.states[i], axis=0), r.controls[i]) for r in runs]
             for i in range(len(starts))

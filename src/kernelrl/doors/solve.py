@@ -19,6 +19,7 @@ from numpy.typing import ArrayLike
 
 from kernelrl.archive import PathLike
 from kernelrl.checks import as_count, as_floats
+from kernelrl.compute.threads import serial_blas
 from kernelrl.control.contest import Contest
 from kernelrl.control.controller import Controller
 from kernelrl.control.laws import LocalLaws
@@ -42,6 +43,7 @@ _MODEL_NUMBERS = 800_000  # in all local models together
 _PATH_NUMBERS = 12_000_000  # in one table of all paths' steps
 
 
+@serial_blas()
 def solve(
     system: System | PathLike,
     *,
@@ -56,7 +58,7 @@ def solve(
 
     Args:
         system: a `System`, or the path of a system file.
-        effort: scales the numbers of representatives, paths and local models, and so the time.
+        effort: scales the numbers of paths and local models, and above 1 of representatives.
         disturbance: bounds that the `SafetyFilter` must withstand.
         progress: called with the fraction done.
     """
@@ -81,7 +83,7 @@ def solve(
             f"This controller is poor: {'; '.join(verdict.problems)}. Check that the task can be "
             "done within the limits and that the ranges cover the motion, or raise effort.",
             ConvergenceWarning,
-            stacklevel=2,
+            stacklevel=3,
         )
     report(1.0)
     return controller
@@ -94,7 +96,7 @@ def _smoothing(problem: Problem, effort: float) -> Smoothing | None:
         return None
     decisive = system.noisy or system.has_goal  # where paths may fail, smoothing must be fine
     work = 400_000 if decisive else 15_000 if len(system.low) < 3 else 100_000
-    return Smoothing(problem, int(effort * work))
+    return Smoothing(problem, int(max(effort, 1) * work))
 
 
 def _run_stages(
@@ -118,7 +120,7 @@ def _run_stages(
         enter("smoothing", smoothing.laws(models * (1 + 3 * system.has_goal)))
     if system.constraints:
         _make_way(contest)
-    if _FAR < contest.gap < np.inf:
+    if _FAR < contest.gap < np.inf and effort >= 1:
         guesses: list[Policy] = [contest.winner.laws, contest.guesses[0]]
         enter(
             "more paths",
@@ -135,8 +137,11 @@ def _make_way(contest: Contest) -> None:
     rows = best_paths(planner, problem.starts(512), [laws]).rows[:, :, : planner.d]
     states = problem.rng.permutation(rows.reshape(-1, planner.d))[:8192]
     states = states[np.isfinite(states).all(axis=1)]
-    guard = problem.guard.extended(states)
-    freed = (guard.certifies(states) & ~problem.guard.certifies(states)).sum()
+    blocked = states[problem.system.allows(states) & ~problem.guard.certifies(states)]
+    if len(blocked) <= _CLOSE * len(states):
+        return
+    guard = problem.guard.extended(blocked)
+    freed = guard.certifies(blocked).sum()
     method = f"{contest.method}, more backups"
     if freed > _CLOSE * len(states) and contest.enter(method, Controller(laws, guard), _CLOSE):
         problem.guard = guard

@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from kernelrl.checks import Array, Floats
+from kernelrl.compute.threads import serial_blas
 from kernelrl.safety.backups import MOST_SAMPLES, Backup, candidates, relevant_states
 from kernelrl.safety.barriers import LOST, Rollouts
 from kernelrl.systems.equilibria import equilibria
@@ -32,6 +33,7 @@ def allowed_states(system: System, count: int, seed: int | np.random.Generator =
     return states
 
 
+@serial_blas()
 def choose_backups(rollouts: Rollouts, sizes: Floats, states: Floats | None = None) -> list[Backup]:
     """Return backups for these states, the most useful first. `sizes` holds the barriers' sizes.
 
