@@ -48,7 +48,8 @@ class Kernel:
 
     def __call__(self, X: ArrayLike, Y: ArrayLike | None = None) -> Floats:
         """Return the matrix k(X[i], Y[j]) for X (n, d) and Y (m, d), which defaults to X."""
-        return kernel_matrix(type(self).formula, *self._embed_both(X, X if Y is None else Y))
+        points, centres = self._points_of(X, X if Y is None else Y)
+        return kernel_matrix(type(self).formula, points.array(), centres.array())
 
     def apply(
         self,
@@ -65,9 +66,9 @@ class Kernel:
         on `device`, "cpu" or "cuda".
         """
         engine = engine_for(device)
-        points, centres = self._embed_both(X, Y)
+        points, centres = self._points_of(X, Y)
         columns = as_rows(weights, "weights")
-        same_length(Y=centres, weights=columns)
+        same_length(Y=centres.rows, weights=columns)
         sums = engine.kernel_sums(type(self).formula, points, centres, columns, normalize)
         return sums[:, 0] if np.ndim(weights) == 1 else sums
 
@@ -129,9 +130,9 @@ class Kernel:
         periods = "" if self.periods is None else f", periods={self.periods}"
         return f"{type(self).__name__}({self.width!s}{periods})"
 
-    def _embed_both(self, X: ArrayLike, Y: ArrayLike) -> tuple[Floats, Floats]:
-        points = as_rows(X, "X")
-        return self.embed(points), self.embed(as_rows(Y, "Y", points.shape[1]))
+    def _points_of(self, X: ArrayLike, Y: ArrayLike) -> tuple[Points, Points]:
+        states = as_rows(X, "X")
+        return self.points(states), self.points(as_rows(Y, "Y", states.shape[1]))
 
 
 class Gaussian(Kernel):

@@ -21,6 +21,8 @@ from kernelrl.compute.jit import scalar
 from kernelrl.kernels import Exponential, Gaussian, Kernel, Matern52
 
 SIMULATED = os.environ.get("NUMBA_ENABLE_CUDASIM") == "1"
+if SIMULATED:
+    sys.setswitchinterval(1e-5)  # the simulator spins while it waits for its threads
 FORMS = {
     "dense": {},
     "sparse": {"neighbors": (5, 3)},

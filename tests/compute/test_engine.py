@@ -11,6 +11,7 @@ from scipy.spatial.distance import cdist
 from scipy.special import softmax
 
 import kernelrl as krl
+from kernelrl.compute import sieve
 from kernelrl.compute.neighbors import Neighbors
 from kernelrl.compute.sweeps import SparseRows
 from kernelrl.kernels import Exponential, Gaussian, Matern52
@@ -63,6 +64,15 @@ def test_neighbours_match_a_stable_sort(rng, m, k, decimals):
     found, indices = Neighbors(points).query(queries, k)
     assert_array_equal(indices, np.argsort(squared, kind="stable")[:, :k])
     assert_allclose(found, np.sort(squared)[:, :k])
+
+
+@pytest.mark.parametrize(("queries", "d"), [(1, 1), (1100, 3), (300, 20)])
+@pytest.mark.parametrize("decimals", [0, 1, 9])
+def test_the_sieve_finds_exactly_what_the_index_does(rng, queries, d, decimals):
+    points, asked = (rng.standard_t(3, (n, d)).round(decimals) for n in (45_001, queries))
+    points[:, 0].sort()  # as in a log that drifts
+    asked[0] = 1e100
+    assert_array_equal(sieve.nearest(points, asked, 5), Neighbors(points).query(asked, 5))
 
 
 @pytest.mark.parametrize("discount", [0.0, 0.9, 0.999])

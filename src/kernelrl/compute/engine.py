@@ -7,6 +7,7 @@ to one.
 from typing import Any, Literal, NamedTuple, Protocol
 
 from kernelrl.checks import Array, Floats
+from kernelrl.compute import sieve
 from kernelrl.compute.flows import sparse_flows
 from kernelrl.compute.jit import Loop
 from kernelrl.compute.neighbors import Neighbors
@@ -51,7 +52,7 @@ class Engine(Protocol):
     workers: int
 
     def kernel_sums(
-        self, formula: Loop, points: Floats, centres: Floats, weights: Floats, normalise: bool
+        self, formula: Loop, points: Points, centres: Points, weights: Floats, normalise: bool
     ) -> Floats:
         """Return K @ weights for weights (m, c). With `normalise`, each row of K sums to 1."""
 
@@ -84,12 +85,12 @@ class _Cpu:
     workers = thread_count()
 
     def kernel_sums(
-        self, formula: Loop, points: Floats, centres: Floats, weights: Floats, normalise: bool
+        self, formula: Loop, points: Points, centres: Points, weights: Floats, normalise: bool
     ) -> Floats:
-        return kernel_sums(formula, points, centres, weights, normalise)
+        return kernel_sums(formula, points.array(), centres.array(), weights, normalise)
 
     def nearest(self, points: Points, queries: Floats, k: int) -> tuple[Floats, Array]:
-        return Neighbors(points.array()).query(queries, k)
+        return sieve.nearest(points.array(), queries, k)
 
     def dense_flows(self, steps: Steps) -> tuple[Any, Floats]:
         starts, ends, rows = steps.starts, steps.ends, steps.starts.points.rows

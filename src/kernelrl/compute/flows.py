@@ -1,15 +1,21 @@
 """Add up, for each representative, the samples that count it among their nearest."""
 
-import math
+from typing import Any
 
 import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
 
 from kernelrl.checks import Array, Floats
 from kernelrl.compute.jit import Loop, compiled, specialised
+from kernelrl.compute.lanes import LANES, exp, intrinsic, load, store
 from kernelrl.compute.sweeps import SparseRows
 from kernelrl.compute.threads import over_rows
 
 __all__ = ["sparse_flows"]
+
+_AHEAD = 16  # samples between asking memory for one and using it
 
 
 def sparse_flows(
@@ -43,13 +49,28 @@ def sparse_flows(
 @compiled
 def _group(squared: Floats, indices: Array, firsts: Array) -> tuple[Array, Floats]:
     places = firsts.copy()
-    samples, distances = np.empty(indices.size, np.uint32), np.empty(indices.size)
+    samples, distances = np.zeros(indices.size + _AHEAD, np.uint32), np.zeros(indices.size + LANES)
     for t in range(len(indices)):
         for j in range(indices.shape[1]):
             place = places[indices[t, j]]
             places[indices[t, j]] = place + 1
             samples[place], distances[place] = t, squared[t, j]
     return samples, distances
+
+
+@intrinsic
+def _prefetch(_: Any, array: Any, offset: Any) -> Any:
+    """Start to load this element of the flattened array into the cache."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        data = context.make_array(array)(context, builder, values[0]).data
+        address = builder.bitcast(builder.gep(data, [values[1]]), cgutils.voidptr_t)
+        kind = ir.FunctionType(ir.VoidType(), [address.type, *[cgutils.int32_t] * 3])
+        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        builder.call(function, [address, *map(cgutils.int32_t, (0, 3, 1))])  # read, keep, data
+        return context.get_dummy_value()
+
+    return types.none(array, types.int64), generate
 
 
 @specialised
@@ -67,18 +88,27 @@ def _add_rows(formula: Loop) -> Loop:
     ) -> None:
         shares, ends = targets
         weights, columns, starts = flows
-        row = np.zeros(sums.shape[1])
+        row, values, width = np.zeros(sums.shape[1]), np.empty(LANES), ends.shape[1]
         for i in range(start, stop):
-            shift = -np.inf
+            nearest = np.inf
             for entry in range(firsts[i], firsts[i + 1]):
-                shift = max(shift, formula(squared[entry])[1])
+                nearest = min(nearest, squared[entry])
+            shift = formula(nearest)[1] if nearest < np.inf else -np.inf
             mass = reward = 0.0
             for entry in range(firsts[i], firsts[i + 1]):
-                factor, exponent = formula(squared[entry])
-                weight, t = factor * math.exp(exponent - shift), samples[entry]
+                lane = np.uint64(entry - firsts[i]) % np.uint64(LANES)
+                if lane == 0:
+                    factor, exponent = formula(load(squared, entry))
+                    store(values, 0, factor * exp(exponent - shift))
+                later = np.int64(samples[np.uint64(entry + _AHEAD)])
+                _prefetch(rewards, later)
+                for offset in later * width, later * width + width - 1:
+                    _prefetch(shares, offset)
+                    _prefetch(ends, offset)
+                weight, t = values[lane], samples[np.uint64(entry)]
                 mass += weight
                 reward += weight * rewards[t]
-                for j in range(ends.shape[1]):
+                for j in range(width):
                     row[np.uint64(ends[t, j])] += weight * shares[t, j]
             sums[0, i], sums[1, i], sums[2, i] = shift, mass, reward
             place = np.uint64(starts[2 * i])

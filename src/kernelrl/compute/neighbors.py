@@ -27,7 +27,7 @@ from kernelrl.compute.leaves import group_boxes, split_into_leaves
 from kernelrl.compute.sums import FAR, block_distances
 from kernelrl.compute.threads import over_rows
 
-__all__ = ["Neighbors", "search"]
+__all__ = ["Neighbors", "insert", "search"]
 
 Tree = tuple[Floats, Array, Floats, Floats]
 _NONE = np.iinfo(np.int64).max
@@ -64,7 +64,7 @@ def _box_distances(queries: Floats, i: int, boxes: Floats, block: int) -> Floats
 
 
 @scalar
-def _insert(squared: Floats, indices: Array, row: int, distance: float, index: int) -> None:
+def insert(squared: Floats, indices: Array, row: int, distance: float, index: int) -> None:
     """Put a point into a row that is sorted by (distance, index), if it belongs there."""
     for j in range(squared.shape[1]):
         held, held_index = squared[row, j], indices[row, j]
@@ -127,7 +127,7 @@ def search(
                         bits = 0
                     while bits:
                         j = lowest_bit(bits)
-                        _insert(squared, indices, i, work[j], order[leaf * LANES + j])
+                        insert(squared, indices, i, work[j], order[leaf * LANES + j])
                         bits &= (bits - 1) & at_most(distances, squared[i, last])
                     waiting &= at_most(boxes, squared[i, last])
                 waiting &= ~(1 << place)

@@ -38,7 +38,8 @@ class Points(NamedTuple):
 
     def fill(self, first: int, out: Floats) -> None:
         """Write as many points as `out` holds, from this one on."""
-        cost = 2.0 * len(self.widths) + 30.0 * np.count_nonzero(self.periods)
+        # Understated, since plain copying goes fastest in few, large pieces.
+        cost = 0.25 * len(self.widths) + 10.0 * np.count_nonzero(self.periods)
         arguments = self.states, self.rows[first:], self.widths, self.periods, out
         over_rows(_embed_rows, len(out), cost, *arguments)
 

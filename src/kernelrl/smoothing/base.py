@@ -1,5 +1,6 @@
 """What the smoothing estimators share: checks, and acting through their policy."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,8 @@ from kernelrl.policy.rules import Rules, positions_of
 from kernelrl.policy.smoother import Smoother
 
 __all__ = ["SmoothingEstimator", "as_kernel", "by_action", "without_forbidden"]
+
+_PIECE = 2**19
 
 
 class SmoothingEstimator(BaseEstimator):
@@ -86,9 +89,10 @@ def by_action(actions: Array) -> tuple[Array, list[Array]]:
     distinct = np.unique(actions[:1000], axis=axis)  # usually all of them, at far less cost
 
     def rows_of(action: Array) -> Array:
-        return np.flatnonzero(
-            actions == action if axis is None else (actions == action).all(axis=1)
-        )
+        def matches(piece: Array) -> Array:
+            return piece == action if axis is None else (piece == action).all(axis=1)
+
+        return _positions(matches, actions)
 
     rows = parallel_map(rows_of, distinct[:MAX_SCORES])
     if sum(map(len, rows)) == len(actions):
@@ -100,6 +104,17 @@ def by_action(actions: Array) -> tuple[Array, list[Array]]:
             f"{MAX_SCORES}. Round them to a few values, or use kernelrl.fit."
         )
     return distinct, parallel_map(rows_of, distinct)
+
+
+def _positions(test: Callable[[Array], Array], values: Array) -> Array:
+    """Return np.flatnonzero(test(values)), on all threads."""
+    firsts = range(0, len(values), _PIECE)
+    masks = parallel_map(lambda first: test(values[first : first + _PIECE]), firsts)
+    stops = np.cumsum([np.count_nonzero(mask) for mask in masks])
+    out = np.empty(stops[-1], np.int64)
+    jobs = zip(masks, firsts, np.split(out, stops[:-1]), strict=True)
+    parallel_map(lambda job: np.add(np.flatnonzero(job[0]), job[1], out=job[2]), jobs)
+    return out
 
 
 def without_forbidden(rewards: Floats, states: Floats, actions: Array, like: Transitions) -> Floats:

@@ -101,8 +101,7 @@ def _dense(
     engine: Engine, kernel: Kernel, data: Transitions, rows: list[Array]
 ) -> tuple[Matrix, Floats]:
     """Return what `_sparse` does, with rows that are computed whenever they are applied."""
-    ends = kernel.embed(data.next_states)
-    starts = [kernel.points(data.states, samples).array() for samples in rows]
+    starts = [kernel.points(data.states, samples) for samples in rows]
 
     class Weights:
         def __init__(self, pairs: Array) -> None:
@@ -115,7 +114,8 @@ def _dense(
             out = np.empty(len(self.states))
             for action, samples in enumerate(rows):
                 taken = self.actions == action
-                arguments = ends[self.states[taken]], starts[action], values[samples, None]
+                ends = kernel.points(data.next_states, self.states[taken])
+                arguments = ends, starts[action], values[samples, None]
                 out[taken] = engine.kernel_sums(type(kernel).formula, *arguments, True)[:, 0]
             return out
 

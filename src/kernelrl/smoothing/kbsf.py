@@ -102,9 +102,12 @@ class KBSF(SmoothingEstimator):
         if self.grow is not None:
             basis = self._grown(basis, data.next_states[~data.terminated])
             statistics = {action: known.grown(len(basis)) for action, known in statistics.items()}
-        _check_size(basis, len({*statistics, *_keys(by_action(data.actions)[0])}))
-        summarise = partial(_summarise, basis)
-        added = log.fold(summarise) if log else summarise(data, np.arange(len(data)))
+        actions, taken = by_action(data.actions)
+        _check_size(basis, len({*statistics, *_keys(actions)}))
+        if log:
+            added = log.fold(partial(_summarise, basis))
+        else:
+            added = _summarise_groups(basis, data, actions, taken)
         statistics = merge(statistics, added)
         self.basis_: Basis = basis
         self.statistics_: dict[Any, Any] = dict(sorted(statistics.items()))
@@ -190,8 +193,13 @@ def _keys(actions: Array) -> list[Any]:
 def _summarise(basis: Basis, data: Transitions, rows: Array) -> dict[Any, Any]:
     """Return each action's statistics of these rows."""
     actions, taken = by_action(data.actions.take(rows, axis=0))
-    pairs = zip(_keys(actions), taken, strict=True)
-    return {key: basis.summarise(data, rows[some]) for key, some in pairs}
+    return _summarise_groups(basis, data, actions, [rows[some] for some in taken])
+
+
+def _summarise_groups(
+    basis: Basis, data: Transitions, actions: Array, groups: list[Array]
+) -> dict[Any, Any]:
+    return dict(zip(_keys(actions), basis.summarise_each(data, groups), strict=True))
 
 
 def _check_size(basis: Basis, actions: int) -> None:

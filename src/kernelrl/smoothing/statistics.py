@@ -54,6 +54,14 @@ class Basis:
             known = _merged(parts if known is None else [known, *parts])
         return known
 
+    def summarise_each(self, data: Transitions, groups: list[Array]) -> list[Any]:
+        """Return `summarise` of each group of rows, side by side where the engine has room."""
+        summarise, (_, _, workers) = (
+            partial(self.summarise, data),
+            self._form(engine_for(self.device)),
+        )
+        return parallel_map(summarise, groups) if workers > 1 else list(map(summarise, groups))
+
     def destinations(self, next_states: Floats, terminated: Array) -> tuple[Floats, Array]:
         """Return the sparse rows of D, as weights and representatives (n, mu_bar)."""
         assert self.neighbors is not None

@@ -4,7 +4,7 @@ import numpy as np
 
 from kernelrl.checks import Array, Floats
 from kernelrl.compute.cuda import flows, neighbors, sums
-from kernelrl.compute.cuda.runtime import SIMULATED, cuda, upload_points
+from kernelrl.compute.cuda.runtime import SIMULATED, cuda, upload, upload_points
 from kernelrl.compute.cuda.sweeps import DeviceRows
 from kernelrl.compute.points import Points
 
@@ -16,9 +16,10 @@ _FEW_QUERIES = 8 if SIMULATED else 20_000  # scanning for these takes less than 
 
 class Cuda:
     workers = 1
-    kernel_sums = staticmethod(sums.kernel_sums)
-    dense_flows = staticmethod(flows.dense_flows)
-    additive_flows = staticmethod(flows.additive_flows)
+    # Freeing memory waits for all kernels, so the longer jobs put it off until they end.
+    kernel_sums = staticmethod(cuda.defer_cleanup()(sums.kernel_sums))
+    dense_flows = staticmethod(cuda.defer_cleanup()(flows.dense_flows))
+    additive_flows = staticmethod(cuda.defer_cleanup()(flows.additive_flows))
     matrix = staticmethod(DeviceRows.of)
 
     @property
@@ -27,7 +28,7 @@ class Cuda:
 
     def nearest(self, points: Points, queries: Floats, k: int) -> tuple[Floats, Array]:
         if len(queries) <= _FEW_QUERIES:
-            squared, indices = neighbors.scan(upload_points(points), cuda.to_device(queries), k)
+            squared, indices = neighbors.scan(upload_points(points), upload(queries), k)
         else:
-            squared, indices, _ = neighbors.search(points.array(), cuda.to_device(queries), k)
+            squared, indices, _ = neighbors.search(points.array(), upload(queries), k)
         return squared.copy_to_host(), indices.copy_to_host().astype(np.int64)

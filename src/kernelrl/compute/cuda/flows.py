@@ -20,6 +20,7 @@ from kernelrl.compute.cuda.runtime import (
     kernel,
     kernels,
     launch,
+    upload,
     upload_points,
     upload_rows,
 )
@@ -38,14 +39,14 @@ def dense_flows(steps: Steps) -> tuple[tuple[Floats, ...], Floats]:
     """Return the sums as one kernel sum over the samples, whose weights are the rows (D, 1, r)."""
     starts, ends, rows = steps.starts, steps.ends, steps.starts.points.rows
     (m, d), n = ends.centres.shape, len(rows)
-    points, centres = upload_points(ends.points), cuda.to_device(ends.centres)
+    points, centres = upload_points(ends.points), upload(ends.centres)
     shifts = largest_exponents(ends.formula, points, centres)
     masses = shifted_sums(ends.formula, points, centres, full((m, 1), 1.0), shifts)
     outcomes = upload_rows(steps.rewards, rows), upload_rows(steps.terminated, rows)
     weights = cuda.device_array((n, m + 2))
     arguments = points, centres, shifts, masses, *outcomes, weights
     launch(_dense_shares(ends.formula, d), weights.size, *arguments)
-    points, centres = upload_points(starts.points), cuda.to_device(starts.centres)
+    points, centres = upload_points(starts.points), upload(starts.centres)
     shifts = largest_exponents(starts.formula, centres, points)
     sums = shifted_sums(starts.formula, centres, points, weights, shifts).copy_to_host()
     return (shifts.copy_to_host(), sums[:, m], sums[:, m + 1]), sums[:, :m]
@@ -87,7 +88,7 @@ def _pack(table: OnDevice, counts: OnDevice) -> tuple[Floats, Array, Array]:
     stops = np.cumsum(sizes)
     room = max(1, int(stops[-1]))
     out = cuda.device_array(room), cuda.device_array(room, np.int32)
-    launch(_copy_entries, pieces, table, counts, cuda.to_device(stops - sizes), *out)
+    launch(_copy_entries, pieces, table, counts, upload(stops - sizes), *out)
     weights, columns = (array.copy_to_host()[: stops[-1]] for array in out)
     return weights, columns, sizes.reshape(-1, _SEGMENTS).sum(axis=1)
 

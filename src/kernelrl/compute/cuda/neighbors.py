@@ -20,6 +20,7 @@ from kernelrl.compute.cuda.runtime import (
     kernel,
     kernels,
     launch,
+    upload,
 )
 from kernelrl.compute.jit import Loop
 from kernelrl.compute.lanes import LANES
@@ -36,7 +37,7 @@ def search(points: Floats, queries: OnDevice, k: int) -> tuple[OnDevice, OnDevic
     (m, d), n, k = points.shape, len(queries), min(k, len(points))
     labels, _, boxes = split_into_leaves(points)
     arrays = points[labels], _centred(boxes), _centred(group_boxes(boxes)), labels.astype(np.int32)
-    *tree, labels = (cuda.to_device(array) for array in arrays)
+    *tree, labels = (upload(array) for array in arrays)
     homes, ranks, order = (cuda.device_array(n, np.int32) for _ in range(3))
     squared, indices = cuda.device_array((n, k)), cuda.device_array((n, k), np.int32)
     counts = full((m + 1,), 0, np.int32)

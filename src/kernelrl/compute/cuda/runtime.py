@@ -28,12 +28,15 @@ __all__ = [
     "kernel",
     "kernels",
     "launch",
+    "upload",
     "upload_points",
     "upload_rows",
 ]
 
 cuda: Any = numba.cuda
 OnDevice = Any
+# numba-cuda 0.30 looks this alias up when it first compiles, and NumPy 2.5 has removed it.
+vars(np).setdefault("row_stack", np.vstack)
 
 SIMULATED = bool(numba.config.ENABLE_CUDASIM)  # type: ignore[attr-defined]
 # The simulator runs a Python thread for each GPU thread. Its sizes are small enough for that, and
@@ -42,9 +45,10 @@ SIMULATED = bool(numba.config.ENABLE_CUDASIM)  # type: ignore[attr-defined]
 THREADS = 4 if SIMULATED else 256
 #: Threads that keep a large GPU evenly loaded. Jobs with fewer rows also split their inner loop.
 BUSY = 16 if SIMULATED else 2**20
-_STAGING_BYTES = 256 if SIMULATED else 2**25
+_STAGING_BYTES = 256 if SIMULATED else 2**26
 
 _staging_lock = threading.Lock()
+_launch_lock = threading.Lock()  # numba-cuda fails if two threads load one kernel at once
 
 
 def kernel(function: Loop) -> Any:
@@ -75,10 +79,10 @@ def kernels(build: Callable[..., Loop]) -> Callable[..., Any]:
 def launch(function: Any, shape: int | tuple[int, ...], *arguments: Any) -> None:
     """Start a thread for each index in `shape`, and a few more along its first axis."""
     first, *others = (shape,) if isinstance(shape, int) else shape
-    with warnings.catch_warnings():
+    with _launch_lock, warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*Grid size")  # small jobs cannot fill a GPU
-        configured = function[(-(-first // THREADS), *others), THREADS]
-    configured(*arguments)
+        # Kernels have a stream of their own, so that staged uploads run beside them.
+        function[(-(-first // THREADS), *others), THREADS, _stream(_device())](*arguments)
 
 
 def full(shape: tuple[int, ...], value: float, dtype: Any = np.float64) -> OnDevice:
@@ -88,13 +92,16 @@ def full(shape: tuple[int, ...], value: float, dtype: Any = np.float64) -> OnDev
     return flat.reshape(shape)
 
 
-def add_slices(parts: OnDevice) -> OnDevice:
-    """Return the sum over the first axis, always in the same order."""
-    if len(parts) == 1:
-        return parts[0]
-    out = cuda.device_array(parts.size // len(parts))
-    launch(_add_slices, out.size, parts.reshape(len(parts), out.size), out)
-    return out.reshape(parts.shape[1:])
+def add_slices(parts: OnDevice, shape: tuple[int, ...]) -> OnDevice:
+    """Return the sum of the arrays of this shape that lie end to end, always in the same order."""
+    out = cuda.device_array(math.prod(shape))
+    launch(_add_slices, out.size, parts, out)
+    return out.reshape(shape)
+
+
+def upload(array: Array) -> OnDevice:
+    """Return a copy on the device. It travels flat: numba-cuda walks a single column in Python."""
+    return cuda.to_device(array.ravel()).reshape(array.shape)
 
 
 def upload_points(points: Points) -> OnDevice:
@@ -109,7 +116,7 @@ def upload_rows(values: Array, rows: Array) -> OnDevice:
         def take(start: int, stop: int) -> None:
             values.take(rows[first + start : first + stop], out=out[start:stop], mode="clip")
 
-        over_rows(take, len(out), 0.5)
+        over_rows(take, len(out), 0.2)
 
     return _upload(rows.shape, values.dtype, fill)
 
@@ -126,20 +133,28 @@ def distance(point: Any, others: OnDevice, j: int, d: int) -> float:
 
 def _upload(shape: tuple[int, ...], dtype: Any, fill: Callable[[int, Array], None]) -> OnDevice:
     """Let all cores fill one page-locked buffer while the other is on its way."""
-    out = cuda.device_array(shape, dtype)
-    row_bytes = math.prod(shape[1:]) * np.dtype(dtype).itemsize
-    step = _STAGING_BYTES // row_bytes
+    out, width = cuda.device_array(math.prod(shape), dtype), math.prod(shape[1:])
+    step = _STAGING_BYTES // (width * np.dtype(dtype).itemsize)
     with _staging_lock:
-        stages = _stages(0 if SIMULATED else cuda.get_current_device().id)
+        stages = _stages(_device())
         for turn, first in enumerate(range(0, shape[0], step)):
             (raw, stream), count = stages[turn % 2], min(step, shape[0] - first)
-            staged = raw[: count * row_bytes].view(dtype).reshape(count, *shape[1:])
+            staged = raw.view(dtype)[: count * width]
             stream.synchronize()
-            fill(first, staged)
-            out[first : first + count].copy_to_device(staged, stream)
+            fill(first, staged.reshape(count, *shape[1:]))
+            out[first * width : (first + count) * width].copy_to_device(staged, stream)
         for _, stream in stages:
             stream.synchronize()
-    return out
+    return out.reshape(shape)
+
+
+def _device() -> int:
+    return 0 if SIMULATED else int(cuda.get_current_device().id)
+
+
+@cache
+def _stream(device: int) -> Any:
+    return cuda.stream()
 
 
 @cache
@@ -159,6 +174,6 @@ def _add_slices(parts: OnDevice, out: OnDevice) -> None:
     i = cuda.grid(1)
     if i < len(out):
         total = 0.0
-        for part in range(len(parts)):
-            total += parts[part, i]
+        for j in range(i, len(parts), len(out)):
+            total += parts[j]
         out[i] = total
