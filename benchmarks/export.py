@@ -152,7 +152,7 @@ def shrinking(root, _):
     print("| Task | Bytes | Budget | Centres | Agreement | Stated loss | Before | After | Time |")
     env = "kernelrl/PuddleWorld-v0"
     smoothed = krl.KBRL(kernel=krl.kernels.Exponential(0.02), discount=0.99, neighbors=10)
-    cases = [("CartPole-v1", krl.train("CartPole-v1"), [3500])]
+    cases = [("CartPole-v1", krl.train("CartPole-v1"), [4096])]
     cases.append((env, smoothed.fit(krl.collect(env, steps=20_000)).policy_, [16_384, 4096]))
     for env, policy, budgets in cases:
         whole, before = policy.export(root / "p.c"), krl.evaluate(policy, env, seed=100).mean

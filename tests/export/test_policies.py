@@ -246,3 +246,9 @@ def test_actions_that_floats_cannot_hold_are_refused(tmp_path):
     policy = made_up(ActionSet.listing(np.array([1, 2**24 + 1])))
     with pytest.raises(krl.InputError, match="too large to be exact"):
         policy.export(tmp_path / "p.c", precision="single")
+
+
+def test_flags_that_would_hide_nan_are_refused(tmp_path, cc):
+    source = made_up(size=2).export(tmp_path / "p.c").source
+    with pytest.raises(AssertionError, match="without -ffast-math"):
+        cc("-ffast-math -fsyntax-only", source)

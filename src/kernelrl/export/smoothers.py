@@ -32,7 +32,7 @@ def projection_function(source: Source, projection: Projection) -> str:
         width=width,
         angles="".join(f"\n    {line}" for line in angles),
         offset=source.table("offset", projection.offset),
-        matrix=source.table("matrix", projection.matrix),
+        matrix=source.table("matrix", projection.matrix, unrolled=True),
         farthest_state=literal(farthest[0], source.single),
         farthest_point=literal(farthest[1], source.single),
     )
@@ -69,7 +69,7 @@ def smoother_function(source: Source, smoother: Smoother) -> str:
         nearest = nearest_function(source, smoother.centres, count)
         search = filled("search.c", nearest=nearest, count=count)
     if smoother.linear is not None:
-        slopes = source.table("slopes", smoother.linear)
+        slopes = source.table("slopes", smoother.linear, unrolled=True)
         linear = filled("linear.c", slopes=slopes, width=width, outputs=outputs)
     text = filled(
         "average.c",

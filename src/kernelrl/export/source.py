@@ -23,6 +23,7 @@ _WORD = re.compile(r"(?<![\w.])[A-Za-z_]\w*")
 # tests/export and benchmarks/export.py hold these against what compilers make.
 _OPERATION = re.compile(r"[-+*/<>=!?&|]+|\[|\w\(")
 _BYTES_PER_OPERATION, _BYTES_PER_FUNCTION, _BYTES_PER_FILE, _ALIGNMENT = 7, 96, 768, 32
+_BYTES_PER_ENTRY, _MOST_UNROLLED = 12, 300
 
 
 def filled(template: str, **values: Any) -> str:
@@ -92,12 +93,17 @@ class Source:
     def __init__(self, single: bool = False) -> None:
         self.single, self.suffix = single, "f" * single
         self._names: dict[Any, str] = {}
+        self._unrolled: dict[str, int] = {}
         self._definitions: dict[str, str | Array] = {}
 
-    def table(self, stem: str, values: Array) -> Table:
-        """Define a table of reals or of counts, in the smallest type that holds them."""
+    def table(self, stem: str, values: Array, unrolled: bool = False) -> Table:
+        """Define a table of reals or of counts, in the smallest type that holds them.
+
+        `unrolled` says that a compiler may turn the loops over it into code for each entry.
+        """
         stored = self._narrowed(values if values.size else np.zeros(1, values.dtype))  # as C asks
         name = self._define(stem, (stem, stored.dtype.str, stored.tobytes()), stored)
+        self._unrolled[name] = unrolled * min(values.size, _MOST_UNROLLED)
         return Table(name, _TYPES[stored.dtype.str[1:]], values.shape)
 
     def function(self, stem: str, text: str) -> str:
@@ -119,7 +125,7 @@ class Source:
         operations = sum(len(_OPERATION.findall(text)) for text in functions)
         code = _BYTES_PER_FUNCTION * len(functions) + _BYTES_PER_OPERATION * operations
         tables = sum(part.nbytes + _ALIGNMENT for part in parts if not isinstance(part, str))
-        return _BYTES_PER_FILE + code + tables
+        return _BYTES_PER_FILE + code + _BYTES_PER_ENTRY * sum(self._unrolled.values()) + tables
 
     def _narrowed(self, values: Array) -> Array:
         if values.dtype.kind != "f":
