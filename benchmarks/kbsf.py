@@ -86,7 +86,7 @@ def main(rounds=3):
         data = transitions(rng, d)
         centres = data.states[:REPRESENTATIVES]
         for additive in False, True:
-            ours(data[:20_000], centres, additive)
+            ours(data[:200_000], centres, additive)
             times, results = {ours: [], with_scipy: []}, {}
             for _ in range(int(rounds)):
                 for fit, taken in times.items():

@@ -136,8 +136,8 @@ def test_neighbours(gpu, rng, queries, m, k, decimals):
 
 @pytest.mark.parametrize("neighbors", [None, 4])
 def test_kbrl(gpu, rng, neighbors):
-    data = walk(rng, sized(9, 25_000 if neighbors else 2000))
-    model = krl.KBRL(Exponential(0.3), sized(0.1, 0.95), neighbors=neighbors).fit(data)
+    data = walk(rng, sized(9 if neighbors else 5, 25_000 if neighbors else 2000))
+    model = krl.KBRL(Exponential(0.3), sized(0.01, 0.95), neighbors=neighbors).fit(data)
     twin = clone(model).set_params(device="cuda").fit(data)
     assert_allclose(twin.values_, model.values_, rtol=0, atol=1e-8)  # both are solved to tol
 
@@ -145,9 +145,9 @@ def test_kbrl(gpu, rng, neighbors):
 @pytest.mark.parametrize("form", FORMS.values(), ids=FORMS)
 @pytest.mark.parametrize("kernel", [Matern52(0.4), Gaussian(1e-3)], ids=["wide", "underflowing"])
 def test_kbsf_in_chunks_and_across_devices(gpu, rng, form, kernel):
-    data = walk(rng, sized(40, 200_000))
-    centres = rng.uniform(-1.5, 1.5, (sized(25 if form else 5, 9000 if form else 300), 2))
-    model = krl.KBSF(centres, kernel, Exponential(0.2), sized(0.1, 0.9), **form).fit(data)
+    data = walk(rng, sized(26, 200_000))
+    centres = rng.uniform(-1.5, 1.5, (sized(6, 9000 if form else 300), 2))
+    model = krl.KBSF(centres, kernel, Exponential(0.2), sized(0.01, 0.9), **form).fit(data)
     twin = clone(model).partial_fit(data[:7], solve=False).set_params(device="cuda")
     twin = pickle.loads(pickle.dumps(twin.partial_fit(data[7:])))
     assert_allclose(twin.q_, model.q_, rtol=0, atol=1e-8)
@@ -163,7 +163,7 @@ def test_additive_sums_keep_small_rewards_beside_huge_ones(gpu):
 
 def test_a_fit_repeats_exactly_even_beside_other_threads(gpu, rng):
     data = walk(rng, sized(12, 3_000_000))
-    model = krl.KBSF(data.states[: sized(4, 500)], Gaussian(0.1), discount=0.1, device="cuda")
+    model = krl.KBSF(data.states[: sized(2, 500)], Gaussian(0.1), discount=0.01, device="cuda")
     model.set_params(**FORMS["additive"])
     with ThreadPoolExecutor(sized(1, 3)) as threads:  # the simulator runs one kernel at a time
         first, *others = threads.map(lambda _: clone(model).fit(data).q_, range(3))

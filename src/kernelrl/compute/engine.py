@@ -46,10 +46,12 @@ class Engine(Protocol):
     describes them: the rows (shift, Σ k, Σ k r), and the matrix Σ k D.
     """
 
-    #: The working memory that one chunk of samples should take.
-    chunk_bytes: int
-    #: How many chunks are worth working on at a time.
+    #: How many chunks of samples are worth working on at a time.
     workers: int
+
+    @property
+    def chunk_bytes(self) -> int:
+        """The working memory that one chunk should take."""
 
     def kernel_sums(
         self, formula: Loop, points: Points, centres: Points, weights: Floats, normalise: bool

@@ -30,7 +30,7 @@ from kernelrl.compute.jit import Loop
 
 __all__ = ["additive_flows", "dense_flows"]
 
-_BAND_ENTRIES = 512 if SIMULATED else 2**26  # of the m × m table that are held at a time
+_BAND_ENTRIES = 32 if SIMULATED else 2**26  # of the m × m table that are held at a time
 _SEGMENTS = 2 if SIMULATED else 32  # threads that share the packing of one row
 _RANGE = 2.0**62
 

@@ -45,7 +45,7 @@ SIMULATED = bool(numba.config.ENABLE_CUDASIM)  # type: ignore[attr-defined]
 THREADS = 4 if SIMULATED else 256
 #: Threads that keep a large GPU evenly loaded. Jobs with fewer rows also split their inner loop.
 BUSY = 16 if SIMULATED else 2**20
-_STAGING_BYTES = 256 if SIMULATED else 2**26
+_STAGING_BYTES = 1024 if SIMULATED else 2**26
 
 _staging_lock = threading.Lock()
 _launch_lock = threading.Lock()  # numba-cuda fails if two threads load one kernel at once

@@ -99,12 +99,11 @@ def _slices(threads: int, centres: int) -> int:
 
 
 def _lift(formula: Loop, points: OnDevice, centres: OnDevice) -> tuple[Any, float]:
-    """Return the rows (x, |x|²) and (-2 y, |y|²), measured from the first centre, and a
-    bound on the exponents from below.
+    """Return the rows (x, |x|²) and (-2 y, |y|²), and a bound on the exponents from below.
 
-    Their products give q in d + 1 operations instead of 2 d, but with an absolute error that grows
-    with |x|² + |y|². The rows are None if that error would show in k, as it does at any size
-    where the kernel has a cusp.
+    Both are measured from the first centre. Their products give q in d + 1 operations instead of
+    2 d, but with an absolute error that grows with |x|² + |y|². The rows are None if that error
+    would show in k, as it does at any size where the kernel has a cusp.
     """
     largest = full((1,), 0.0)
     lifted = [cuda.device_array((len(rows), rows.shape[1] + 1)) for rows in (points, centres)]
@@ -113,7 +112,7 @@ def _lift(formula: Loop, points: OnDevice, centres: OnDevice) -> tuple[Any, floa
     widest = 4 * largest.copy_to_host()[0]
     factor, exponent = formula(np.finfo(float).eps * widest)
     accurate = abs(factor * math.exp(exponent) - 1) <= _PRODUCT_ERROR
-    return lifted if accurate else None, formula(widest)[1]
+    return (lifted if accurate else None), formula(widest)[1]
 
 
 @kernel
