@@ -105,7 +105,7 @@ def _paper(samples: int, seed: int) -> Readings:
         for name, evaluator in _evaluators(interval).items():
             search = PolicyIteration(evaluator, interval=interval, barrier=guard, seed=seed)
             search.set_params(duration=_DURATION, iterations=_UPDATES, tol=0)
-            # A filter cannot hold a known value, and the goal's would swamp its normalisation.
+            # A filter cannot hold a known value, so CTKF gets none for the goal.
             anchors = (np.empty((0, 2)), np.empty(0)) if isinstance(evaluator, CTKF) else None
             _, seconds = timed(search.fit, guard.system, _timid, starts, anchors)
             method, (cost, unsafe) = name + _SUFFIX[barrier], drive(search.policy_, seed)

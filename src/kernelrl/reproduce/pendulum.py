@@ -83,7 +83,7 @@ PENDULUM = Experiment(
     paper=_paper,
     defaults=_defaults,
     notes=(
-        "The estimators' settings and the 10 s of learning for each update, at 0.01 s, are the "
+        "The estimators' settings and the budget of 10 s for each update, at 0.01 s, are the "
         "paper's. The costs, the episodes and the second interval are ours, and no published "
         "figure is quoted.",
         "The best score is 10. Every method has the model. krl.solve needs no samples, and is not "

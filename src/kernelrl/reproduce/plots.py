@@ -1,5 +1,6 @@
 """Draw a reproduction: the scores beside the published ones, and then each curve."""
 
+from itertools import cycle
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -57,11 +58,12 @@ def _scores(axes: Any, result: "Reproduction") -> None:
 def _curve(axes: Any, curve: Curve, lines: dict[str, dict[float, "Quantity"]]) -> None:
     """A variant, named "method, variant", is a dashed line in its method's colour."""
     colours: dict[str, str] = {}
+    markers = cycle("ox^s")  # so that lines which coincide can both be seen
     for name, line in lines.items():
         method, _, variant = name.partition(", ")
         colour = colours.setdefault(method, f"C{len(colours)}")
         means, errors = zip(*((at.mean, at.error) for at in line.values()), strict=True)
-        style = "o--" if variant else "o-"
-        axes.errorbar(list(line), means, errors, fmt=style, c=colour, ms=3, capsize=2, label=name)
+        style = next(markers) + ("--" if variant else "-")
+        axes.errorbar(list(line), means, errors, fmt=style, c=colour, mfc="none", label=name)
     axes.set(title=curve.title, xlabel=curve.axis, ylabel=curve.measure)
     axes.legend(frameon=False, fontsize="small", ncols=1 + (len(lines) > 4))

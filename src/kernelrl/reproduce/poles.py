@@ -46,6 +46,7 @@ _GRID_NOTE = (
     "The training starts, the forces and the widths are ours. Not every test start can be saved, "
     "so read success beside the sign of LQR, which knows the model and is tuned on the test."
 )
+_SHORT_NOTE = "No widths that we tried bring KBSF near the published success."
 
 
 def _batch(task: str, counts: tuple[int, ...], samples: int, seed: int) -> Readings:
@@ -94,18 +95,18 @@ ONE_POLE = Experiment(
     paper=partial(_batch, _ONE, (10, 30, 50, 70)),
     defaults=partial(fitted, _ONE),
     published={"KBSF": 0.95, "LSPI": 0.60},
-    notes=(_GRID_NOTE,),
+    notes=(_SHORT_NOTE, _GRID_NOTE),
 )
 
 TWO_POLES = Experiment(
     title="Two poles",
     task=_TWO,
-    default=Size(200_000, 3),
+    default=Size(1_000_000, 3),
     full=Size(1_000_000, 50),
     paper=partial(_batch, _TWO, (20, 50, 100, 200)),
     defaults=partial(fitted, _TWO),
     published={"KBSF": 0.86, "LSPI": 0.15},
-    notes=(_GRID_NOTE, "The test starts are the corners of the paper's box."),
+    notes=(_SHORT_NOTE, _GRID_NOTE, "The test starts are the corners of the paper's box."),
 )
 
 THREE_POLES = Experiment(
