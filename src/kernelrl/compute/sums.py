@@ -105,6 +105,23 @@ def block_distances(points: Floats, i: int, blocks: Floats, block: int) -> Float
     return squared
 
 
+@scalar
+def _two_distances(
+    points: Floats, i: int, j: int, blocks: Floats, block: int
+) -> tuple[Floats, Floats]:
+    """Return `block_distances` for two points, which share loads and hide each other's latency."""
+    d = points.shape[1]
+    column = load(blocks, block * d * LANES)
+    gap, other = column - points[i, 0], column - points[j, 0]
+    first, second = gap * gap, other * other
+    for k in range(1, d):
+        column = load(blocks, (block * d + k) * LANES)
+        gap, other = column - points[i, k], column - points[j, k]
+        first += gap * gap
+        second += other * other
+    return first, second
+
+
 @specialised
 def _shift_rows(formula: Loop) -> Loop:
     def loop(start: int, stop: int, points: Floats, blocks: Floats, out: Floats) -> None:
@@ -130,19 +147,26 @@ def _sum_rows(formula: Loop) -> Loop:
     ) -> None:
         columns = out.shape[1]
         tile = max(8, _TILE_BYTES // (8 * LANES * (points.shape[1] + 1)))
-        values = np.empty(tile * LANES)
+        values = np.empty(2 * tile * LANES)
         for first in range(0, len(blocks), tile):
             count = min(tile, len(blocks) - first)
-            for i in range(start, stop):
+            for pair in range(start, stop, 2):
+                last = min(pair + 1, stop - 1)
                 for b in range(count):
-                    factor, exponent = formula(block_distances(points, i, blocks, first + b))
-                    store(values, b * LANES, factor * exp(exponent - shifts[i]))
-                for c in range(columns):
-                    partial = splat(0.0)
-                    for b in range(count):
-                        weight = load(weights, ((first + b) * columns + c) * LANES)
-                        partial += load(values, b * LANES) * weight
-                    out[i, c] += total(partial)
+                    one, two = _two_distances(points, pair, last, blocks, first + b)
+                    store(values, b * LANES, one)
+                    store(values, (tile + b) * LANES, two)
+                for i in range(pair, last + 1):
+                    row = (i - pair) * tile
+                    for b in range(row, row + count):
+                        factor, exponent = formula(load(values, b * LANES))
+                        store(values, b * LANES, factor * exp(exponent - shifts[i]))
+                    for c in range(columns):
+                        partial = splat(0.0)
+                        for b in range(count):
+                            weight = load(weights, ((first + b) * columns + c) * LANES)
+                            partial += load(values, (row + b) * LANES) * weight
+                        out[i, c] += total(partial)
 
     return loop
 
