@@ -18,20 +18,23 @@ __all__ = ["PROBES", "ModelArrays", "Trajectories", "advance"]
 PROBES = 4
 _NEGLIGIBLE = 1e-3  # mean weight
 _NEWTON_STEPS = 3
+_RANGE_WEIGHT = 10.0  # remoteness for each standard deviation beyond the range of the data
 
 
 class ModelArrays(NamedTuple):
     """A model of d states and k action scores, in single precision.
 
     Attributes:
-        dynamics: maps (state, action, flips) to the move (d), the reward, the logarithm of the noise's
-            size, and `PROBES` outputs whose squares sum to the doubt.
+        dynamics: maps (state, action, flips) to the move (d), the reward, the logarithm of the
+            noise's size, and `PROBES` outputs whose squares sum to the doubt.
         ending: maps (next state, action) to the log-odds of termination and the reward then.
         switching: maps (state, action) to the log-odds that each switch is on next.
         limits: the lowest and highest move (d), reward, log noise size, final reward and state (d).
         noise: (d + 1, many) residuals, each divided by its predicted size, and last logistic noise.
         switches: (s, 2, d + 1) for each on-off column, the row that reads it from (state, 1), and
             the move that turns it on.
+        bounds: (b, 2, d + 1) for each end of a column's range, the row that reads how far inside
+            it a state is; then the move that a wall makes to push it back, and 1 if it is no wall.
         surfaces: (s, d + 1, d + 1) quadratic forms in (state, 1) that vanish at all real states.
         hazards: the doubt and the remoteness at which a trajectory starts to get lost, each
             followed by its slope; then the value of being lost.
@@ -43,6 +46,7 @@ class ModelArrays(NamedTuple):
     limits: Array
     noise: Array
     switches: Array
+    bounds: Array
     surfaces: Array
     hazards: Array
 
@@ -77,7 +81,7 @@ def advance(
     steps: tuple[int, int],
 ) -> None:
     """Take a range of steps in place, in the blocks whose seed is member[0] modulo member[1]."""
-    dynamics, ending, switching, limits, noise, switches, surfaces, hazards = model
+    dynamics, ending, switching, limits, noise, switches, bounds, surfaces, hazards = model
     d, k = len(noise) - 1, spans[-1, 1]
     x, out = workspace(2 * d + k), workspace(d + k + PROBES + 8)
     work = workspace(max(len(dynamics[4]), len(ending[4]), len(switching[4]), len(actor[4])) + 1)
@@ -117,12 +121,13 @@ def advance(
                 moved += spread * _noise(noise, i, draw)
                 set_row(x, i, _within(moved, limits, d + 3 + i))
             _settle_switches(switches, x)
+            outside = _meet_bounds(bounds, x)
             _return_to_surfaces(surfaces, x, work)
 
             evaluate(ending, x, work, out)
             ends = 1.0 / (1.0 + exp(0.0 - lesser(greater(row(out, 0), -30.0), 30.0)))
             final = _within(row(out, 1), limits, d + 2)
-            remoteness = 0.0 - row(work, len(ending[4]))
+            remoteness = _RANGE_WEIGHT * outside - row(work, len(ending[4]))
             odds = lesser(greater(doubt - hazards[0], ZERO), 1e12) * hazards[1]
             odds += lesser(greater(remoteness - hazards[2], ZERO), 1e12) * hazards[3]
 
@@ -191,6 +196,18 @@ def _settle_switches(switches: Array, x: Array) -> None:
         change = where_below(0.5, level, ONE, ZERO) - level
         for i in range(d):
             set_row(x, i, row(x, i) + change * switches[s, 1, i])
+
+
+@scalar
+def _meet_bounds(bounds: Array, x: Array) -> Any:
+    """Stop at walls, and return how far the state is past the other bounds."""
+    d, outside = bounds.shape[2] - 1, splat(ZERO)
+    for b in range(len(bounds)):
+        excess = greater(0.0 - _level(bounds, b, x), ZERO)
+        outside += excess * bounds[b, 1, d]
+        for i in range(0 if bounds[b, 1, d] else d):
+            set_row(x, i, row(x, i) + excess * bounds[b, 1, i])
+    return outside
 
 
 @scalar

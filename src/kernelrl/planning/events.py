@@ -8,6 +8,7 @@ simple shapes.
 import numpy as np
 
 from kernelrl.checks import Array
+from kernelrl.compute.neighbors import Neighbors
 from kernelrl.planning.choices import Examples, fit_choices
 from kernelrl.planning.expansion import Expansion, draw
 from kernelrl.planning.regression import Ridge
@@ -20,7 +21,7 @@ _ACTION_SCALE = 0.2
 _MOST_EVENTS, _MOST_OTHERS = 1500, 3000
 # Products are held back most: beyond the data they would invent events.
 _LINEAR_PENALTY, _PRODUCT_PENALTY, _GAUSSIAN_PENALTY = 0.001, 0.5, 0.005
-_BETWEEN, _BETWEEN_MASS = 600, 0.05  # too light to outweigh real endings, as at an obstacle
+_INVENTED, _INVENTED_MASS = 1500, 0.1
 _TWO_CLASSES = np.array([[0, 2, 0]])
 _CERTAIN = 30.0
 
@@ -35,10 +36,10 @@ def learn_endings(
     inputs[:, :d] += _moves(chosen.moves, dynamics(chosen.causes())[:, :d], ended)
     basis = _basis(inputs, d, ended.any(), rng)
     finals = _final_rewards(basis, inputs[ended], chosen.rewards[ended])
-    between = _between(inputs[~ended], rng)
-    outcomes = np.append(ended, np.zeros(len(between), dtype=bool))
-    mass = np.append(mass, np.full(len(between), _BETWEEN_MASS))
-    log_odds = _log_odds(basis, np.vstack([inputs, between]), outcomes, mass)
+    invented = _elsewhere(inputs, ended, d, rng)
+    outcomes = np.append(ended, np.zeros(len(invented), dtype=bool))
+    mass = np.append(mass, np.full(len(invented), _INVENTED_MASS))
+    log_odds = _log_odds(basis, np.vstack([inputs, invented]), outcomes, mass)
     return basis.with_weights(np.column_stack([log_odds, finals])), inputs
 
 
@@ -78,12 +79,22 @@ def _moves(logged: Array, predicted: Array, ended: Array) -> Array:
     return np.where(false[:, None], predicted, logged)
 
 
-def _between(going: Array, rng: np.random.Generator) -> Array:
-    """Return points between states that did not end, lest a hole in the data pass for a goal."""
-    if not len(going):
-        return going
-    mixture = rng.random((_BETWEEN, 1), np.float32)
-    return mixture * draw(going, _BETWEEN, rng) + (1 - mixture) * draw(going, _BETWEEN, rng)
+def _elsewhere(inputs: Array, ended: Array, d: int, rng: np.random.Generator) -> Array:
+    """Return points in and around the data that are far from every ending.
+
+    They count as not ending, lest a hole in the data, or its edge, pass for a goal.
+    """
+    mixture = rng.uniform(-0.3, 1.3, (_INVENTED, 1))
+    points = mixture * draw(inputs, _INVENTED, rng) + (1 - mixture) * draw(inputs, _INVENTED, rng)
+    points[:, d:] = draw(inputs, _INVENTED, rng)[:, d:]
+    if ended.all() or not ended.any():
+        return points[:0]
+    states, others = (inputs[rows, :d].astype(float) for rows in (ended, ~ended))
+    endings, where = Neighbors(states), points[:, :d].copy()
+    # Squared distances. Scattered endings may well have others between them.
+    spacing = np.median(endings.query(states, 3)[0][:, -1])
+    to_ending, to_other = (index.query(where, 1)[0][:, 0] for index in (endings, Neighbors(others)))
+    return points[to_ending > np.maximum(2 * to_other, 2 * spacing)]
 
 
 def _basis(inputs: Array, d: int, products: object, rng: np.random.Generator) -> Expansion:

@@ -40,6 +40,7 @@ class Model:
     switching: Expansion
     limits: Array
     switches: Array
+    bounds: Array
     surfaces: Array
     usual_doubt: float
     usual_remoteness: float
@@ -60,6 +61,7 @@ class Model:
             self.limits,
             self.dynamics.noise,
             self.switches,
+            self.bounds,
             self.surfaces,
             np.array(hazards, np.float32),
         )
@@ -90,6 +92,7 @@ def learn_model(samples: Samples, rng: np.random.Generator) -> Model:
         learn_switching(samples[going], rng) if len(samples.switches) else ending,
         np.array([extremes(np.minimum, 0), extremes(np.maximum, 1)], np.float32),
         samples.switches,
+        samples.bounds,
         surfaces,
         max(_DOUBT_MARGIN * float(np.quantile(doubts, 0.99)), _LEVERAGE * dynamics.error),
         max(float(np.quantile(ending.remoteness(seen), 0.99)), _LEAST_REMOTENESS),

@@ -1,16 +1,19 @@
 """Plan from a log, where a mistake cannot be found out by trying it.
 
-Plans are made on cautious models. The best one then meets the log's own behaviour on models that
-it has not been fitted to, and replaces that behaviour only if it clearly wins.
+Plans are made on cautious models. The best one replaces an imitation of the log only if it clearly
+wins under far more caution too, and by more than it risks in actions that the log never took.
 """
 
 from collections.abc import Callable
 
 import numpy as np
 
+from kernelrl.checks import Array
 from kernelrl.data.transitions import Transitions
-from kernelrl.planning.expansion import Expansion
+from kernelrl.planning.choices import expected
+from kernelrl.planning.expansion import Expansion, draw
 from kernelrl.planning.model import Caution, Model
+from kernelrl.planning.simulation import Assessment, Simulation
 from kernelrl.planning.study import Study
 from kernelrl.policy.actions import ActionSet
 
@@ -20,6 +23,9 @@ __all__ = ["CAUTION", "cautious_actor"]
 # effect of doing otherwise is unknown. So no doubt is harmless here.
 CAUTION = Caution(0.02, harmless_doubt=1e-14)
 _STERN = CAUTION._replace(slope=0.2)
+_SMALL_LOG = 25_000
+_RARE = 0.02
+_COMPOUNDING = 5.0  # a few wrong steps can spoil a whole episode
 _ITERATIONS = 12
 _MARGIN = 2.0  # standard errors
 
@@ -34,7 +40,8 @@ def cautious_actor(
 ) -> tuple[Study, Expansion, bool]:
     """Return the study, the actor to use, and whether that is more than an imitation of the log."""
     report = progress or (lambda _: None)
-    study = Study(data, action_set, discount, CAUTION, rng, members=2, learn=learn)
+    members = 4 if len(data) <= _SMALL_LOG else 2  # small logs need more opinions, and afford them
+    study = Study(data, action_set, discount, CAUTION, rng, members=members, learn=learn)
     report(0.3)
     imitation = study.simulation.assess(study.imitation())
     starts = study.proposals([imitation])[:2]
@@ -42,5 +49,26 @@ def cautious_actor(
     best = study.improved(starts, _ITERATIONS)
     judge = study.simulation.with_caution(_STERN)
     lead, error = judge.assess(best.actor).lead(judge.assess(imitation.actor))
-    improved = best.score > imitation.score and lead > _MARGIN * error
+    # What the log never did may undo all that its behaviour achieves over doing nothing.
+    at_stake = abs(imitation.score - study.simulation.assess(study.simulation.idle).score)
+    risk = min(_COMPOUNDING * _unprecedented(study.simulation, best, imitation.actor), 1) * at_stake
+    improved = lead > _MARGIN * error and best.score > imitation.score + risk
     return study, (best if improved else imitation).actor, improved
+
+
+def _unprecedented(simulation: Simulation, plan: Assessment, imitation: Expansion) -> float:
+    """Return the share of a plan's actions that the log would hardly ever take in that state."""
+    action_set, samples, rng = simulation.action_set, simulation.samples, simulation.rng
+
+    def surprises(points: Array, actions: Array) -> Array:
+        usual = expected(imitation(points).T, action_set.table).T
+        distances = np.abs(np.clip(usual, -1, 1) - actions)
+        return np.where(action_set.ranged, distances, (usual < _RARE) * actions)
+
+    logged = samples[draw(np.arange(len(samples)), 4000, rng)]
+    scatter = np.quantile(surprises(logged.points, logged.actions), 1 - _RARE, axis=0)
+    limits = np.where(action_set.ranged, scatter + 0.05, 0.5)
+    points = draw(plan.visited, 2000, rng, plan.chances)
+    return float(
+        (surprises(points, action_set.picked(plan.actor(points))) > limits).any(axis=1).mean()
+    )

@@ -17,6 +17,7 @@ from kernelrl.policy.smoother import Projection
 __all__ = ["Frame", "Samples", "at_most", "check_dimensions"]
 
 MAX_DIMENSIONS = 64
+_WALL_HITS = 3
 _THINNEST = 3e-7  # a direction with less spread than this, against the widest, is rounding error
 
 
@@ -39,7 +40,7 @@ def at_most(count: int, rows: Array, rng: np.random.Generator) -> Array:
 class Samples:
     """Whitened states beside action scores (n, d + k), what followed, and where episodes begin.
 
-    `switches` are the on-off columns, as `compute.rollouts.ModelArrays` has them. `weights` are
+    `switches` and `bounds` describe the columns, as `compute.rollouts.ModelArrays` has them. `weights` are
     what each row counts for in the chance of terminating, where that is not the same for all.
     """
 
@@ -49,6 +50,7 @@ class Samples:
     terminated: Array
     firsts: Array
     switches: Array
+    bounds: Array
     weights: Array | None = None
 
     def __len__(self) -> int:
@@ -57,7 +59,7 @@ class Samples:
     def __getitem__(self, rows: Array) -> "Samples":
         """Return these rows, to learn a model from."""
         outcomes = self.moves[rows], self.rewards[rows], self.terminated[rows]
-        return Samples(self.inputs[rows], *outcomes, np.zeros(1, int), self.switches)
+        return Samples(self.inputs[rows], *outcomes, np.zeros(1, int), self.switches, self.bounds)
 
     def flips(self) -> Array:
         """Return 1 where a switch turned on, -1 where it turned off, and otherwise 0."""
@@ -129,7 +131,26 @@ class Frame:
         rewards = (data.rewards - self.reward_offset) / self.reward_unit
         firsts = np.sort(np.unique(data.episodes, return_index=True)[1])
         outcomes = moves.astype(np.float32), rewards.astype(np.float32), data.terminated
-        return Samples(inputs, *outcomes, firsts, self.switches)
+        return Samples(inputs, *outcomes, firsts, self.switches, self._bounds(data, points, moves))
+
+    def _bounds(self, data: Transitions, points: Floats, moves: Floats) -> Array:
+        """Describe each column's range. An end that is met again and again is a wall."""
+        going, rows = ~data.terminated, []
+        free = np.einsum("jd,dj->j", self.projection.matrix, self.inverse) > 0.999
+        for j in np.flatnonzero(
+            (data.periods == 0) & self.inverse.any(axis=0)[: len(data.periods)]
+        ):
+            read, values = (
+                self.inverse[:, j],
+                np.append(data.states[:, j], data.next_states[going, j]),
+            )
+            unit, stride = np.linalg.norm(read), np.abs(moves[going] @ read).max(initial=0.0)
+            for side, end in (1, values.min()), (-1, values.max()):
+                wall = free[j] and (data.next_states[going, j] == end).sum() >= _WALL_HITS
+                room = side * (self.projection.offset[j] - end) + (0.0 if wall else stride)
+                push = side * unit * self.projection.matrix[j] * wall
+                rows.append([np.append(side * read, room) / unit, np.append(push, not wall)])
+        return np.array(rows, np.float32).reshape(-1, 2, points.shape[1] + 1)
 
     def states(self, points: Array) -> Floats:
         """Return the user's states at these points."""
