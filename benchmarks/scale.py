@@ -1,7 +1,7 @@
 """Time `fit` on long logs of a noisy six-dimensional task, streamed and on Dask.
 
     python benchmarks/scale.py 1e6 1e7 1e8     # time, memory and the model's error at each size
-    python benchmarks/scale.py --dask 3e7      # two one-thread workers against one
+    python benchmarks/scale.py --dask 1e8      # two one-thread workers against one
     python benchmarks/scale.py --csv 1e6       # `kernelrl fit`, from one CSV file to a saved policy
 
 Each fit runs in a fresh process, after a small one has compiled the loops. A Parquet log takes
@@ -27,6 +27,7 @@ import numpy as np
 LENGTH, SHARD, WARM_UP = 200, 500_000, 200_000
 STEP, NOISE = 0.1, 0.1
 PUSHES = np.array([-1.0, 0.0, 1.0])
+REWARD = "-(obs_0**2 + obs_1**2 + obs_2**2)"
 
 
 def mean_move(states, actions):
@@ -82,14 +83,12 @@ def write_log(folder, rows):
     return paths
 
 
-REWARD = "-(obs_0**2 + obs_1**2 + obs_2**2)"
-
-
 def measure(paths, scheduler=None):
     """Fit, and then score the policy and the models that it was planned on."""
     import kernelrl as krl
     from kernelrl.planning.study import Study
 
+    # A policy does not keep its models, so the study is caught as it makes the policy.
     fit, studies, publish = krl.fit, [], Study.policy
     Study.policy = lambda study, *a, **k: studies.append(study) or publish(study, *a, **k)
     start = time.perf_counter()

@@ -115,7 +115,7 @@ class Cells:
         points, squares, rest = np.split(
             sums[filled, 1:] / (_UNIT * counts[:, None]), [q, 2 * q], 1
         )
-        back = np.linalg.pinv(self.axes)
+        back: Array = np.linalg.pinv(self.axes)
         inputs = points @ back
         if self.classes > 1:
             d = self.units.shape[1] - 1

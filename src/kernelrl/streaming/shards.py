@@ -64,7 +64,7 @@ class Shards:
                     length = max(1, table.length(fields[0].column))
                     for rows in refusing_totals(blocks, self.layout.state.values()):
                         yield self._placed(rows, index)
-                        on_bytes(done + self.sizes[index] * min(1, rows.record[-1] / length))
+                        on_bytes(done + self.sizes[index] * min(1, int(rows.record[-1]) / length))
                 done += self.sizes[index]
 
     def _open(self, index: int, database: duckdb.DuckDBPyConnection) -> Table:

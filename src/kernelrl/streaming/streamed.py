@@ -61,7 +61,7 @@ class Stream:
         self.head.forbid, on_rules = meaning.rules(pilot, layout, strict=new_rules)
         notes = self._notes + [f"In one chunk: {note}" for note in tally.notes]
         notes += [f"In a sample of {len(pilot):,} transitions: {note}" for note in on_rules]
-        limit = layout.options.get("time_limit", layout.findings.get("time_limit"))
+        limit = layout.options.get("time_limit", layout.findings.get("time_limit", 0))
         account = Account(tally.unused, tally.gaps, limit if tally.longest else 0, notes)
         self.head.reading |= summarise(pilot, layout, account, self._columns) | survey.counts
         self.head.reading["rows"] = tally.transitions + sum(tally.unused.values())

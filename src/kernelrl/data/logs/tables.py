@@ -259,7 +259,7 @@ def _from_arrow(column: Any) -> Array:
     """Convert a column that has no nulls. Arrow's own `to_numpy` would import pandas."""
     if column.type == "string":
         coded = column.dictionary_encode()
-        return np.array(coded.dictionary.to_pylist(), dtype=object)[np.from_dlpack(coded.indices)]
+        return np.array(coded.dictionary.to_pylist(), dtype=object)[_from_arrow(coded.indices)]
     return np.from_dlpack(column)
 
 
