@@ -124,8 +124,9 @@ def test_every_sample_lowers_the_error(continuous, representatives, fleet):
 
     with serial_blas():
         errors = [error(count) for count in (2000, 40_000, n)]
-    assert errors[1] < 0.6 * errors[0]
-    assert errors[2] < 0.7 * errors[1]
+    # Each step has ten times the samples or more. 0.68 is a rate of n^(-1/6); no gain gives 1.
+    assert errors[1] < 0.68 * errors[0]
+    assert errors[2] < 0.68 * errors[1]
 
 
 def test_enriching_the_pilot_does_not_make_endings_likelier(fleet):

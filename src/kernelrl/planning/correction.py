@@ -23,7 +23,7 @@ __all__ = ["corrected_models"]
 _PENALTIES = np.logspace(-4, 12, 33)
 _LINEAR_PENALTY = 1e-3
 _ANCHORS = 4096
-_ANCHOR_WEIGHT, _LEAST_ANCHOR_SHARE = 15_000, 1e-3
+_TRUST_IN_PILOT, _LEAST_TRUST = 0.15, 1e-3
 _ROBUSTNESS = 0.2
 _BLOCK = 2048
 
@@ -45,9 +45,10 @@ def corrected_models(
     functions = [model.dynamics.function for model in models]
     cells = Cells.among(frame, samples, functions, representatives, rng)
     means, anchors = cells.means(fold(cells.summarise)), draw(samples.causes(), _ANCHORS, rng)
+    trust = max(_TRUST_IN_PILOT * len(samples) / means.counts.sum(), _LEAST_TRUST)
 
     def corrected(i: int) -> Model:
-        change = _correction(functions[i], means, i, anchors) * cells.units[i]
+        change = _correction(functions[i], means, i, anchors, trust) * cells.units[i]
         table = functions[i].weights.copy()
         table[:, : change.shape[1]] += change
         dynamics = models[i].dynamics._replace(function=functions[i].with_weights(table))
@@ -56,11 +57,12 @@ def corrected_models(
     return parallel_map(corrected, range(members))
 
 
-def _correction(basis: Expansion, means: Means, model: int, anchors: Array) -> Floats:
+def _correction(basis: Expansion, means: Means, model: int, anchors: Array, trust: float) -> Floats:
     """Return the change of weights, with a penalty for each output by generalised cross-validation.
 
     Means say nothing of what varies within the cells, so the change is also held small at the
-    `anchors`, which stand for what the pilot knew. Noisier cells count for less.
+    `anchors`, which stand for the pilot and weigh `trust` times all the cells. Noisier cells count
+    for less.
     """
     size, variances = len(basis.weights), means.variances[model]
     typical = np.median(variances) + 1e-3
@@ -72,9 +74,8 @@ def _correction(basis: Expansion, means: Means, model: int, anchors: Array) -> F
         both *= np.sqrt(emphasis[rows])
         products += both @ both.T
     features = basis.features(anchors).astype(float)
-    anchoring = max(_ANCHOR_WEIGHT / means.counts.sum(), _LEAST_ANCHOR_SHARE) * emphasis.sum()
     gram = products[:size, :size]
-    held = gram + anchoring / len(anchors) * (features @ features.T)
+    held = gram + trust * emphasis.sum() / len(anchors) * (features @ features.T)
     values, vectors = eigh(held, np.diag(basis.penalties(_LINEAR_PENALTY)))
     values = np.maximum(values, 0) + 1e-13 * values[-1]
     seen, along = vectors.T @ gram @ vectors, vectors.T @ products[:size, size:]
