@@ -126,9 +126,7 @@ def main():
     torch.set_num_threads(1)
     krl.train("CartPole-v1", 1000)
     PPO("MlpPolicy", "CartPole-v1", n_steps=64).learn(64)
-    print(
-        "| Task | Peer | Its seconds | Its steps | kernelrl seconds | kernelrl steps | Times faster |"
-    )
+    print("| Task | Peer | Its seconds | Its steps | Our seconds | Our steps | Times faster |")
     print("|---|---|--:|--:|--:|--:|--:|")
     for task in sys.argv[1:] or THRESHOLDS:
         runs = np.array([[theirs(task, seed), ours(task, seed)] for seed in SEEDS])

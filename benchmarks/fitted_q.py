@@ -33,7 +33,7 @@ def random_log(task, seed):
     rng, env = np.random.default_rng(seed), gym.make(task).unwrapped
     states = rng.uniform(env.low, [env.goal_position, env.max_speed], (STEPS, 2))
     actions, outcomes = rng.integers(3, size=STEPS), []
-    for env.state, action in zip(states, actions, strict=True):  # noqa: B020
+    for env.state, action in zip(states, actions, strict=True):
         outcomes.append(env.step(action)[:3])
     ends, rewards, terminated = zip(*outcomes, strict=True)
     return krl.Transitions(states, actions, rewards, ends, terminated)

@@ -102,6 +102,11 @@ class Expression:
         except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
             raise self.error(f"it cannot be read ({getattr(error, 'msg', error)}).") from None
         self.root = self._convert(tree.body, 0)
+        for node in (Node("", (self.root,)), *self.root.walk()):
+            kinds = {argument.operation for argument in node.arguments}
+            compares = node.operation in ("equal", "not_equal") and kinds & {"name", "next"}
+            if "text" in kinds and not compares:
+                raise self.error("text can only be compared with a column, by == or !=.")
 
     def names(self, kind: str = "name") -> list[str]:
         """Return the bare names in order of first use, or with "next" those inside `next()`."""
@@ -124,7 +129,13 @@ class Expression:
                 if next_values is None:
                     raise self.error("next() has no meaning here.")
                 return look_up(node.value, next_values)
-            return operations[node.operation](*map(visit, node.arguments))
+            arguments = list(map(visit, node.arguments))
+            try:
+                return operations[node.operation](*arguments)
+            except TypeError:
+                if not any(np.asarray(argument).dtype.kind == "U" for argument in arguments):
+                    raise
+                raise self.error("text is mixed with numbers.") from None
 
         def look_up(name: str, known: Mapping[str, Any]) -> Any:
             if name in known:

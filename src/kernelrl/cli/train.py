@@ -23,6 +23,7 @@ def train(
         float | None, typer.Option(help="The weight of the next step's value.  [default: 0.99]")
     ] = None,
     seed: Seed = 0,
+    names: Annotated[str | None, typer.Option(help="What to call the state, as in x,v.")] = None,
     resume: Annotated[Path | None, typer.Option(help="Go on from this trained policy.")] = None,
     as_json: Json = False,
 ) -> None:
@@ -35,7 +36,15 @@ def train(
     check_output(output)
     try:
         with working("Training") as progress:
-            policy = krl.train(env, steps, discount, seed, resume=resume, progress=progress)
+            policy = krl.train(
+                env,
+                steps,
+                discount,
+                seed,
+                names=names.split(",") if names else None,
+                resume=resume,
+                progress=progress,
+            )
     except SimulatorError as error:
         if error.policy:
             error.policy.save(output)

@@ -21,6 +21,7 @@ R = TypeVar("R")
 
 _NANOSECONDS_PER_PIECE = 100_000  # below this, waking a thread costs more than it saves
 _PIECES_PER_THREAD = 8
+_BLAS_LOCKS: dict[int, Any] = {}
 
 
 def thread_count() -> int:
@@ -77,24 +78,16 @@ def over_rows(loop: Callable[..., Any], rows: int, nanoseconds: float, *argument
         parallel_map(lambda piece: loop(*piece, *arguments), ranges)
 
 
-_blas_users: list[Any] = []
-_blas_lock = threading.Lock()
-
-
 @contextmanager
 def serial_blas() -> Iterator[None]:
     """Keep BLAS on the calling thread: its own threads would spin on the cores that the pool needs.
 
-    It also makes results independent of the thread count. The last user out restores the setting.
+    It also makes results independent of the thread count. The setting belongs to the process, so
+    callers on other threads wait their turn; each uses all the cores anyway.
     """
-    with _blas_lock:
-        _blas_users.append(None if _blas_users else _blas().limit(limits=1, user_api="blas"))
-    try:
+    lock = _BLAS_LOCKS.setdefault(os.getpid(), threading.RLock())  # a fork starts unlocked
+    with lock, _blas().limit(limits=1, user_api="blas"):
         yield
-    finally:
-        with _blas_lock:
-            if limit := _blas_users.pop():
-                limit.restore_original_limits()
 
 
 @cache

@@ -1,6 +1,6 @@
 """Step any Gymnasium environment, single or vectorised, and keep a record of true transitions."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -62,6 +62,11 @@ class Simulator:
         self._returns, self._lengths = [0.0] * self.count, [0] * self.count
         self._resetting = [False] * self.count
         self._see(env.reset(seed=seed)[0])
+
+    def rename(self, names: Sequence[str]) -> None:
+        if len(names) != len(self.names):
+            raise InputError(f"names has {len(names)} entries for {len(self.names)} numbers.")
+        self.names = tuple(names)
 
     def step(self, actions: Array, limit: float = np.inf, record: bool = True) -> list[int]:
         """Take actions (count, ...), and return the copies whose episodes ended.

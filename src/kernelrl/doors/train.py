@@ -1,7 +1,7 @@
 """Learn a policy from a simulator, in rounds that alternate acting and planning."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -58,6 +58,7 @@ def train(
     discount: float | None = None,
     seed: int = 0,
     *,
+    names: Sequence[str] | None = None,
     callback: Callable[[Round], bool | None] | None = None,
     resume: Policy | PathLike | None = None,
     progress: Callable[[float], None] | None = None,
@@ -66,6 +67,7 @@ def train(
 
     Args:
         discount: 0.99, or that of the run which is resumed.
+        names: what to call the observation's numbers in reports and exported code.
         callback: is given a `Round` after each plan. Returning False stops the run.
         resume: a policy from an earlier `train`, or its file; `steps` more are taken.
         progress: is given the fraction of the steps taken.
@@ -85,6 +87,7 @@ def train(
         if steps < simulator.count:
             raise InputError(f"{simulator.count} environments need at least as many steps.")
         run = _Run(simulator, discount, seed, rng, earlier)
+        simulator.rename(names or (earlier.names if earlier else simulator.names))
         try:
             marks = _marks(done, done + steps)
             for mark in marks:
@@ -120,7 +123,7 @@ class _Run:
         self.past: list[Smoother] = []
         if earlier:
             same_actions = np.array_equal(earlier.action_set.table, self.action_set.table)
-            if earlier.names != simulator.names or not same_actions:
+            if len(earlier.names) != len(simulator.names) or not same_actions:
                 raise InputError("The run to resume had other observations or actions.")
             self.past = [earlier.scores[0]]
             self.behaviour.adopt(earlier.scores[0])

@@ -27,7 +27,8 @@ _MEMORY, _FADE = 6, 0.8
 _INERTIA = 1.2
 _REBUILD_EVERY = 5
 _TOLERANCE = 2.0  # standard errors
-_PATIENCE = 0.34  # the share of the iterations that may pass without a gain
+_SETTLED = 4
+_PATIENCE = 0.6  # the share of the iterations that may pass without a gain
 _NOTICEABLE = 0.02  # a gain in return, where a typical step pays 1
 _CRITIC_CENTRES = 96
 _PENALTY, _CONTINUOUS_PENALTY = 1e-6, 3e-5
@@ -62,7 +63,9 @@ def improve(
         current = trial if lead >= -_TOLERANCE * error else current
         best = trial if lead > 0 else best
         gain, error = best.lead(mark)
-        mark, waited = (best, 0) if gain > error + _NOTICEABLE else (mark, waited + 1)
+        # Where even the trial is no different, there is nothing left to find.
+        waited += 1 if abs(lead) > _NOTICEABLE else _SETTLED
+        mark, waited = (best, 0) if gain > error + _NOTICEABLE else (mark, waited)
         if waited > _PATIENCE * iterations:
             break
     return best

@@ -40,8 +40,8 @@ def at_most(count: int, rows: Array, rng: np.random.Generator) -> Array:
 class Samples:
     """Whitened states beside action scores (n, d + k), what followed, and where episodes begin.
 
-    `switches` and `bounds` describe the columns, as `compute.rollouts.ModelArrays` has them. `weights` are
-    what each row counts for in the chance of terminating, where that is not the same for all.
+    `switches` and `bounds` are as in `compute.rollouts.ModelArrays`. `weights` are what each row
+    counts for in the chance of terminating, where that is not the same for all.
     """
 
     inputs: Array
@@ -142,7 +142,7 @@ class Frame:
         ):
             read, values = (
                 self.inverse[:, j],
-                np.append(data.states[:, j], data.next_states[going, j]),
+                np.append(data.states[:, j], data.next_states[:, j]),
             )
             unit, stride = np.linalg.norm(read), np.abs(moves[going] @ read).max(initial=0.0)
             for side, end in (1, values.min()), (-1, values.max()):

@@ -30,6 +30,7 @@ __all__ = ["Study"]
 _STATES_PER_ROOT, _STATES = 16, (512, 6144)
 _CENTRES = 48, 256
 _STATES_PER_EFFORT = 2000
+_CAREFUL_PER_ROOT, _CAREFUL_STATES = 40, 4096
 _HEATS = 4
 _ANCHORS = 1024
 _CRITIC_NEIGHBORS = 8
@@ -61,7 +62,11 @@ class Study:
         else:  # The data are only a sample of a longer log.
             models = learn(self.frame, samples, rng, members)
         self.simulation = Simulation(models, samples, action_set, discount, caution, rng, barred)
-        self._states = int(np.clip(_STATES_PER_ROOT * len(data) ** 0.5, *_STATES)) // 64 * 64
+        # Several members mark a plan that has to last, which is worth more effort on little data.
+        least = min(_CAREFUL_PER_ROOT * len(data) ** 0.5, _CAREFUL_STATES) * (members > 2)
+        self._states = (
+            int(np.clip(max(_STATES_PER_ROOT * len(data) ** 0.5, least), *_STATES)) // 64 * 64
+        )
         self._centres = int(np.clip(len(data) ** 0.5, *_CENTRES))
 
     def proposals(self, known: Sequence[Assessment]) -> list[Assessment]:

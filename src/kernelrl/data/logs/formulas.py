@@ -54,14 +54,9 @@ class Formula:
 
 def compared_with_text(expression: Expression) -> set[str]:
     """Return the names that hold text, which may only be compared with == or != to a label."""
-    names = set()
-    for node in (Node("value", (expression.root,)), *expression.root.walk()):
-        kinds = {argument.operation for argument in node.arguments}
-        if "text" in kinds:
-            if node.operation not in ("equal", "not_equal") or not kinds & {"name", "next"}:
-                raise expression.error("text can only be compared with a column, by == or !=.")
-            names |= {a.value for a in node.arguments if a.operation != "text"}
-    return names
+    compared = [node.arguments for node in expression.root.walk()]
+    texts = [pair for pair in compared if any(side.operation == "text" for side in pair)]
+    return {side.value for pair in texts for side in pair if side.operation != "text"}
 
 
 def _alternatives(node: Node) -> list[Node]:

@@ -1,0 +1,124 @@
+"""Saving and loading. The oracle is the policy in memory, or what an earlier release recorded."""
+
+import io
+import json
+import os
+import zipfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+from numpy.testing import assert_allclose, assert_array_equal
+
+import kernelrl as krl
+
+FIXTURES = Path(__file__).parent / "released"
+
+
+@pytest.fixture(scope="module")
+def policies():
+    data, kernel = krl.collect("CartPole-v1", steps=300), krl.kernels.Matern52(0.5)
+    return {
+        "train": krl.train("Pendulum-v1", 300),
+        "fit": krl.fit(data),
+        "KBRL": krl.KBRL(kernel).fit(data).policy_,
+        "KBSF": krl.KBSF(20, kernel, neighbors=(4, 3)).fit(data).policy_,
+    }
+
+
+@pytest.mark.parametrize("name", ["train", "fit", "KBRL", "KBSF"])
+def test_save_then_load_changes_nothing(policies, name, tmp_path):
+    policy = policies[name]
+    policy.save(tmp_path / "p.krl")
+    loaded = krl.load(tmp_path / "p.krl")
+    states = np.random.default_rng(0).normal(size=(50, len(policy.names)))
+    for method in "__call__", "value", "q_values", "support":
+        assert_array_equal(getattr(loaded, method)(states), getattr(policy, method)(states))
+        assert_allclose(getattr(loaded, method)(states[0]), getattr(policy, method)(states)[0])
+    assert loaded.info == policy.info
+    assert_allclose(policy.q_values(states).max(axis=1), policy.value(states))
+    assert_array_equal(policy.support([policy.evidence.states[0], states[0] + 1e6]), [1, 0])
+
+
+@pytest.mark.parametrize("path", sorted(FIXTURES.glob("*.krl")), ids=lambda path: path.name)
+def test_released_files_still_open(path):
+    recorded = json.loads(path.with_suffix(".json").read_text())
+    assert_allclose(krl.load(path)(np.array(recorded["states"])), recorded["actions"], atol=1e-6)
+
+
+def test_a_failed_save_leaves_the_old_file(policies, tmp_path, monkeypatch):
+    def full_disk(_):
+        raise OSError(28, "No space left on device")
+
+    (tmp_path / "p.krl").write_bytes(b"old")
+    monkeypatch.setattr(os, "fsync", full_disk)
+    with pytest.raises(krl.InputError, match="No space left"):
+        policies["fit"].save(tmp_path / "p.krl")
+    assert [path.read_bytes() for path in tmp_path.iterdir()] == [b"old"]
+
+
+def members(policy, path):
+    policy.save(path)
+    with zipfile.ZipFile(path) as archive:
+        return {name: archive.read(name) for name in archive.namelist()}
+
+
+def write(path, contents):
+    with zipfile.ZipFile(path, "w") as archive:
+        for name, content in contents.items():
+            archive.writestr(name, content)
+
+
+def test_damage_is_named(policies, tmp_path):
+    path = tmp_path / "p.krl"
+    contents = members(policies["KBSF"], path)
+    whole = path.read_bytes()
+    middle = whole.index(contents["policy.scores.0.table.npy"]) + 200
+    for damaged in (
+        b"",
+        b"a,b\n1,2",
+        whole[:-100],
+        whole[:middle] + b"12345678" + whole[middle + 8 :],
+    ):
+        path.write_bytes(damaged)
+        with pytest.raises(krl.InputError, match=r"p\.krl is damaged"):
+            krl.load(path)
+    write(path, contents | {"header.json": '{"version": 99}'})
+    with pytest.raises(krl.InputError, match="version 99"):
+        krl.load(path)
+
+
+def places(tree):
+    for key in range(len(tree)) if isinstance(tree, list) else tree:
+        yield tree, key
+        if isinstance(tree[key], list | dict):
+            yield from places(tree[key])
+
+
+VALUES = [None, -1, 0, 2.5, 10**12, True, "", "x", [], [[1]], {}, "policy.evidence.states"]
+ARRAYS = [np.zeros(0), np.ones(3), np.ones((2, 2), int), np.full((4, 4), np.nan), np.array("x")]
+
+
+@settings(
+    max_examples=300, deadline=None, derandomize=True, suppress_health_check=list(HealthCheck)
+)
+@given(st.data())
+def test_an_altered_file_works_or_is_refused(policies, tmp_path, data):
+    path = tmp_path / "p.krl"
+    contents = members(policies[data.draw(st.sampled_from(list(policies)))], path)
+    header = json.loads(contents.pop("header.json"))
+    if data.draw(st.booleans()):
+        tree, key = data.draw(st.sampled_from(list(places(header))))
+        tree[key] = data.draw(st.sampled_from(VALUES))
+    else:
+        np.save(buffer := io.BytesIO(), data.draw(st.sampled_from(ARRAYS)))
+        contents[data.draw(st.sampled_from(list(contents)))] = buffer.getvalue()
+    write(path, contents | {"header.json": json.dumps(header)})
+    try:
+        policy = krl.load(path)
+    except krl.InputError:
+        return
+    states = np.zeros((2, len(policy.names)))
+    assert len(policy(states)) == len(policy.q_values(states)) == len(policy.support(states)) == 2
