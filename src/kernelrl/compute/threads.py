@@ -21,7 +21,7 @@ R = TypeVar("R")
 
 _NANOSECONDS_PER_PIECE = 100_000  # below this, waking a thread costs more than it saves
 _PIECES_PER_THREAD = 8
-_BLAS_LOCKS: dict[int, Any] = {}
+_BLAS_LIMITS: dict[int, "_BlasLimit"] = {}
 
 
 def thread_count() -> int:
@@ -78,16 +78,35 @@ def over_rows(loop: Callable[..., Any], rows: int, nanoseconds: float, *argument
         parallel_map(lambda piece: loop(*piece, *arguments), ranges)
 
 
+class _BlasLimit:
+    """One limit for all its users. threadpoolctl wants it set and lifted by the same thread."""
+
+    def __init__(self) -> None:
+        self.lock, self.keeper, self.users = threading.Lock(), ThreadPoolExecutor(1), 0
+        self.limit: Any = None
+
+    def count(self, change: int) -> None:
+        with self.lock:
+            self.users += change
+            if self.users and not self.limit:
+                self.limit = self.keeper.submit(_blas().limit, limits=1, user_api="blas").result()
+            elif not self.users:
+                limit, self.limit = self.limit, None
+                self.keeper.submit(limit.restore_original_limits).result()
+
+
 @contextmanager
 def serial_blas() -> Iterator[None]:
     """Keep BLAS on the calling thread: its own threads would spin on the cores that the pool needs.
 
-    It also makes results independent of the thread count. The setting belongs to the process, so
-    callers on other threads wait their turn; each uses all the cores anyway.
+    It also makes results independent of the thread count. The last user out restores the setting.
     """
-    lock = _BLAS_LOCKS.setdefault(os.getpid(), threading.RLock())  # a fork starts unlocked
-    with lock, _blas().limit(limits=1, user_api="blas"):
+    limit = _BLAS_LIMITS.setdefault(os.getpid(), _BlasLimit())  # a fork starts afresh
+    limit.count(1)
+    try:
         yield
+    finally:
+        limit.count(-1)
 
 
 @cache

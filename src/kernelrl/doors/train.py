@@ -90,9 +90,10 @@ def train(
         simulator.rename(names or (earlier.names if earlier else simulator.names))
         try:
             marks = _marks(done, done + steps)
-            for mark in marks:
+            for rounds_left, mark in zip(range(len(marks), 0, -1), marks, strict=True):
+                run.equip(rounds_left)
                 run.gather(mark - done, lambda: progress and progress(simulator.taken / steps))
-                planned = run.plan(len(marks) - marks.index(mark))
+                planned = run.plan(rounds_left)
                 if planned and callback and callback(planned) is False:
                     break
             assert run.latest is not None
@@ -120,6 +121,8 @@ class _Run:
         self.action_set.check_size()
         self.behaviour = Behaviour(self.action_set, simulator.count, rng)
         self.latest: Round | None = None
+        self.study: Study | None = None
+        self.scores: Smoother | None = None
         self.past: list[Smoother] = []
         if earlier:
             same_actions = np.array_equal(earlier.action_set.table, self.action_set.table)
@@ -162,13 +165,18 @@ class _Run:
                 scores = study.scores(best.actor)
                 self.past = [scores, *self.past[: _REMEMBERED - 1]]
                 self.latest = self._round(study, best.actor)
-            if rounds_left == 1:
-                return self.latest
-            # Until something has ended an episode, a goal may still be out there.
-            searching = rounds_left > 3 and not data.terminated.any()
-            share = _AIMLESS if scores is None else _SEARCHING if searching else _SETTLED
-            self.behaviour.adopt(scores, study.explorers(), share)
+        self.study, self.scores = study, scores
         return self.latest if scores else None
+
+    def equip(self, rounds_left: int) -> None:
+        """Give the behaviour the last plan, and explorers to go with it."""
+        if self.study is None:
+            return
+        # Until something has ended an episode, a goal may still be out there.
+        searching = rounds_left > 2 and not self.study.data.terminated.any()
+        share = _AIMLESS if self.scores is None else _SEARCHING if searching else _SETTLED
+        with serial_blas():
+            self.behaviour.adopt(self.scores, self.study.explorers(), share)
 
     def _round(self, study: Study, actor: Expansion) -> Round:
         before: Any = self.earlier.info if self.earlier else {"steps": 0, "episodes": []}
