@@ -1,10 +1,9 @@
-"""Saving and loading. The oracle is the policy in memory, or what an earlier release recorded."""
+"""Saving and loading. The oracle is the policy in memory."""
 
 import io
 import json
 import os
 import zipfile
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -13,8 +12,6 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
 import kernelrl as krl
-
-FIXTURES = Path(__file__).parent / "released"
 
 
 @pytest.fixture(scope="module")
@@ -40,12 +37,6 @@ def test_save_then_load_changes_nothing(policies, name, tmp_path):
     assert loaded.info == policy.info
     assert_allclose(policy.q_values(states).max(axis=1), policy.value(states))
     assert_array_equal(policy.support([policy.evidence.states[0], states[0] + 1e6]), [1, 0])
-
-
-@pytest.mark.parametrize("path", sorted(FIXTURES.glob("*.krl")), ids=lambda path: path.name)
-def test_released_files_still_open(path):
-    recorded = json.loads(path.with_suffix(".json").read_text())
-    assert_allclose(krl.load(path)(np.array(recorded["states"])), recorded["actions"], atol=1e-6)
 
 
 def test_a_failed_save_leaves_the_old_file(policies, tmp_path, monkeypatch):

@@ -30,7 +30,7 @@ __all__ = ["Round", "train"]
 _FIRST_ROUND = 400
 _GROWTH = 1.45
 _DRESS_REHEARSAL = 0.87  # of the steps: the last plan is tried out, and mended, on the rest
-_ITERATIONS = 6
+_SAMPLES_PER_ITERATION, _ITERATIONS = 3000, (6, 16)
 _CAUTION = Caution(0.005)
 _REMEMBERED = 3
 _AIMLESS, _SEARCHING, _SETTLED = 0.9, 0.6, 0.1  # the explorers' share of the episodes
@@ -158,9 +158,9 @@ class _Run:
             if late or _has_aim(simulation.samples):
                 known = [simulation.assess(study.actor(scores)) for scores in self.past]
                 if rounds_left > 1 or not known:
-                    known = study.proposals(known)
+                    known = study.proposals(known, search=rounds_left % 2 == 0 or not known)
                 ranked = sorted(known, key=lambda assessment: -assessment.score)
-                iterations = _ITERATIONS * (2 if late or not self.past else 1)
+                iterations = _iterations(len(data), late or not self.past)
                 best = study.improved(ranked[: 1 + (rounds_left == 2)], iterations)
                 scores = study.scores(best.actor)
                 self.past = [scores, *self.past[: _REMEMBERED - 1]]
@@ -217,6 +217,12 @@ def _marks(done: int, total: int) -> list[int]:
     while marks[-1] > max(_FIRST_ROUND, _GROWTH * done):
         marks.append(int(marks[-1] / _GROWTH))
     return sorted({mark for mark in marks if mark > done})
+
+
+def _iterations(samples: int, thorough: bool) -> int:
+    """More data allow a finer policy, which takes more iterations to reach."""
+    usual = int(np.clip(samples / _SAMPLES_PER_ITERATION, *_ITERATIONS))
+    return 4 * usual - 2 * _ITERATIONS[0] if thorough else usual
 
 
 def _has_aim(samples: Samples) -> bool:

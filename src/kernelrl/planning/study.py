@@ -69,13 +69,13 @@ class Study:
         )
         self._centres = int(np.clip(len(data) ** 0.5, *_CENTRES))
 
-    def proposals(self, known: Sequence[Assessment]) -> list[Assessment]:
-        """Return the known actors and two fresh ones, the best first."""
+    def proposals(self, known: Sequence[Assessment], search: bool = True) -> list[Assessment]:
+        """Return the known actors, a smoothed one and perhaps a linear one, the best first."""
         simulation, best = self.simulation, max(known, key=lambda a: a.score, default=None)
-        fresh = (
-            smoothed_actor(simulation, best, 2 * self._states, self._centres),
-            linear_actor(simulation, self._centres, max(1.0, self._states / _STATES_PER_EFFORT)),
-        )
+        fresh = [smoothed_actor(simulation, best, 2 * self._states, self._centres)]
+        if search:
+            effort = max(1.0, self._states / _STATES_PER_EFFORT)
+            fresh.append(linear_actor(simulation, self._centres, effort))
         return sorted([*known, *map(simulation.assess, fresh)], key=lambda a: -a.score)
 
     def improved(self, starts: Sequence[Assessment], iterations: int) -> Assessment:
