@@ -8,12 +8,10 @@ from kernelrl.checks import Array, Floats
 from kernelrl.compute.jit import Loop, compiled, specialised
 from kernelrl.compute.lanes import LANES, exp, lesser, load, smallest, splat, store, total
 from kernelrl.compute.neighbors import Tree, search
+from kernelrl.compute.points import LARGEST
 from kernelrl.compute.sums import block_distances
 
-__all__ = ["LARGEST", "dense_averages", "nearest_averages", "project"]
-
-#: Coordinates stop here, so that squared distances stay finite.
-LARGEST = 1e100
+__all__ = ["dense_averages", "nearest_averages", "project"]
 
 
 @compiled

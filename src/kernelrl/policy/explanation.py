@@ -123,8 +123,7 @@ def _anchor(policy: "Policy", index: int) -> dict[str, Any]:
     evidence, one = policy.evidence, slice(index, index + 1)
     state = evidence.states[one]
     if evidence.rows is None or evidence.actions is None or evidence.rewards is None:
-        kind = "representative" if policy.info.get("method") == "KBSF" else "sample"
-        return {"source": f"{kind} {index}", "state": state[0].copy()}
+        return {"source": f"representative {index}", "state": state[0].copy()}
     actions, reading = policy.action_set.decode(evidence.actions[one]), policy.info.get("reading")
     rewards = evidence.rewards[one]
     row = Transitions(state, actions, rewards, state, rows=evidence.rows[one], reading=reading)

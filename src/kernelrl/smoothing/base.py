@@ -56,7 +56,7 @@ class SmoothingEstimator(BaseEstimator):
         self,
         solution: Solution,
         scores: tuple[Smoother, ...],
-        states: Floats,
+        evidence: Evidence,
         actions: Array,
         like: Transitions,
         fingerprints: Array,
@@ -67,13 +67,17 @@ class SmoothingEstimator(BaseEstimator):
         self.policy_ = Policy(
             scores=scores,
             action_set=action_set,
-            evidence=Evidence(states, scores[0].projection),
+            evidence=evidence,
             discount=as_discount(self.discount),
             names=like.names,
             action_names=like.action_names,
             forbid=positions_of(like.forbid, action_set),
             fingerprints=fingerprints,
-            info={"method": type(self).__name__, "error_bound": solution.bound},
+            info={
+                "method": type(self).__name__,
+                "error_bound": solution.bound,
+                "reading": like.reading,
+            },
         )
 
 

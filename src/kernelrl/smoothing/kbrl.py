@@ -14,6 +14,8 @@ from kernelrl.data.transitions import Transitions, as_transitions
 from kernelrl.errors import InputError
 from kernelrl.kernels import Kernel
 from kernelrl.mdp import Matrix, solve_mdp
+from kernelrl.policy.actions import ActionSet
+from kernelrl.policy.evidence import Evidence
 from kernelrl.policy.smoother import Smoother
 from kernelrl.smoothing.base import SmoothingEstimator, as_kernel, by_action, without_forbidden
 
@@ -72,7 +74,9 @@ class KBRL(SmoothingEstimator):
         self.values_ = solution.values
         targets = data.rewards + discount * np.where(data.terminated, 0.0, self.values_)
         scores = sample_smoothers(kernel, data, rows, targets, count)
-        self._publish(solution, scores, data.states, actions, data, fingerprints(data))
+        taken = ActionSet.listing(actions).encode(data.actions)
+        evidence = Evidence(data.states, scores[0].projection, data.rows, taken, data.rewards)
+        self._publish(solution, scores, evidence, actions, data, fingerprints(data))
         return self
 
 

@@ -18,6 +18,7 @@ from kernelrl.data.transitions import Transitions, as_transitions
 from kernelrl.errors import InputError
 from kernelrl.kernels import Kernel
 from kernelrl.mdp import Matrix, solve_mdp
+from kernelrl.policy.evidence import Evidence
 from kernelrl.policy.smoother import Smoother
 from kernelrl.smoothing.base import SmoothingEstimator, as_kernel, by_action, without_forbidden
 from kernelrl.smoothing.kbrl import sample_smoothers
@@ -143,7 +144,8 @@ class KBSF(SmoothingEstimator):
             ahead = without_forbidden(average(data.next_states), data.next_states, actions, data)
             targets = data.rewards + self.discount * ahead.max(axis=1) * ~data.terminated
             scores = sample_smoothers(basis.kernel, data, by_action(data.actions)[1], targets, mu)
-        self._publish(solution, scores, basis.representatives, actions, self._like, self._seen)
+        evidence = Evidence(basis.representatives, scores[0].projection)
+        self._publish(solution, scores, evidence, actions, self._like, self._seen)
         return self
 
     def _first_basis(self, data: Transitions) -> Basis:
