@@ -1,11 +1,12 @@
 """Time to a threshold, beside stable-baselines3 on RL Zoo's tuned settings.
 
-    NUMBA_NUM_THREADS=1 python benchmarks/deep_rl.py [TASK ...]    # needs sb3-contrib and box2d
+    NUMBA_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 python benchmarks/deep_rl.py [TASK ...]
 
-Both sides get one thread, which is PyTorch's fastest for networks this small. A run ends when the
+Both sides get one thread and are timed by the CPU time that they use. A run ends when the
 greedy mean of 20 episodes first passes the threshold. Time in the simulator and in those checks is
 subtracted; compiling and imports are not timed. The peer is its fastest algorithm on each task. A
-run that never passes counts as infinite. Figures are medians of five seeds.
+run that never passes counts as infinite. Figures are medians of five seeds. It needs sb3-contrib
+and box2d.
 """
 
 import contextlib
@@ -48,7 +49,7 @@ class Race:
     def __init__(self, task):
         self.task, self.excused, self.steps = task, 0.0, 0
         self.result = np.inf, np.inf
-        self.started = time.perf_counter()
+        self.started = time.process_time()
 
     def env(self):
         race = self
@@ -64,14 +65,14 @@ class Race:
         return Excused(self.excuse(gym.make, self.task))
 
     def excuse(self, call, *arguments, **options):
-        started = time.perf_counter()
+        started = time.process_time()
         result = call(*arguments, **options)
-        self.excused += time.perf_counter() - started
+        self.excused += time.process_time() - started
         return result
 
     def goes_on(self, act):
         if self.excuse(self.mean_return, act) >= THRESHOLDS[self.task]:
-            now = time.perf_counter() - self.started - self.excused, self.steps
+            now = time.process_time() - self.started - self.excused, self.steps
             self.result = min(self.result, now)
         return self.result[0] == np.inf
 
