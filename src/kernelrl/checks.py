@@ -1,5 +1,6 @@
 """Turn what users pass into contiguous float64 arrays and plain numbers, or say why not."""
 
+from collections.abc import Mapping, Sequence
 from numbers import Integral, Real
 from typing import Any
 
@@ -16,6 +17,7 @@ __all__ = [
     "as_floats",
     "as_queries",
     "as_rows",
+    "by_name",
     "same_length",
 ]
 
@@ -60,6 +62,23 @@ def as_queries(values: ArrayLike, columns: int, name: str = "states") -> tuple[F
             f"{name} must have shape ({columns},) or (n, {columns}), not {array.shape}."
         )
     return array.reshape(-1, columns), array.ndim < 2
+
+
+def by_name(values: Any, names: Sequence[str], others: bool = False) -> Any:
+    """Put a table's, a series' or a mapping's entries in the order of `names`, if it has those.
+
+    Labels that are none of the names leave the order alone. A part of the names is taken for a
+    mistake, unless `others` are expected.
+    """
+    labels = getattr(values, "columns", None)
+    if labels is None and not hasattr(values, "keys"):
+        return values
+    missing = [name for name in names if name not in (values.keys() if labels is None else labels)]
+    if not missing:
+        return np.transpose([np.asarray(values[name]) for name in names])
+    if (len(missing) < len(names) and not others) or isinstance(values, Mapping):
+        raise InputError(f"The state needs {list(names)}, and lacks {missing}.")
+    return values
 
 
 def same_length(**arrays: Array | None) -> None:

@@ -11,7 +11,7 @@ import numpy as np
 
 from kernelrl.checks import Array
 from kernelrl.compute.jit import compiled, scalar
-from kernelrl.compute.lanes import LANES32, exp, greater, load, splat, store
+from kernelrl.compute.lanes import LANES32, exp, greater, lesser, load, splat, store
 
 __all__ = ["Arrays", "evaluate", "evaluate_blocks", "feature_blocks", "row", "set_row", "workspace"]
 
@@ -65,7 +65,7 @@ def _features(expansion: Arrays, x: Array, out: Array) -> None:
         set_row(out, first + j + 1, b)
     shift, mass = largest if normalised else splat(ZERO), splat(ZERO)
     for j in range(first, first + len(centres)):
-        gaussian = exp(row(out, j) - shift)
+        gaussian = exp(lesser(row(out, j) - shift, ZERO))  # rounding can make it positive
         mass += gaussian
         set_row(out, j, gaussian)
     if normalised:

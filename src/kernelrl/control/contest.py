@@ -12,6 +12,7 @@ __all__ = ["Contest"]
 
 _CANDOUR = 0.1  # the weight of the error in a controller's own cost-to-go, which breaks near ties
 _MOST_ERROR = 0.1
+_FEWEST = 0.25  # of the usual number of starts, at low effort
 
 
 class Contest:
@@ -25,8 +26,9 @@ class Contest:
 
     winner: Controller
 
-    def __init__(self, planner: Planner, guesses: Sequence[Policy]) -> None:
-        self.planner, self.guesses, self._trial = planner, guesses, Trial(planner)
+    def __init__(self, planner: Planner, guesses: Sequence[Policy], effort: float) -> None:
+        self.planner, self.guesses = planner, guesses
+        self._trial = Trial(planner, min(max(effort, _FEWEST), 1))
         self.method, self.gap, self._least = "", np.inf, np.inf
         self.costs: dict[str, float] = {}
 

@@ -8,7 +8,7 @@ from typing import Any, Self
 import numpy as np
 
 from kernelrl.archive import PathLike, write_archive
-from kernelrl.checks import Array, Floats, as_queries
+from kernelrl.checks import Array, Floats, as_queries, by_name
 from kernelrl.control.laws import LocalLaws
 from kernelrl.errors import InfeasibleWarning
 from kernelrl.safety.filter import SafetyFilter, Step
@@ -125,7 +125,4 @@ class Controller:
 
     def _rows(self, states: Any) -> tuple[Floats, bool]:
         names = self.system.state_names
-        named = states if isinstance(states, Mapping) else getattr(states, "columns", ())
-        if set(names) <= set(named):
-            states = np.transpose([np.asarray(states[name]) for name in names])
-        return as_queries(states, len(names))
+        return as_queries(by_name(states, names), len(names))

@@ -8,7 +8,7 @@ import gymnasium
 import numpy as np
 from gymnasium.vector.utils import iterate
 
-from kernelrl.checks import Array, Floats
+from kernelrl.checks import Array, Floats, as_floats
 from kernelrl.data.spaces import flatten, layout_of, names_in
 from kernelrl.data.transitions import Transitions
 from kernelrl.errors import InputError
@@ -52,9 +52,11 @@ class Simulator:
         self.layout = layout_of(
             env.single_observation_space if self.vectorised else env.observation_space
         )
+        self.structure = None if len(self.layout.get("shape", ())) == 1 else self.layout
         self.names = tuple(names_in(self.layout))
         self._mode = _autoreset_mode(env) if self.vectorised else None
         self.taken = self.recorded = 0
+        self.cut_short = False
         self.finished: list[tuple[int, int, float, int]] = []
         self._record: list[tuple[Any, ...]] = []
         self._chunks: list[list[Array]] = []
@@ -91,9 +93,14 @@ class Simulator:
             self._returns[copy] += reward
             self._lengths[copy] += 1
             stopped = bool(terminated[copy])
-            cut = bool(truncated[copy]) or (self._lengths[copy] >= limit and not self.vectorised)
+            cut = bool(truncated[copy])
+            if self._lengths[copy] >= limit and not (stopped or cut or self.vectorised):
+                cut = self.cut_short = True
             if (stopped or cut) and self._mode == "SameStep":
-                after = flatten(self.layout, info["final_obs"][copy])[0][0]
+                last = (
+                    info[copy]["final_obs"] if isinstance(info, list) else info["final_obs"][copy]
+                )
+                after = flatten(self.layout, last)[0][0]
             if record:
                 action, episode = kept[copy], self._episodes[copy]
                 self._record.append((before[copy], action, reward, after, stopped, cut, episode))
@@ -115,7 +122,9 @@ class Simulator:
         columns = [np.concatenate(parts)[:most] for parts in zip(*self._chunks, strict=True)]
         order = np.argsort(columns[-1], kind="stable")
         continuous = isinstance(self.action_space, gymnasium.spaces.Box)
-        return Transitions(*(c[order] for c in columns), names=self.names, continuous=continuous)
+        reading = {"observations": self.structure} if self.structure else {}
+        shared: Any = {"names": self.names, "continuous": continuous, "reading": reading}
+        return Transitions(*(column[order] for column in columns), **shared)
 
     def chooser(self, policy: Any) -> Callable[[], Array]:
         """Return a function that gives the actions (count, ...) of a policy in the present states.
@@ -138,6 +147,8 @@ class Simulator:
             each = [self.observation]
             if self.vectorised:
                 each = list(iterate(self.env.observation_space, self.observation))
+            if hasattr(policy, "get_params"):  # scikit-learn
+                return policy.predict(self.states)
             if hasattr(policy, "predict"):
                 return [policy.predict(one, deterministic=True)[0] for one in each]
             return [policy(one) for one in each]
@@ -146,7 +157,11 @@ class Simulator:
             given = np.asarray(raw())
             if given.dtype.kind not in "biuf" or given.size != self.count * np.prod(space.shape):
                 raise InputError(f"The policy's action {given[0]!r} does not fit {space}.")
-            actions = given.astype(space.dtype).reshape(self.count, *space.shape)
+            actions = (
+                as_floats(given, "The policy's action")
+                .astype(space.dtype)
+                .reshape(self.count, *space.shape)
+            )
             if space.dtype.kind != "f" and not (
                 (actions.ravel() == given.ravel()).all() and all(map(space.contains, actions))
             ):

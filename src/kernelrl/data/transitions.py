@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from kernelrl.checks import Array, Floats, as_floats, as_rows, same_length
+from kernelrl.checks import Array, Floats, as_floats, as_rows, by_name, same_length
 from kernelrl.errors import InputError
 
 __all__ = ["Transitions", "as_periods", "as_transitions"]
@@ -54,6 +54,10 @@ class Transitions:
         rows: ArrayLike | None = None,
         reading: Mapping[str, Any] | None = None,
     ) -> None:
+        columns = list(getattr(states, "columns", []))
+        if columns and all(isinstance(column, str) for column in columns):
+            names = names or columns
+            next_states = by_name(next_states, columns, others=True)
         self.states = as_rows(states, "states")
         n, d = self.states.shape
         self.actions = _as_actions(actions, continuous)
@@ -168,8 +172,11 @@ def _as_actions(actions: ArrayLike, continuous: bool | None) -> Array:
         return array.astype(str).ravel()
     numbers = as_rows(array, "actions")
     whole = (numbers == np.round(numbers)).all() and np.abs(numbers).max() < 2**53
-    if whole and not (continuous and array.dtype.kind == "f"):
-        return numbers.astype(np.int64).reshape(-1 if numbers.shape[1] == 1 else array.shape)
+    floats = array.dtype.kind == "f"
+    if whole and not (continuous and floats):
+        return numbers.astype(np.int64).reshape(
+            -1 if numbers.size == len(numbers) and not floats else array.shape
+        )
     return numbers.reshape(array.shape)
 
 

@@ -14,7 +14,8 @@ from kernelrl.data.fingerprints import overlaps
 from kernelrl.data.transitions import Transitions, as_transitions
 from kernelrl.errors import InputError
 from kernelrl.planning.appraisal import Appraisal, appraise
-from kernelrl.planning.offline import cautious_actor
+from kernelrl.planning.delays import DELAY_ADVICE, shows_delay
+from kernelrl.planning.offline import cautious_policy
 from kernelrl.policy.policy import Policy
 
 __all__ = ["Estimate", "estimate"]
@@ -86,18 +87,17 @@ def estimate(
     data = data[usable]
     groups = pieces(data, _PIECES)
     groups = [groups[i] for i in rng.permutation(len(groups))]
+    folds = [(groups[::2], groups[1::2]), (groups[1::2], groups[::2])] if seen else [(groups, [])]
     parts: list[Appraisal] = []
     with serial_blas():
-        for scored, fitted in (
-            [(groups[::2], groups[1::2]), (groups[1::2], groups[::2])] if seen else [(groups, [])]
-        ):
-            candidate = (
-                _refitted(policy, data[np.concatenate(fitted)[:_MOST_REFITTED]], rng)
-                if seen
-                else policy
-            )
+        if shows_delay(data, policy.action_set, rng.spawn(1)[0]):
+            return declined(DELAY_ADVICE)
+        for scored, fitted in folds:
+            candidate = policy
+            if fitted:
+                candidate = _refitted(policy, data[np.concatenate(fitted)[:_MOST_REFITTED]], rng)
             report((len(parts) + 0.6) / 2)
-            parts.append(appraise(candidate, data, scored, starts, _RESAMPLES // (1 + seen), rng))
+            parts.append(appraise(candidate, data, scored, starts, _RESAMPLES // len(folds), rng))
     values, floors, lost = map(np.concatenate, zip(*parts, strict=True))
     coverage = float(1 - lost.mean())
     if coverage < _LEAST_COVERAGE:
@@ -137,8 +137,7 @@ def _encodable(policy: Policy, data: Transitions) -> Array:
 
 def _refitted(policy: Policy, data: Transitions, rng: np.random.Generator) -> Policy:
     data.forbid = {_key(policy.actions[position]): text for position, text in policy.forbid}
-    study, actor, _ = cautious_actor(data, policy.action_set, policy.discount, rng)
-    return study.policy(actor)
+    return cautious_policy(data, policy.action_set, policy.discount, rng)[0]()
 
 
 def _key(action: Array) -> object:

@@ -75,6 +75,6 @@ def evaluate(
                 progress(len(results) / episodes)
             simulator.finished.clear()
     returns, lengths = map(np.array, zip(*results, strict=True))
-    if (lengths == max_steps).any():
+    if simulator.cut_short:
         warnings.warn(f"Some episodes were cut at max_steps={max_steps}.", stacklevel=2)
     return Evaluation(returns, lengths)

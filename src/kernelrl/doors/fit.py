@@ -12,7 +12,7 @@ from kernelrl.data.logs.options import LogOptions
 from kernelrl.data.transitions import Transitions
 from kernelrl.errors import InputError
 from kernelrl.planning.correction import corrected_models
-from kernelrl.planning.offline import cautious_actor
+from kernelrl.planning.offline import cautious_policy
 from kernelrl.policy.actions import ActionSet
 from kernelrl.policy.policy import Policy
 from kernelrl.streaming.log import Log
@@ -69,7 +69,7 @@ def _learn(
     log: Log, discount: float, seed: int, representatives: int | Floats, progress: Progress | None
 ) -> Policy:
     if len(log) <= PILOT:
-        data, learn, summed = log.load(), None, 0.0
+        data, weights, learn, summed = log.load(), None, None, 0.0
     else:
         (data, weights), summed = log.pilot(), len(log) / (len(log) + _PLANNING)
         fold = partial(log.fold, progress=portion(progress, 0, summed))
@@ -78,7 +78,7 @@ def _learn(
         )
     action_set, rng = ActionSet.from_log(data.actions, data.continuous), np.random.default_rng(seed)
     planning = portion(progress, summed, 1)
-    study, actor, improved = cautious_actor(data, action_set, discount, rng, planning, learn)
+    make, improved = cautious_policy(data, action_set, discount, rng, planning, learn, weights)
     info = {
         "method": "fit",
         "seed": seed,
@@ -87,7 +87,7 @@ def _learn(
         "reading": data.reading,
     }
     layout = data.reading.get("observations")
-    return study.policy(actor, info=info, layout=layout, fingerprints=log.fingerprints())
+    return make(info=info, layout=layout, fingerprints=log.fingerprints())
 
 
 def _as_representatives(value: Any) -> int | Floats:

@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -16,11 +16,11 @@ from kernelrl.data.simulator import Simulator, opened
 from kernelrl.data.transitions import Transitions
 from kernelrl.errors import InputError, SimulatorError
 from kernelrl.loading import load
-from kernelrl.planning.expansion import Expansion
 from kernelrl.planning.exploration import Behaviour
 from kernelrl.planning.model import Caution
 from kernelrl.planning.samples import Samples, check_dimensions
 from kernelrl.planning.study import Study
+from kernelrl.planning.tables import Table
 from kernelrl.policy.actions import ActionSet
 from kernelrl.policy.policy import Policy
 from kernelrl.policy.smoother import Smoother
@@ -42,14 +42,12 @@ class Round:
 
     steps: int
     returns: list[float]
-    _study: Study
-    _actor: Expansion
-    _fields: dict[str, Any]
+    _make: Callable[[], Policy]
 
     @cached_property
     def policy(self) -> Policy:
         with serial_blas():
-            return self._study.policy(self._actor, **self._fields)
+            return self._make()
 
 
 def train(
@@ -121,14 +119,14 @@ class _Run:
         self.action_set.check_size()
         self.behaviour = Behaviour(self.action_set, simulator.count, rng)
         self.latest: Round | None = None
-        self.study: Study | None = None
+        self.study: Study | Table | None = None
         self.scores: Smoother | None = None
         self.past: list[Smoother] = []
         if earlier:
             same_actions = np.array_equal(earlier.action_set.table, self.action_set.table)
             if len(earlier.names) != len(simulator.names) or not same_actions:
                 raise InputError("The run to resume had other observations or actions.")
-            self.past = [earlier.scores[0]]
+            self.past = [scores for scores in earlier.scores if scores.linear is not None]
             self.behaviour.adopt(earlier.scores[0])
 
     def gather(self, until: int, report: Callable[[], object]) -> None:
@@ -149,36 +147,44 @@ class _Run:
         """Study the data so far. Nothing is planned while they give nothing to aim for."""
         if not self.simulator.recorded:
             return None
-        data, late = self.simulator.transitions(), rounds_left <= 2
+        data = self.simulator.transitions()
         if self.earlier and self.earlier.experience:
             data = Transitions.concatenate([self.earlier.experience, data])
         with serial_blas():
-            study = Study(data, self.action_set, self.discount, _CAUTION, self.rng, 1 + late)
-            simulation, scores = study.simulation, None
-            if late or _has_aim(simulation.samples):
-                known = [simulation.assess(study.actor(scores)) for scores in self.past]
-                if rounds_left > 1 or not known:
-                    known = study.proposals(known, search=rounds_left % 2 == 0 or not known)
-                ranked = sorted(known, key=lambda assessment: -assessment.score)
-                iterations = _iterations(len(data), late or not self.past)
-                best = study.improved(ranked[: 1 + (rounds_left == 2)], iterations)
-                scores = study.scores(best.actor)
-                self.past = [scores, *self.past[: _REMEMBERED - 1]]
-                self.latest = self._round(study, best.actor)
-        self.study, self.scores = study, scores
-        return self.latest if scores else None
+            if table := Table.of(data, self.action_set, self.discount):
+                self.study, self.scores = table, table.cautious()
+                self.latest = self._round(data, partial(table.policy, self.scores))
+            else:
+                self._plan_on_models(data, rounds_left)
+        return self.latest if self.scores else None
+
+    def _plan_on_models(self, data: Transitions, rounds_left: int) -> None:
+        late = rounds_left <= 2
+        study = Study(data, self.action_set, self.discount, _CAUTION, self.rng, 1 + late)
+        self.study, self.scores = study, None
+        if late or _has_aim(study.simulation.samples):
+            known = [study.simulation.assess(study.actor(scores)) for scores in self.past]
+            if rounds_left > 1 or not known:
+                known = study.proposals(known, search=rounds_left % 2 == 0 or not known)
+            ranked = sorted(known, key=lambda assessment: -assessment.score)
+            iterations = _iterations(len(data), late or not self.past)
+            best = study.improved(ranked[: 1 + (rounds_left == 2)], iterations)
+            self.scores = study.scores(best.actor)
+            self.past = [self.scores, *self.past[: _REMEMBERED - 1]]
+            self.latest = self._round(data, partial(study.policy, best.actor))
 
     def equip(self, rounds_left: int) -> None:
         """Give the behaviour the last plan, and explorers to go with it."""
         if self.study is None:
             return
         # Until something has ended an episode, a goal may still be out there.
-        searching = rounds_left > 2 and not self.study.data.terminated.any()
+        counting = isinstance(self.study, Table)  # a table knows nothing of what it has not tried
+        searching = rounds_left > 2 and (counting or not self.study.data.terminated.any())
         share = _AIMLESS if self.scores is None else _SEARCHING if searching else _SETTLED
         with serial_blas():
             self.behaviour.adopt(self.scores, self.study.explorers(), share)
 
-    def _round(self, study: Study, actor: Expansion) -> Round:
+    def _round(self, data: Transitions, make: Callable[..., Policy]) -> Round:
         before: Any = self.earlier.info if self.earlier else {"steps": 0, "episodes": []}
         episodes = [[before["steps"] + end, total] for _, end, total, _ in self.simulator.finished]
         info = {
@@ -188,11 +194,12 @@ class _Run:
             "steps": before["steps"] + self.simulator.taken,
             "episodes": before["episodes"] + episodes,
         }
-        layout = self.simulator.layout
-        structured = None if len(layout.get("shape", ())) == 1 else layout
-        fields: dict[str, Any] = {"info": info, "layout": structured, "experience": study.data}
-        fields["fingerprints"] = fingerprints(study.data)
-        return Round(info["steps"], [total for _, total in info["episodes"]], study, actor, fields)
+        structured = self.simulator.structure
+        fields: dict[str, Any] = {"info": info, "layout": structured, "experience": data}
+        fields["fingerprints"] = fingerprints(data)
+        return Round(
+            info["steps"], [total for _, total in info["episodes"]], partial(make, **fields)
+        )
 
     def _failure(self, error: Exception) -> SimulatorError:
         cause = error if isinstance(error, InputError) else f"It raised {error!r}."

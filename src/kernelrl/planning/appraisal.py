@@ -13,6 +13,7 @@ from kernelrl.planning.model import Caution, Model, learn_model
 from kernelrl.planning.offline import CAUTION
 from kernelrl.planning.samples import Frame
 from kernelrl.planning.simulation import Batch, Simulation
+from kernelrl.planning.tables import Table
 from kernelrl.policy.policy import Policy
 
 __all__ = ["Appraisal", "appraise"]
@@ -44,6 +45,11 @@ def appraise(
     rng: np.random.Generator,
 ) -> Appraisal:
     """Run the policy from `starts` on a model of each resample of the groups of rows."""
+    if table := Table.of(data, policy.action_set, policy.discount):
+        picks = rng.integers(len(groups), size=(resamples, len(groups)))
+        rows = (np.concatenate([groups[i] for i in each]) for each in picks)
+        results = [table.appraise(policy, r, draw(starts, len(starts), rng)) for r in rows]
+        return Appraisal(*np.transpose(results))
     frame = Frame.of(data, policy.action_set)
     samples = frame.samples(data)
 

@@ -24,7 +24,6 @@ _OVERLAP = 1.6
 _PILOT_SAMPLES, _PILOT_CENTRES, _PILOT_PASSES = 2500, 96, 3
 _METRIC_FLOOR, _METRIC_POWER = 0.05, 0.35
 _GOOD_ENOUGH = 0.002  # of an output's standard deviation
-_ROBUSTNESS = 0.05
 _NOISE_POOL = 4096
 _LARGEST_SURPRISE = 4.0  # times the predicted size: more would fling a trajectory off the data
 _MOST_SURFACE_DIMENSIONS = 24
@@ -56,7 +55,8 @@ def learn_dynamics(
     basis = Expansion.over(
         inputs, metric, count, rng, overlap=_OVERLAP, quadratic=d, chances=chances
     )
-    ridge = Ridge.of(basis, inputs, targets, 1 / (1 + _ROBUSTNESS * surprise))
+    # Surprising samples count in full: a rare large loss is no outlier.
+    ridge = Ridge.of(basis, inputs, targets)
     weights = ridge.function().weights * unit
     weights[0] += mean
     rows = at_most(2 * _NOISE_POOL, np.arange(len(inputs)), rng)
@@ -91,7 +91,7 @@ def _pilot(
     metric = np.eye(inputs.shape[1])
     for _ in range(_PILOT_PASSES):
         basis = Expansion.over(inputs[rows], metric, count, rng, overlap=_OVERLAP, quadratic=d)
-        ridge = Ridge.of(basis, inputs[rows], targets[rows], np.ones(len(rows)))
+        ridge = Ridge.of(basis, inputs[rows], targets[rows])
         fitted, where = ridge.function(), inputs[at_most(256, rows, rng)]
         slopes = fitted.gradients(where)
         if len(surfaces):  # the slope across a surface is arbitrary

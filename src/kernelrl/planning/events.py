@@ -45,7 +45,7 @@ def learn_endings(
 
 def learn_switching(samples: Samples, rng: np.random.Generator) -> Expansion:
     """Return the log-odds that each switch is on after a step, given the state and the action."""
-    rows, mass = _telling_rows(samples.flips().any(axis=1), rng)
+    rows, mass = _telling_rows(np.abs(samples.flips()).sum(axis=1) > 0, rng)
     chosen, d = samples[rows], samples.moves.shape[1]
     basis, reads = _basis(chosen.inputs, d, True, rng), samples.switches[:, 0]
     on = (chosen.points + chosen.moves) @ reads[:, :d].T + reads[:, d] > 0.5
@@ -124,7 +124,7 @@ def _final_rewards(basis: Expansion, inputs: Array, rewards: Array) -> Array:
         return weights
     mean, unit = rewards.mean(dtype=float), rewards.std(dtype=float)
     if unit > 0:
-        ridge = Ridge.of(basis, inputs, (rewards - mean)[:, None] / unit, np.ones(len(inputs)))
+        ridge = Ridge.of(basis, inputs, (rewards - mean)[:, None] / unit)
         weights = unit * ridge.function().weights[:, 0]
     weights[0] += mean
     return weights

@@ -14,7 +14,7 @@ from kernelrl.compute.threads import over_rows
 
 __all__ = ["Expansion", "draw", "from_blocks", "metric_from", "to_blocks"]
 
-_MOST_PAIRS = 300
+_MOST_PAIRS, _FEW_OTHERS = 300, 8
 _CANDIDATES_PER_CENTRE = 8
 
 
@@ -157,6 +157,8 @@ def metric_from(gradients: Array, floor: float, power: float) -> Floats:
 
 def _pairs(quadratic: int, dimensions: int) -> Array:
     """Return the first coordinates' products with all, or as many as are affordable."""
+    if quadratic and dimensions - quadratic <= _FEW_OTHERS:  # such as a price on an action's square
+        quadratic = dimensions if dimensions * (dimensions + 1) <= 2 * _MOST_PAIRS else quadratic
     for pattern in np.tri(dimensions, quadratic), np.tri(quadratic), np.eye(quadratic):
         if pattern.sum() <= _MOST_PAIRS:
             break

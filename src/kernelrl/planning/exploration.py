@@ -76,6 +76,8 @@ class Behaviour:
         rng = self._rng
         if self._explorers and rng.random() < self._share:
             return _Mood(
-                _RATES[1], self._explorers[rng.integers(len(self._explorers))], _LONGEST_EXCURSION
+                _RATES[1],
+                self._explorers[int(rng.integers(len(self._explorers)))],
+                _LONGEST_EXCURSION,
             )
         return _Mood(_RATES[rng.integers(len(_RATES))] if self._policy else 1.0, None)

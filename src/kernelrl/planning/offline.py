@@ -4,46 +4,62 @@ Plans are made on cautious models. The best one replaces an imitation of the log
 wins under far more caution too, and by more than it risks in actions that the log never took.
 """
 
+import warnings
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 
-from kernelrl.checks import Array
+from kernelrl.checks import Array, Floats
 from kernelrl.data.transitions import Transitions
 from kernelrl.planning.choices import expected
+from kernelrl.planning.delays import DELAY_ADVICE, shows_delay
 from kernelrl.planning.expansion import Expansion, draw
 from kernelrl.planning.model import Caution, Model
 from kernelrl.planning.simulation import Assessment, Simulation
 from kernelrl.planning.study import Study
+from kernelrl.planning.tables import Table
 from kernelrl.policy.actions import ActionSet
+from kernelrl.policy.policy import Policy
 
-__all__ = ["CAUTION", "cautious_actor"]
+__all__ = ["CAUTION", "cautious_policy"]
 
 # When a log always does the same in the same state, a small doubt is all that shows that the
 # effect of doing otherwise is unknown. So no doubt is harmless here.
 CAUTION = Caution(0.02, harmless_doubt=1e-14)
 _STERN = CAUTION._replace(slope=0.2)
 _SMALL_LOG = 25_000
+_LEAST_GAIN = 0.01  # of a typical reward, each step: a plan can find that much in a model's errors
 _RARE = 0.02
 _COMPOUNDING = 5.0  # a few wrong steps can spoil a whole episode
 _ITERATIONS = 12
 _MARGIN = 2.0  # standard errors
 
 
-def cautious_actor(
+def cautious_policy(
     data: Transitions,
     action_set: ActionSet,
     discount: float,
     rng: np.random.Generator,
     progress: Callable[[float], None] | None = None,
     learn: Callable[..., list[Model]] | None = None,
-) -> tuple[Study, Expansion, bool]:
-    """Return the study, the actor to use, and whether that is more than an imitation of the log."""
+    weights: Floats | None = None,
+) -> tuple[Callable[..., Policy], bool]:
+    """Return a maker of the policy, and whether that is more than an imitation of the log.
+
+    `learn` and `weights` are for data that are a sample of a longer log.
+    """
+    if table := Table.of(data, action_set, discount, weights):
+        scores = table.cautious()
+        return partial(table.policy, scores), table.improves(scores)
     report = progress or (lambda _: None)
     members = 4 if len(data) <= _SMALL_LOG else 2  # small logs need more opinions, and afford them
     study = Study(data, action_set, discount, CAUTION, rng, members=members, learn=learn)
     report(0.3)
     imitation = study.simulation.assess(study.imitation())
+    if shows_delay(data, action_set, rng.spawn(1)[0]):
+        warnings.warn(f"The policy only imitates the log: {DELAY_ADVICE}", stacklevel=4)
+        return partial(study.policy, imitation.actor), False
     starts = study.proposals([imitation])[:2]
     report(0.5)
     best = study.improved(starts, _ITERATIONS)
@@ -52,8 +68,9 @@ def cautious_actor(
     # What the log never did may undo all that its behaviour achieves over doing nothing.
     at_stake = abs(imitation.score - study.simulation.assess(study.simulation.idle).score)
     risk = min(_COMPOUNDING * _unprecedented(study.simulation, best, imitation.actor), 1) * at_stake
-    improved = lead > _MARGIN * error and best.score > imitation.score + risk
-    return study, (best if improved else imitation).actor, improved
+    least = _LEAST_GAIN / (1 - discount)
+    improved = lead > _MARGIN * error and best.score > imitation.score + max(risk, least)
+    return partial(study.policy, (best if improved else imitation).actor), improved
 
 
 def _unprecedented(simulation: Simulation, plan: Assessment, imitation: Expansion) -> float:

@@ -20,15 +20,14 @@ _MOST_HELD = 4000
 _SLACK = 1.1
 
 
-def moments(basis: Expansion, points: Array, targets: Array, emphasis: Array) -> Floats:
-    """Return Σ emphasis v v' in double precision, where v is a point's features and targets."""
+def moments(basis: Expansion, points: Array, targets: Array) -> Floats:
+    """Return Σ v v' in double precision, where v is a point's features and targets."""
 
     def share(first: int) -> Floats:
         total = np.zeros((len(basis.weights) + targets.shape[1],) * 2)
         for start in range(first * _CHUNK, len(points), _SHARES * _CHUNK):
             rows = slice(start, start + _CHUNK)
             both = np.vstack([basis.features(points[rows]), targets[rows].T], dtype=float)
-            both *= np.sqrt(emphasis[rows])
             total += both @ both.T
         return total
 
@@ -72,21 +71,21 @@ class Ridge:
     errors: Floats
 
     @classmethod
-    def of(cls, basis: Expansion, points: Array, targets: Array, emphasis: Array) -> "Ridge":
+    def of(cls, basis: Expansion, points: Array, targets: Array) -> "Ridge":
         """Choose the penalties on runs of held-out samples."""
         n = len(points)
         held = np.arange(n) // np.clip(n // 40, 1, _RUN) % max(5, n // _MOST_HELD) == min(2, n - 1)
-        fitting = moments(basis, points[~held], targets[~held], emphasis[~held])
+        fitting = moments(basis, points[~held], targets[~held])
         grid = _PENALTIES * n**0.5
         trials = np.hstack(parallel_map(lambda penalty: _solve(basis, fitting, penalty), grid))
         guesses = basis.with_weights(trials)(points[held]).reshape(held.sum(), len(grid), -1)
         # One wild extrapolation must not decide the penalty, so misses are capped.
         misses = np.minimum(np.abs(guesses - targets[held, None]), 2.0)
-        losses = np.average(misses**1.5, axis=0, weights=emphasis[held]) ** (1 / 1.5)
+        losses = (misses**1.5).mean(axis=0) ** (1 / 1.5)
         # The heaviest penalty that does nearly as well as the best extrapolates most calmly.
         good = losses <= _SLACK * losses.min(axis=0) + 1e-5
         best = len(grid) - 1 - good[::-1].argmax(axis=0)
-        products = fitting + moments(basis, points[held], targets[held], emphasis[held])
+        products = fitting + moments(basis, points[held], targets[held])
         return cls(basis, products, grid[best], losses[best, np.arange(len(best))] ** 2)
 
     def function(self) -> Expansion:

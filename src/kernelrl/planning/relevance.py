@@ -51,4 +51,4 @@ def without_noise(frame: Frame, data: Transitions, rng: np.random.Generator) -> 
 
 def _errors(inputs: Array, outcomes: Floats, d: int, rng: np.random.Generator) -> Floats:
     basis = Expansion.over(inputs, np.eye(inputs.shape[1]), _CENTRES, rng, overlap=1.6, quadratic=d)
-    return Ridge.of(basis, inputs, outcomes, np.ones(len(inputs))).errors
+    return Ridge.of(basis, inputs, outcomes).errors

@@ -138,7 +138,7 @@ class Frame:
         going, rows = ~data.terminated, []
         free = np.einsum("jd,dj->j", self.projection.matrix, self.inverse) > 0.999
         for j in np.flatnonzero(
-            (data.periods == 0) & self.inverse.any(axis=0)[: len(data.periods)]
+            (data.periods == 0) & self.inverse[:, : len(data.periods)].any(axis=0)
         ):
             read, values = (
                 self.inverse[:, j],

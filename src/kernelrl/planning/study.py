@@ -1,6 +1,7 @@
 """One look at the data: learn models, find the best actor on them, and make it a policy."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -31,6 +32,7 @@ _STATES_PER_ROOT, _STATES = 16, (512, 6144)
 _CENTRES = 48, 256
 _STATES_PER_EFFORT = 2000
 _CAREFUL_PER_ROOT, _CAREFUL_STATES = 40, 4096
+_LEAST_TRIES = 4
 _HEATS = 4
 _ANCHORS = 1024
 _CRITIC_NEIGHBORS = 8
@@ -56,7 +58,7 @@ class Study:
         self.forbid = positions_of(data.forbid, action_set)
         rules = Rules(self.forbid, data.names, action_set.width)
         barred = (lambda points: rules.mask(self.frame.states(points))) if self.forbid else None
-        samples = self.frame.samples(data)
+        samples = _without_flukes(self.frame.samples(data), action_set)
         if learn is None:
             models = [learn_model(samples, rng) for _ in range(members)]
         else:  # The data are only a sample of a longer log.
@@ -188,6 +190,14 @@ class Study:
         values = self.frame.values(batch.finish(actor, simulation.horizon).T, simulation.discount)
         values[:, 1:] -= values[:, :1]
         return np.ascontiguousarray(values)
+
+
+def _without_flukes(samples: Samples, action_set: ActionSet) -> Samples:
+    """Credit a discrete action that was hardly ever taken with the worst reward."""
+    counts = samples.actions.sum(axis=0)
+    rare = ~action_set.ranged & (counts < _LEAST_TRIES) & (counts < 0.02 * len(samples))
+    flukes = samples.actions[:, rare].any(axis=1)
+    return replace(samples, rewards=np.where(flukes, samples.rewards.min(), samples.rewards))
 
 
 def _linear_scores(projection: Projection, gains: Floats, states: Floats) -> Floats:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from kernelrl.archive import PathLike
-from kernelrl.checks import Array, Floats, as_queries
+from kernelrl.checks import Array, Floats, as_queries, by_name
 from kernelrl.data.spaces import Layout, flatten
 from kernelrl.data.transitions import Transitions
 from kernelrl.errors import InputError
@@ -153,13 +153,9 @@ class Policy:
         return f"<Policy: {', '.join(self.names)} -> {', '.join(self.action_names)}>"
 
     def _rows(self, states: Any) -> tuple[Floats, bool]:
-        if hasattr(states, "columns") and set(self.names) <= set(states.columns):
-            states = states[list(self.names)]
-        elif self.layout and _is_structured(self.layout, states):
+        if self.layout and _is_structured(self.layout, states):
             return flatten(self.layout, states)
-        elif isinstance(states, Mapping) and set(self.names) <= states.keys():
-            states = np.transpose([states[name] for name in self.names])
-        return as_queries(states, len(self.names))
+        return as_queries(by_name(states, self.names), len(self.names))
 
     def _criticise(self, critique: Floats, scores: Floats) -> Floats:
         """Add up the components' gains, each measured from the policy's own choice."""

@@ -19,7 +19,7 @@ from kernelrl.policy.policy import Policy
 from kernelrl.policy.rules import Rules, positions_of
 from kernelrl.policy.smoother import Smoother
 
-__all__ = ["SmoothingEstimator", "as_kernel", "by_action", "without_forbidden"]
+__all__ = ["SmoothingEstimator", "as_kernel", "by_action", "check_periods", "without_forbidden"]
 
 _PIECE = 2**19
 
@@ -85,6 +85,12 @@ def as_kernel(kernel: object, name: str) -> Kernel:
     if not isinstance(kernel, Kernel):
         raise InputError(f"{name} must be a kernel such as kernels.Gaussian(0.1), not {kernel!r}.")
     return kernel
+
+
+def check_periods(kernel: Kernel, data: Transitions) -> None:
+    """Refuse a kernel that would take the data's angles for plain numbers."""
+    if (kernel.scales(len(data.periods))[1] != data.periods)[data.periods > 0].any():
+        raise InputError(f"The data have angles; give the kernel periods={data.periods.tolist()}.")
 
 
 def by_action(actions: Array) -> tuple[Array, list[Array]]:

@@ -17,7 +17,13 @@ from kernelrl.mdp import Matrix, solve_mdp
 from kernelrl.policy.actions import ActionSet
 from kernelrl.policy.evidence import Evidence
 from kernelrl.policy.smoother import Smoother
-from kernelrl.smoothing.base import SmoothingEstimator, as_kernel, by_action, without_forbidden
+from kernelrl.smoothing.base import (
+    SmoothingEstimator,
+    as_kernel,
+    by_action,
+    check_periods,
+    without_forbidden,
+)
 
 __all__ = ["KBRL", "sample_smoothers"]
 
@@ -64,6 +70,7 @@ class KBRL(SmoothingEstimator):
                 "Pass neighbors=, or use KBSF."
             )
         engine = engine_for(self.device)
+        check_periods(kernel, data)
         actions, rows = by_action(data.actions)
         if count is None:
             transitions, rewards = _dense(engine, kernel, data, rows)

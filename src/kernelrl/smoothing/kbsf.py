@@ -20,7 +20,13 @@ from kernelrl.kernels import Kernel
 from kernelrl.mdp import Matrix, solve_mdp
 from kernelrl.policy.evidence import Evidence
 from kernelrl.policy.smoother import Smoother
-from kernelrl.smoothing.base import SmoothingEstimator, as_kernel, by_action, without_forbidden
+from kernelrl.smoothing.base import (
+    SmoothingEstimator,
+    as_kernel,
+    by_action,
+    check_periods,
+    without_forbidden,
+)
 from kernelrl.smoothing.kbrl import sample_smoothers
 from kernelrl.smoothing.representatives import choose_representatives
 from kernelrl.smoothing.statistics import Basis
@@ -151,6 +157,8 @@ class KBSF(SmoothingEstimator):
     def _first_basis(self, data: Transitions) -> Basis:
         kernel = as_kernel(self.kernel, "kernel")
         end_kernel = as_kernel(self.representative_kernel or kernel, "representative_kernel")
+        check_periods(kernel, data)
+        check_periods(end_kernel, data)
         if self.act not in ("representatives", "samples"):
             raise InputError(f"act must be 'representatives' or 'samples', not {self.act!r}.")
         neighbors = None
@@ -162,9 +170,8 @@ class KBSF(SmoothingEstimator):
         if np.ndim(self.representatives) == 0:
             count = as_count(self.representatives, "representatives")
             rng = np.random.default_rng(self.seed)
-            states = choose_representatives(
-                data.next_states, count, self.placement, end_kernel, rng
-            )
+            ends = np.where(data.terminated[:, None], data.states, data.next_states)
+            states = choose_representatives(ends, count, self.placement, end_kernel, rng)
         else:
             states = as_rows(self.representatives, "representatives", data.states.shape[1]).copy()
         return Basis(states, kernel, end_kernel, neighbors, self.additive, self.device)

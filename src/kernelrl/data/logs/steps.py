@@ -179,7 +179,10 @@ def _actions(rows: Rows, at: Array, layout: Layout) -> Array:
     fields = list(layout.action.values())
     if fields[0].kind != "label":
         actions = np.column_stack([rows[field][at] for field in fields])
-        vector = len(fields) > 1 or layout.options.get("vector_action", fields[0].width == 1)
+        # d3rlpy keeps even a discrete action in a column of its own.
+        ranged = layout.options.get("continuous") or (actions % 1).any()
+        boxed = fields[0].width == 1 and ranged
+        vector = len(fields) > 1 or layout.options.get("vector_action", boxed)
         return actions if vector else actions[:, 0]
     codes, labels = factorise(rows[fields[0]][at])
     if not layout.options.get("labels"):
