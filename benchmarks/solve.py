@@ -81,16 +81,25 @@ def _linear_case(d, seed, growth, rate):
 
 
 def grid():
-    """Each side is timed at the least setting that reaches the target without a violation."""
+    """Each side is timed at the least setting that reaches the target without a violation.
+
+    Both times cover all construction. Only `solve` builds a safety filter, so that is also timed
+    alone, and both controllers are run from random states that the filter certifies.
+    """
     system, (starts, duration) = krl.read_system(SYSTEMS / "cartpole.toml"), TASKS["cartpole"]
-    krl.solve(system, effort=0.1)
+    krl.solve(SYSTEMS / "docking.toml", effort=0.1)
+    native._cached.cache_clear()
+    clock = time.process_time()
+    guard = krl.SafetyFilter(system)
+    print(f"{'the safety filter alone':44}{time.process_time() - clock:6.2f} s")
+    others = system.sample(200)
+    others = others[guard.certifies(others)]
 
     def show(label, controller, seconds):
         run = krl.simulate(system, controller, starts, duration, batched=True)
-        print(
-            f"{label:44}{seconds:6.2f} s, cost {run.cost:.3f}, violation {run.violation:.2g}",
-            flush=True,
-        )
+        broken = (krl.simulate(system, controller, others, 3, batched=True).violations > 0).sum()
+        figures = f"{seconds:6.2f} s, cost {run.cost:.3f}, violation {run.violation:.2g}"
+        print(f"{label:44}{figures}; {broken} of {len(others)} other runs violate", flush=True)
         return run.cost <= TARGET and run.violation == 0
 
     for effort in EFFORTS:
@@ -99,7 +108,7 @@ def grid():
                 f"solve, effort {effort}, seed {seed}",
                 *timed_solve(system, seed=seed, effort=effort),
             )
-    for points in range(13, 42, 4):
+    for points in range(18, 42):
         reached = False
         for levels, hold in (3, 0.1), (5, 0.1), (5, 0.15):
             clock = time.process_time()

@@ -28,7 +28,7 @@ _RIDGE = 1e-5  # on the controls' curvature, relative to the cost's scale
 class Passes:
     """Programs whose inputs are (carried, settings, one step's row), and outputs (carried, row).
 
-    The settings are the step's length, and the penalty's weight in the cost and in its curvature.
+    The settings are the step's length, the penalty's weight, and the berth given to constraints.
 
     forward: carries (x, cost, discount, share of k); (x, u, k, K) -> (x, u).
     backward: carries (V, Vx, upper triangle of Vxx); (x, u) -> (x, u, k, K, free law, V, Vx, Vxx).
@@ -62,7 +62,7 @@ def _array(terms: Any) -> Array:
 
 
 def _stage_cost(
-    problem: Problem, moved: list[Term], h: Term, weight: Term, stiffness: Term
+    problem: Problem, moved: list[Term], h: Term, weight: Term, berth: Term
 ) -> tuple[Term, Array]:
     """Return a step's cost, and a positive semi-definite model of its curvature in (x, u)."""
     system, e = problem.system, problem.system.equations
@@ -72,10 +72,10 @@ def _stage_cost(
     hessian = _convex(_array(jacobian(jacobian([e.cost], z)[0], z)))
     hessian = _array(at(system, list(hessian.flat), middle)).reshape(hessian.shape)
     cost, curvature = at(system, [e.cost], middle)[0], to_middle.T @ hessian @ to_middle
-    for intrusion in problem.intrusions(at(system, e.barriers, moved)):
+    for intrusion in problem.intrusions(at(system, e.barriers, moved), berth):
         [slope] = jacobian([intrusion], z)
         cost += weight * problem.cost_scale * intrusion**2
-        curvature += np.outer(_array(slope) * (2 * stiffness * problem.cost_scale), _array(slope))
+        curvature += np.outer(_array(slope) * (2 * weight * problem.cost_scale), _array(slope))
     length = h / (1 + problem.rate * h / 2)
     return length * cost, curvature * length
 

@@ -1,8 +1,10 @@
 """Optimise many paths at once, each to a local optimum, a vector of paths at a time."""
 
 from collections.abc import Callable
+from copy import copy
 from dataclasses import dataclass
 from functools import cache, partial
+from typing import Self
 
 import numpy as np
 
@@ -17,12 +19,9 @@ from kernelrl.systems.stepping import steps_needed
 __all__ = ["Paths", "Planner", "Policy"]
 
 Policy = Callable[[Floats], Floats]
-Penalty = tuple[float, float]  # its weight in the cost, and in the cost's curvature
 
 _PENALTIES = 1e2, 1e4  # loose at first, so that a path can slide along a constraint
-_MODEL_STIFFNESS = (
-    1e3  # the penalty in a local model's curvature, which must hold over some distance
-)
+_BERTH = 0.002  # of a barrier's size; about as far as a fast path sinks into its penalty
 _TOLERANCE = 2e-4  # a path has converged when a step lowers its cost by less than this share
 _SMALLEST_SHARE = 2e-3
 _ACCURACY, _MOST_STEPS = 3e-4, 4  # of the integration in one step of a path
@@ -58,7 +57,17 @@ class Planner:
         self.problem, self._compiled = problem, cache(partial(compile_passes, problem))
         self.d, self.m = len(problem.system.low), len(problem.system.control_low)
         self._correction = self.d + 2 * self.m + self.m * self.d  # columns of (x, u, k, K)
+        self.berth = 0.0
         self.resize(step, length)
+
+    def wary(self) -> Self:
+        """Return a planner that gives constraints a berth, as paths that make a law should.
+
+        Where a law cuts a corner, the filter has to brake hard, which costs more than the berth.
+        """
+        planner = copy(self)
+        planner.berth = _BERTH
+        return planner
 
     def resize(self, step: float, length: int) -> None:
         """Change the paths' steps. Paths that were made before no longer fit."""
@@ -73,7 +82,7 @@ class Planner:
         n, d = starts.shape
         rows = np.empty((n, self.length, d + self.m))
         carried = np.column_stack([starts, np.zeros(n), np.ones(n), np.zeros(n)])
-        settings = np.tile([self.step, _PENALTIES[-1], 0.0], (n, 1))
+        settings = np.tile([self.step, _PENALTIES[-1], self.berth], (n, 1))
         nothing = np.zeros((n, self._correction - d - self.m))
         for k in range(self.length):
             states = np.nan_to_num(carried[:, :d])
@@ -87,8 +96,7 @@ class Planner:
         n = len(paths.costs)
         corrections = np.zeros((n, self.length, self._correction))
         trial = np.empty_like(paths.rows)
-        for weight in _PENALTIES[0 if self.problem.system.constraints else -1 :]:
-            penalty = weight, weight
+        for penalty in _PENALTIES[0 if self.problem.system.constraints else -1 :]:
             active, shares = np.arange(n), np.ones(n)
             corrections[:, :, : self.d + self.m], corrections[:, :, self.d + self.m :] = (
                 paths.rows,
@@ -116,19 +124,19 @@ class Planner:
         """Return each step's free law (u, K) and cost-to-go (V, Vx, upper triangle of Vxx)."""
         width = len(self.passes.backward.program.outputs) - (self.d + 1) * (self.d + 2) // 2
         out = np.empty((len(paths.costs), self.length, width))
-        self._backward(paths, out, np.arange(len(out)), (_PENALTIES[-1], _MODEL_STIFFNESS))
+        self._backward(paths, out, np.arange(len(out)), _PENALTIES[-1])
         return out[:, :, self._correction :]
 
     def doubts(self, paths: Paths) -> Floats:
         """Return how much of each path's cost is a guess at what follows its end."""
         return np.nan_to_num(paths.discounts * self.passes.final(paths.ends)[:, -1], nan=np.inf)
 
-    def _backward(self, paths: Paths, out: Floats, active: Array, penalty: Penalty) -> None:
+    def _backward(self, paths: Paths, out: Floats, active: Array, penalty: float) -> None:
         carried = self.passes.final(paths.ends)[:, :-1].copy()
         self._scan(self.passes.backward, active, carried, penalty, paths.rows, out, True)
 
     def _forward(
-        self, corrections: Floats, out: Floats, active: Array, shares: Floats, penalty: Penalty
+        self, corrections: Floats, out: Floats, active: Array, shares: Floats, penalty: float
     ) -> Paths:
         n = len(shares)
         carried = np.column_stack([corrections[:, 0, : self.d], np.zeros(n), np.ones(n), shares])
@@ -142,9 +150,9 @@ class Planner:
         return Paths(rows, ends, np.where(np.isfinite(costs), costs, np.inf), discounts)
 
     def _scan(
-        self, program: Native, active: Array, carried: Floats, penalty: Penalty, *tables: object
+        self, program: Native, active: Array, carried: Floats, penalty: float, *tables: object
     ) -> None:
-        settings, outputs = np.array([self.step, *penalty]), len(program.program.outputs)
+        settings, outputs = np.array([self.step, penalty, self.berth]), len(program.program.outputs)
         cost = self.length * (100 + 0.2 * len(program.program.steps))
         arguments = program.address, outputs, active, carried, settings, *tables
         over_rows(_scan, -(-len(active) // WIDTH), cost, *arguments)

@@ -58,11 +58,20 @@ class Problem:
         low, high = self.useful
         return self.rng.uniform(low, high, (count, len(low)))
 
-    def intrusions(self, barriers: list[Term]) -> list[Term]:
-        """Return how far within the filter's clearance each barrier is, as a share of its size."""
+    def intrusions(self, barriers: list[Term], berth: Term | float = 0.0) -> list[Term]:
+        """Return how far within the filter's clearance each barrier is, as a share of its size.
+
+        The `berth`, also such a share, widens the clearance, but keeps well off the rest point.
+        """
         table = self.guard.tables.barriers
-        pairs = zip(barriers, table[CLEARANCE], table[SIZE], strict=True)
-        return [apply("max", as_term(0), (clearance - h) / size) for h, clearance, size in pairs]
+        rooms = table[SIZE]
+        if self.rest is not None:
+            rooms = self.system.barriers(self.rest[: len(self.system.low)]).clip(0)
+        rows = zip(barriers, table[CLEARANCE], table[SIZE], rooms / 4, strict=True)
+        return [
+            apply("max", as_term(0), (clearance - h) / size + apply("min", berth, room / size))
+            for h, clearance, size, room in rows
+        ]
 
     def starts(self, count: int) -> Floats:
         """Return states within the ranges, certified if enough are, and not yet at the goal.

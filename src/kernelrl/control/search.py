@@ -27,7 +27,6 @@ _DETOURS = 0, 4, 0, 8, 0  # steps, in each round
 
 _CLEAR = 0.01  # a gain that is more than rounding and convergence explain
 _NEWS = 0.02  # rounds end when fewer paths than this share gain clearly
-_DRILLS = 3
 _JITTER = 0.02  # of the ranges
 
 
@@ -79,10 +78,14 @@ def search(
     guesses: Sequence[Policy],
     count: int,
     most: int,
+    drills: int,
     progress: Callable[[float], None],
 ) -> LocalLaws | None:
-    """Return up to `most` local models from `count` paths, or None if no path is of any use."""
-    problem = planner.problem
+    """Return up to `most` local models from `count` paths, or None if no path is of any use.
+
+    Each of the `drills` adds paths from where the law does worst, such as between two routes.
+    """
+    problem, planner = planner.problem, planner.wary()
     paths = best_paths(planner, problem.starts(count // 2), guesses)
     usual = models(planner, paths, most // 2)
     if not len(usual[0]):
@@ -94,8 +97,8 @@ def search(
         if round_ and news < _NEWS:
             break
     laws, hard = _joined(problem, usual), paths[:0]
-    for round_ in range(_DRILLS):
-        progress(0.6 + 0.4 * round_ / _DRILLS)
+    for round_ in range(drills):
+        progress(0.6 + 0.4 * round_ / drills)
         hard += _stumbles(planner, laws, hard, count // 2)
         laws = _joined(problem, usual, models(planner, hard, most // 2))
     return laws

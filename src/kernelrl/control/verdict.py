@@ -23,12 +23,15 @@ _FAILURES = 0.1  # the share of runs that may miss the goal or the rest point
 
 
 class Trial:
-    """Fresh starts, on which controllers are compared under the same noise."""
+    """Fresh starts, on which controllers are compared under the same noise.
 
-    def __init__(self, planner: Planner) -> None:
+    `share` scales their number.
+    """
+
+    def __init__(self, planner: Planner, share: float = 1.0) -> None:
         self.planner, self.problem = planner, planner.problem
         system = self.problem.system
-        self.starts = self.problem.starts(_NOISY_STARTS if system.noisy else _STARTS)
+        self.starts = self.problem.starts(int(share * (_NOISY_STARTS if system.noisy else _STARTS)))
         self.seed = int(self.problem.rng.integers(2**32))
         self.lost = self.problem.floor + _LOST * self.problem.ceiling
         longest = _MOST_SAMPLES * system.sample_time

@@ -10,7 +10,7 @@ then judge the winner.
 """
 
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict
 
@@ -23,7 +23,7 @@ from kernelrl.compute.threads import serial_blas
 from kernelrl.control.contest import Contest
 from kernelrl.control.controller import Controller
 from kernelrl.control.laws import LocalLaws
-from kernelrl.control.paths import Policy
+from kernelrl.control.paths import Planner, Policy
 from kernelrl.control.problem import Problem
 from kernelrl.control.refinement import refined
 from kernelrl.control.search import best_paths, fitted_planner, search
@@ -38,6 +38,8 @@ __all__ = ["solve"]
 MAX_EFFORT = 16
 _CLOSE = 0.003  # a gap to the best paths below which nothing more is tried
 _FAR = 0.03  # one above which the search is repeated, twice as wide
+_THOROUGH = 0.5  # the least effort at which the filter gets further backups
+_DRILLS, _MANY_PATHS = 3, 1000  # a first search with more paths drills twice as often
 _MOST_SMOOTHED = 6  # states
 _MODEL_NUMBERS = 800_000  # in all local models together
 _PATH_NUMBERS = 12_000_000  # in one table of all paths' steps
@@ -58,7 +60,8 @@ def solve(
 
     Args:
         system: a `System`, or the path of a system file.
-        effort: scales the numbers of paths and local models, and above 1 of representatives.
+        effort: scales the numbers of paths, local models and representatives. Below 1, stages
+            that gain little are left out; the constraints are kept and checked all the same.
         disturbance: bounds that the `SafetyFilter` must withstand.
         progress: called with the fraction done.
     """
@@ -71,7 +74,7 @@ def solve(
     guesses: list[Policy] = [guess for guess in (smoothing, problem.regulator) if guess is not None]
     planner = fitted_planner(problem, guesses)
     report(0.2)
-    contest = Contest(planner, guesses)
+    contest = Contest(planner, guesses, effort)
     _run_stages(contest, smoothing, effort, lambda done: report(0.2 + 0.7 * done))
     report(0.9)
     controller = contest.winner
@@ -96,7 +99,7 @@ def _smoothing(problem: Problem, effort: float) -> Smoothing | None:
         return None
     decisive = system.noisy or system.has_goal  # where paths may fail, smoothing must be fine
     work = 400_000 if decisive else 15_000 if len(system.low) < 3 else 100_000
-    return Smoothing(problem, int(max(effort, 1) * work))
+    return Smoothing(problem, int(max(effort * work, work if decisive else 15_000)))
 
 
 def _run_stages(
@@ -108,40 +111,44 @@ def _run_stages(
     paths = min(600 if planner.d < 3 else 2000, _PATH_NUMBERS // (planner.length * size))
     models = min(4000 if planner.d < 3 else 20_000, _MODEL_NUMBERS // size)
     paths, models = (max(int(effort * count), 16) for count in (paths, models))
+    guard = problem.guard
 
     def enter(method: str, laws: LocalLaws | None) -> None:
         if laws is not None:
-            contest.enter(method, Controller(laws, problem.guard))
+            contest.enter(method, Controller(laws, guard))
 
     enter("regulator", problem.regulator)
+    if system.constraints and effort >= _THOROUGH:  # first, so that paths start wherever it allows
+        problem.guard = _wider_guard(planner, contest.guesses)
     if contest.gap > _CLOSE:
-        enter("paths", search(planner, contest.guesses, paths, models, lambda x: progress(x / 2)))
-    if contest.gap > 2 * _CLOSE and smoothing is not None:
+        drills = _DRILLS * (2 if paths > _MANY_PATHS else 1)
+        laws = search(planner, contest.guesses, paths, models, drills, lambda x: progress(x / 2))
+        enter("paths", laws)
+    if contest.gap > 2 * _CLOSE / np.clip(effort, 0.1, 1) ** 2 and smoothing is not None:
         enter("smoothing", smoothing.laws(models * (1 + 3 * system.has_goal)))
-    if system.constraints:
-        _make_way(contest)
+    if problem.guard is not guard:
+        rival = Controller(contest.winner.laws, problem.guard)
+        contest.enter(f"{contest.method}, more backups", rival, _CLOSE)
+        guard = problem.guard = contest.winner.guard
     if _FAR < contest.gap < np.inf and effort >= 1:
         guesses: list[Policy] = [contest.winner.laws, contest.guesses[0]]
-        enter(
-            "more paths",
-            search(planner, guesses, 2 * paths, 2 * models, lambda x: progress((1 + x) / 2)),
+        laws = search(
+            planner, guesses, 2 * paths, 2 * models, _DRILLS, lambda x: progress((1 + x) / 2)
         )
+        enter("more paths", laws)
     if system.noisy:
         with suppress(InputError):  # it may find no safe state to learn on, or no finite value
             enter("policy iteration", refined(problem, contest.winner.laws))
 
 
-def _make_way(contest: Contest) -> None:
-    """Give the filter more backups, in case it stands in the way of the best paths."""
-    planner, problem, laws = contest.planner, contest.planner.problem, contest.winner.laws
-    rows = best_paths(planner, problem.starts(512), [laws]).rows[:, :, : planner.d]
+def _wider_guard(planner: Planner, guesses: Sequence[Policy]) -> SafetyFilter:
+    """Return the filter, with more backups if it stands in the way of the best paths."""
+    problem = planner.problem
+    rows = best_paths(planner, problem.starts(512), guesses).rows[:, :, : planner.d]
     states = problem.rng.permutation(rows.reshape(-1, planner.d))[:8192]
     states = states[np.isfinite(states).all(axis=1)]
     blocked = states[problem.system.allows(states) & ~problem.guard.certifies(states)]
     if len(blocked) <= _CLOSE * len(states):
-        return
+        return problem.guard
     guard = problem.guard.extended(blocked)
-    freed = guard.certifies(blocked).sum()
-    method = f"{contest.method}, more backups"
-    if freed > _CLOSE * len(states) and contest.enter(method, Controller(laws, guard), _CLOSE):
-        problem.guard = guard
+    return guard if guard.certifies(blocked).sum() > _CLOSE * len(states) else problem.guard
