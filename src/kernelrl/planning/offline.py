@@ -11,12 +11,13 @@ from functools import partial
 import numpy as np
 
 from kernelrl.checks import Array, Floats
+from kernelrl.data.episodes import logged_value
 from kernelrl.data.transitions import Transitions
 from kernelrl.planning.choices import expected
 from kernelrl.planning.delays import DELAY_ADVICE, shows_delay
 from kernelrl.planning.expansion import Expansion, draw
 from kernelrl.planning.model import Caution, Model
-from kernelrl.planning.simulation import Assessment, Simulation
+from kernelrl.planning.simulation import Assessment, Batch, Simulation
 from kernelrl.planning.study import Study
 from kernelrl.planning.tables import Table
 from kernelrl.policy.actions import ActionSet
@@ -69,8 +70,21 @@ def cautious_policy(
     at_stake = abs(imitation.score - study.simulation.assess(study.simulation.idle).score)
     risk = min(_COMPOUNDING * _unprecedented(study.simulation, best, imitation.actor), 1) * at_stake
     least = _LEAST_GAIN / (1 - discount)
-    improved = lead > _MARGIN * error and best.score > imitation.score + max(risk, least)
+    worth_it = best.score > imitation.score + max(risk, least)
+    improved = lead > _MARGIN * error and (worth_it or _mends(study, best.actor, imitation.actor))
     return partial(study.policy, (best if improved else imitation).actor), improved
+
+
+def _mends(study: Study, plan: Expansion, imitation: Expansion) -> bool:
+    """Return whether a plan mostly wins back what the imitation loses against the log itself."""
+    simulation = study.simulation.with_caution(Caution(0.0))
+    starts, horizon = np.split(simulation.trials, 2)[0], simulation.horizon
+    returns = [
+        Batch(simulation, starts, seed=0).finish(a, horizon).mean() for a in (plan, imitation)
+    ]
+    planned, copied = study.frame.values(np.array(returns), simulation.discount)
+    logged = logged_value(study.data, simulation.discount)
+    return bool(logged - copied > 2 * abs(planned - logged))
 
 
 def _unprecedented(simulation: Simulation, plan: Assessment, imitation: Expansion) -> float:

@@ -1,5 +1,6 @@
 """Least squares on an expansion's features."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
@@ -43,9 +44,13 @@ def rough_factor(features: Array, emphasis: Array, penalties: Floats) -> tuple[F
 
     middle = len(emphasis) // 2
     gram = np.add(*parallel_map(half, [slice(middle), slice(middle, None)]), dtype=float)
-    # The relative term outweighs rounding, which would otherwise make the matrix indefinite.
-    gram[np.diag_indices_from(gram)] += penalties + 2e-5 * gram.diagonal()
-    return cho_factor(gram, check_finite=False)
+    # The relative term must outweigh rounding, which grows where points cluster.
+    for jitter in 2e-5, 1e-3:
+        with suppress(np.linalg.LinAlgError):
+            return cho_factor(
+                gram + np.diag(penalties + jitter * gram.diagonal()), check_finite=False
+            )
+    return cho_factor(gram + np.diag(penalties + 0.1 * gram.diagonal()))
 
 
 def least_squares(basis: Expansion, points: Array, targets: Array, penalty: float) -> Expansion:
