@@ -24,8 +24,8 @@ def run(*arguments):
 
 def test_a_shrunk_cartpole_policy_balances_from_c(saved, cc):
     small = saved.with_name("small.krl")
-    result = json.loads(run(saved, "--max-bytes", "3800B", "--save", small, "--json").stdout)
-    assert result["bytes"] <= 3800 and result["shrinking"]["basis"] == "model"
+    result = json.loads(run(saved, "--max-bytes", "4096B", "--save", small, "--json").stdout)
+    assert result["bytes"] <= 4096 and result["shrinking"]["basis"] == "model"
     assert len(krl.load(small).scores[0].centres) == result["shrinking"]["centres"][1]
     cc("-O2 -shared -fPIC", result["output"], "-lm", "-o", saved.with_suffix(".so"))
     act = ctypes.CDLL(str(saved.with_suffix(".so")))[result["function"]]

@@ -111,7 +111,7 @@ def test_cost_and_constraints_see_a_periodic_state_within_its_range():
         ),
         ("cost", "speed**2 - force**2", "cost must be convex"),
         ("cost", "9**9**9**9", "cost: '9**9**9**9' holds a constant that is infinite"),
-        ("cost", "'text'", "cost: \"'text'\" is not plain mathematics"),
+        ("cost", "'text'", "cost: in \"'text'\", text can only be compared"),
         (
             "states.speed.rate",
             "log(position) + force",
