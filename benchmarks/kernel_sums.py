@@ -59,6 +59,7 @@ def rates(arrays):
     times = {function: [] for functions in SIDES.values() for function in functions}
     for _ in range(1 + ROUNDS):
         for function, taken in times.items():
+            time.sleep(0.2)  # so that no side shares a core with the last one's spinning threads
             start = time.perf_counter()
             result = np.asarray(function(*arrays))
             taken.append(time.perf_counter() - start)
