@@ -1,0 +1,115 @@
+"""Time every feature at its usual size and at ten times that, for docs/performance.md.
+
+    python benchmarks/performance.py               # every case; rewrites the page's tables
+    python benchmarks/performance.py KBSF read     # the cases with one of these in their name
+
+A case is (name, unit, usual size, prepare). `prepare(size, folder)` does the untimed set-up, and
+returns a function to call or the arguments of a `kernelrl` command. Each case has its own process,
+and a run in which Numba compiled is repeated. Peak memory comes from /proc, so this needs Linux.
+"""
+
+import multiprocessing
+import os
+import re
+import resource
+import subprocess
+import sys
+import tempfile
+import time
+from concurrent.futures import ProcessPoolExecutor
+from importlib import import_module
+from pathlib import Path
+from typing import NamedTuple
+
+PAGE = Path(__file__).parents[1] / "docs" / "performance.md"
+TABLES = "data", "control"  # each has its cases in performance_NAME.py, and a place on the page
+HEADER = (
+    "| Case | Usual size | Seconds | Peak MB | Seconds at 10× | Peak MB | Growth |\n"
+    "|---|--:|--:|--:|--:|--:|--:|"
+)
+# The peak that a parent is told of its child includes the parent's own, so the child reports it.
+COMMAND = """
+import atexit, sys
+atexit.register(lambda: print(open("/proc/self/status").read(), file=sys.stderr))
+from kernelrl.cli import main
+main()
+"""
+
+
+class Run(NamedTuple):
+    seconds: float
+    cpu_seconds: float
+    megabytes: float
+    compiled: bool
+
+
+def clocks():
+    """Return the wall time, and the CPU time of this process and its children."""
+    children = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return time.perf_counter(), time.process_time() + children.ru_utime + children.ru_stime
+
+
+def call(function):
+    """Return the process's status after a call, and whether anything was compiled."""
+    from kernelrl.compute.jit import on_compile
+
+    compiled = []
+    Path("/proc/self/clear_refs").write_text("5")  # forgets the set-up's peak
+    with on_compile(lambda: compiled.append(True)):
+        function()
+    return Path("/proc/self/status").read_text(), bool(compiled)
+
+
+def command(arguments):
+    """Return what `call` does, for a command in a process of its own."""
+    line = [sys.executable, "-c", COMMAND, *map(str, arguments)]
+    cases = {"PYTHONPATH": str(Path(__file__).parent)}  # a command may name their environments
+    done = subprocess.run(line, capture_output=True, text=True, env=os.environ | cases)
+    if done.returncode:
+        raise RuntimeError(f"kernelrl {arguments[0]} failed:\n{done.stderr}")
+    return done.stderr, "Compiling" in done.stderr
+
+
+def timed(prepare, size, warm_up=False):
+    with tempfile.TemporaryDirectory() as folder:
+        job = prepare(size, Path(folder))
+        before = clocks()
+        status, compiled = call(job) if callable(job) else command(job)
+        seconds = [after - start for start, after in zip(before, clocks(), strict=True)]
+    peak = int(re.search(r"VmHWM:\s*(\d+)", status)[1]) / 1024
+    return Run(*seconds, peak, compiled or (warm_up and callable(job)))
+
+
+def measure(table, position):
+    """Return a case's runs at both sizes. The first call in Python only loads the code."""
+    _, _, size, prepare = import_module(f"performance_{table}").CASES[position]
+    firsts = ((n, timed(prepare, n, warm_up=n == size)) for n in (size, 10 * size))
+    return [timed(prepare, n) if run.compiled else run for n, run in firsts]
+
+
+def rows(table, words):
+    """Print each case's row with its CPU times, and yield the row."""
+    for position, (name, unit, size, _) in enumerate(import_module(f"performance_{table}").CASES):
+        if words and not any(word in name for word in words):
+            continue
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+            usual, large = process.submit(measure, table, position).result()
+        cells = [f"{run.seconds:.3g} | {run.megabytes:,.0f}" for run in (usual, large)]
+        growth = large.seconds / usual.seconds
+        row = f"| {name} | {size:,} {unit} | {' | '.join(cells)} | {growth:.1f} |"
+        print(row, f"CPU: {usual.cpu_seconds:.3g} s, {large.cpu_seconds:.3g} s", flush=True)
+        yield row
+
+
+def main(words):
+    print(HEADER)
+    for table in TABLES:
+        lines = [HEADER, *rows(table, words)]
+        if not words:
+            mark = f"<!-- {table} -->\n"
+            before, _, after = PAGE.read_text().split(mark)
+            PAGE.write_text(mark.join([before, "\n" + "\n".join(lines) + "\n\n", after]))
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])
