@@ -71,6 +71,22 @@ def test_an_endless_episode_is_cut_with_a_warning():
         assert krl.evaluate(lambda state: 1, Counter(-1), 2, max_steps=20).mean == 20
 
 
+@pytest.mark.parametrize("mode", AutoresetMode)
+def test_endless_copies_of_a_vector_environment_are_cut_and_the_others_are_not(mode):
+    copies = [lambda: Counter(-1), lambda: Counter(7), lambda: Counter(20), lambda: Counter(23)]
+    env = gym.vector.SyncVectorEnv(copies, autoreset_mode=mode)
+    with pytest.warns(UserWarning, match="max_steps=20"):
+        result = krl.evaluate(lambda state: 1, env, 13, max_steps=20)
+    assert sorted(result.returns) == sorted(result.lengths) == [7] * 3 + [20] * 10
+    assert result.cut == 7
+
+
+def test_a_vector_environment_that_resets_all_its_copies_at_once_is_cut_too():
+    env = gym.make_vec("CartPole-v1", 3, vectorization_mode="vector_entry_point")
+    with pytest.warns(UserWarning, match="max_steps=6"):  # No pole falls so soon.
+        assert krl.evaluate(lambda state: 1, env, 10, max_steps=6).returns.tolist() == [6] * 10
+
+
 class Nested(gym.Env):
     """Pays for matching a light with the first lever and a position with the second."""
 

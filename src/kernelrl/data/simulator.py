@@ -1,14 +1,13 @@
 """Step any Gymnasium environment, single or vectorised, and keep a record of true transitions."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import gymnasium
 import numpy as np
-from gymnasium.vector.utils import iterate
 
-from kernelrl.checks import Array, Floats, as_floats
+from kernelrl.checks import Array, Floats
 from kernelrl.data.spaces import flatten, layout_of, names_in
 from kernelrl.data.transitions import Transitions
 from kernelrl.errors import InputError
@@ -42,6 +41,7 @@ class Simulator:
         states: (count, d), the flat state from which each copy takes its next step.
         taken: steps asked of the environment so far, those that only reset a copy included.
         recorded: transitions so far.
+        returns, lengths: of each copy's episode so far.
         finished: (copy, step at the end, return, length) of each whole episode, in order.
     """
 
@@ -55,52 +55,32 @@ class Simulator:
         self.structure = None if len(self.layout.get("shape", ())) == 1 else self.layout
         self.names = tuple(names_in(self.layout))
         self._mode = _autoreset_mode(env) if self.vectorised else None
-        self.taken = self.recorded = 0
-        self.cut_short = False
+        self.taken = self.recorded = self._started = 0
         self.finished: list[tuple[int, int, float, int]] = []
         self._record: list[tuple[Any, ...]] = []
         self._chunks: list[list[Array]] = []
-        self._episodes, self._started = list(range(self.count)), self.count
-        self._returns, self._lengths = [0.0] * self.count, [0] * self.count
-        self._resetting = [False] * self.count
-        self._see(env.reset(seed=seed)[0])
+        self.restart(seed)
 
     def rename(self, names: Sequence[str]) -> None:
         if len(names) != len(self.names):
             raise InputError(f"names has {len(names)} entries for {len(self.names)} numbers.")
         self.names = tuple(names)
 
-    def step(self, actions: Array, limit: float = np.inf, record: bool = True) -> list[int]:
-        """Take actions (count, ...), and return the copies whose episodes ended.
-
-        An episode that reaches `limit` steps is reset if the environment allows it.
-        """
+    def step(self, actions: Array, record: bool = True) -> list[int]:
+        """Take actions (count, ...), and return the copies whose episodes ended."""
         before, kept = self.states, actions.copy()  # an environment may change what it is given
-        self.taken += self.count
-        if self.vectorised:
-            observation, rewards, terminated, truncated, info = self.env.step(actions)
-        else:
-            action = actions[0] if actions.ndim > 1 or actions.dtype.kind == "f" else actions.item()
-            observation, *outcome, info = self.env.step(action)
-            rewards, terminated, truncated = ([value] for value in outcome)
-        self._see(observation)
+        rewards, terminated, truncated, info = self._advance(actions)
         ended = []
         for copy in range(self.count):
             if self._resetting[copy]:  # this step only reset the copy, and ignored its action
                 self._resetting[copy] = False
                 continue
             after, reward = self.states[copy], _as_reward(rewards[copy])
-            self._returns[copy] += reward
-            self._lengths[copy] += 1
-            stopped = bool(terminated[copy])
-            cut = bool(truncated[copy])
-            if self._lengths[copy] >= limit and not (stopped or cut or self.vectorised):
-                cut = self.cut_short = True
+            stopped, cut = bool(terminated[copy]), bool(truncated[copy])
+            self.returns[copy] += reward
+            self.lengths[copy] += 1
             if (stopped or cut) and self._mode == "SameStep":
-                last = (
-                    info[copy]["final_obs"] if isinstance(info, list) else info["final_obs"][copy]
-                )
-                after = flatten(self.layout, last)[0][0]
+                after = flatten(self.layout, _final_observation(info, copy))[0][0]
             if record:
                 action, episode = kept[copy], self._episodes[copy]
                 self._record.append((before[copy], action, reward, after, stopped, cut, episode))
@@ -116,6 +96,14 @@ class Simulator:
             self._see(self.env.reset(options={"reset_mask": np.isin(range(self.count), ended)})[0])
         return ended
 
+    def restart(self, seed: int | None = None) -> None:
+        """Reset every copy, and drop the episodes that were under way."""
+        self._episodes = list(range(self._started, self._started + self.count))
+        self._started += self.count
+        self.returns, self.lengths = [0.0] * self.count, [0] * self.count
+        self._resetting = [False] * self.count
+        self._see(self.env.reset(seed=seed)[0])
+
     def transitions(self, most: int | None = None) -> Transitions:
         """Return the first `most` transitions, or all, with each episode's rows together."""
         self._compact()
@@ -126,64 +114,30 @@ class Simulator:
         shared: Any = {"names": self.names, "continuous": continuous, "reading": reading}
         return Transitions(*(column[order] for column in columns), **shared)
 
-    def chooser(self, policy: Any) -> Callable[[], Array]:
-        """Return a function that gives the actions (count, ...) of a policy in the present states.
-
-        A policy is one of kernelrl's, an object with `predict` as in stable-baselines3 or
-        scikit-learn, or a function of one observation.
-        """
-        space, policy = self.action_space, getattr(policy, "policy_", policy)
-        if hasattr(policy, "support") and len(policy.names) != len(self.names):
-            raise InputError(
-                f"The policy takes {len(policy.names)} state variables, but the environment's "
-                f"observation has {len(self.names)}."
-            )
-        if not callable(policy) and not hasattr(policy, "predict"):
-            raise InputError(f"A policy must be callable or have predict(); {policy!r} is neither.")
-
-        def raw() -> Any:
-            if hasattr(policy, "support"):
-                return policy(self.states)
-            each = [self.observation]
-            if self.vectorised:
-                each = list(iterate(self.env.observation_space, self.observation))
-            if hasattr(policy, "get_params"):  # scikit-learn
-                return policy.predict(self.states)
-            if hasattr(policy, "predict"):
-                return [policy.predict(one, deterministic=True)[0] for one in each]
-            return [policy(one) for one in each]
-
-        def choose() -> Array:
-            given = np.asarray(raw())
-            if given.dtype.kind not in "biuf" or given.size != self.count * np.prod(space.shape):
-                raise InputError(f"The policy's action {given[0]!r} does not fit {space}.")
-            actions = (
-                as_floats(given, "The policy's action")
-                .astype(space.dtype)
-                .reshape(self.count, *space.shape)
-            )
-            if space.dtype.kind != "f" and not (
-                (actions.ravel() == given.ravel()).all() and all(map(space.contains, actions))
-            ):
-                raise InputError(f"The policy's action {given[0]!r} does not fit {space}.")
-            return actions
-
-        return choose
+    def _advance(self, actions: Array) -> tuple[Any, Any, Any, Any]:
+        """Step the environment. Return each copy's reward and two end flags, and the info."""
+        self.taken += self.count
+        if self.vectorised:
+            observation, rewards, terminated, truncated, info = self.env.step(actions)
+        else:
+            action = actions[0] if actions.ndim > 1 or actions.dtype.kind == "f" else actions.item()
+            observation, *outcome, info = self.env.step(action)
+            rewards, terminated, truncated = ([value] for value in outcome)
+        self._see(observation)
+        return rewards, terminated, truncated, info
 
     def _compact(self) -> None:
         if self._record:
-            self._chunks, self._record = (
-                [*self._chunks, list(map(np.array, zip(*self._record, strict=True)))],
-                [],
-            )
+            self._chunks.append([np.array(column) for column in zip(*self._record, strict=True)])
+            self._record = []
 
     def _see(self, observation: Any) -> None:
         self.observation = observation
         self.states: Floats = flatten(self.layout, observation)[0]
 
     def _close_episode(self, copy: int) -> None:
-        self.finished.append((copy, self.taken, self._returns[copy], self._lengths[copy]))
-        self._returns[copy], self._lengths[copy] = 0.0, 0
+        self.finished.append((copy, self.taken, self.returns[copy], self.lengths[copy]))
+        self.returns[copy], self.lengths[copy] = 0.0, 0
         self._episodes[copy], self._started = self._started, self._started + 1
         self._resetting[copy] = self._mode == "NextStep"
 
@@ -192,6 +146,10 @@ def _autoreset_mode(env: Any) -> str:
     """Read the attribute first: some versions of Gymnasium leave a wrong mode in the metadata."""
     mode = getattr(env.unwrapped, "autoreset_mode", None) or env.metadata.get("autoreset_mode")
     return str(getattr(mode, "value", mode or "NextStep"))
+
+
+def _final_observation(info: Any, copy: int) -> Any:
+    return info[copy]["final_obs"] if isinstance(info, list) else info["final_obs"][copy]
 
 
 def _as_reward(reward: Any) -> float:

@@ -1,16 +1,19 @@
 """Record transitions from a simulator."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
-from kernelrl.checks import as_count
-from kernelrl.data.simulator import opened
+from kernelrl.checks import Array, as_count
+from kernelrl.data.agents import chooser
+from kernelrl.data.simulator import Simulator, opened
 from kernelrl.data.transitions import Transitions
 from kernelrl.policy.actions import ActionSet
 
 __all__ = ["collect"]
+
+_DRAWN_AHEAD = 256  # steps
 
 
 def collect(
@@ -27,16 +30,20 @@ def collect(
     """
     steps, seed = as_count(steps, "steps"), as_count(seed, "seed", 0)
     with opened(env, seed) as simulator:
-        if policy is None:
-            action_set, rng = (
-                ActionSet.from_space(simulator.action_space),
-                np.random.default_rng([seed, 1]),
-            )
-            choose = lambda: action_set.decode(action_set.random(simulator.count, rng))  # noqa: E731
-        else:
-            choose = simulator.chooser(policy)
+        choose = _at_random(simulator, seed) if policy is None else chooser(policy, simulator)
         while simulator.recorded < steps:
             simulator.step(choose())
             if progress and simulator.taken % 256 < simulator.count:
                 progress(simulator.recorded / steps)
         return simulator.transitions(steps)
+
+
+def _at_random(simulator: Simulator, seed: int) -> Callable[[], Array]:
+    action_set, rng = ActionSet.from_space(simulator.action_space), np.random.default_rng([seed, 1])
+
+    def draws() -> Iterator[Array]:
+        while True:
+            actions = action_set.decode(action_set.random(_DRAWN_AHEAD * simulator.count, rng))
+            yield from actions.reshape(_DRAWN_AHEAD, simulator.count, *action_set.shape)
+
+    return draws().__next__

@@ -1,7 +1,8 @@
 """Score a policy on fresh episodes of a simulator."""
 
 import warnings
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,18 +10,19 @@ import numpy as np
 from scipy.special import stdtrit
 
 from kernelrl.checks import Array, Floats, as_count
-from kernelrl.data.simulator import opened
-from kernelrl.errors import InputError
+from kernelrl.data.agents import chooser
+from kernelrl.data.simulator import Simulator, opened
 
-__all__ = ["Evaluation", "evaluate"]
+__all__ = ["Evaluation", "evaluate", "run_episodes"]
 
 
 @dataclass(frozen=True, eq=False)
 class Evaluation:
-    """The undiscounted return and the length of each episode."""
+    """The undiscounted return and the length of each episode, and how many `max_steps` cut."""
 
     returns: Floats
     lengths: Array
+    cut: int = 0
 
     @property
     def mean(self) -> float:
@@ -55,26 +57,55 @@ def evaluate(
     Each copy of a vectorised environment runs a fixed share of the episodes, since taking the
     first to finish would favour short ones. An episode is cut at `max_steps`, with a warning.
     """
-    episodes, max_steps = as_count(episodes, "episodes"), as_count(max_steps, "max_steps")
-    with opened(env, as_count(seed, "seed", 0)) as simulator:
-        choose, count = simulator.chooser(policy), simulator.count
-        wanted = np.bincount(np.arange(episodes) % count, minlength=count)
-        results: list[tuple[float, int]] = []
-        while len(results) < episodes:
-            if simulator.taken > count * (max_steps + 1) * (episodes // count + 1):
-                raise InputError(
-                    f"Episodes last more than max_steps={max_steps}, and a vectorised environment "
-                    "cannot be cut short. Give it a time limit, or raise max_steps."
-                )
-            simulator.step(choose(), limit=max_steps, record=False)
-            for copy, _, total, length in simulator.finished:
-                wanted[copy] -= 1
-                if wanted[copy] >= 0:
-                    results.append((total, length))
-            if simulator.finished and progress:
-                progress(len(results) / episodes)
-            simulator.finished.clear()
-    returns, lengths = map(np.array, zip(*results, strict=True))
-    if simulator.cut_short:
+    result = run_episodes(policy, env, episodes, seed, max_steps, progress)
+    if result.cut:
         warnings.warn(f"Some episodes were cut at max_steps={max_steps}.", stacklevel=2)
-    return Evaluation(returns, lengths)
+    return result
+
+
+def run_episodes(
+    policy: Any,
+    env: Any,
+    episodes: int,
+    seed: int,
+    max_steps: int = 10_000,
+    progress: Callable[[float], None] | None = None,
+) -> Evaluation:
+    """Do what `evaluate` does, without the warning."""
+    episodes, max_steps = as_count(episodes, "episodes"), as_count(max_steps, "max_steps")
+    results = []
+    with opened(env, as_count(seed, "seed", 0)) as simulator:
+        for result in _episodes(simulator, chooser(policy, simulator), episodes, max_steps):
+            results.append(result)
+            if progress:
+                progress(len(results) / episodes)
+    returns, lengths, cut = map(np.array, zip(*results, strict=True))
+    return Evaluation(returns, lengths, int(cut.sum()))
+
+
+def _episodes(
+    simulator: Simulator, choose: Callable[[], Array], count: int, max_steps: int
+) -> Iterator[tuple[float, int, bool]]:
+    """Yield each episode's return and length, and whether it was cut.
+
+    Not every vectorised environment can reset one copy. So a copy whose episode was cut is ignored
+    until the others are cut or have done their share, and then all are reset.
+    """
+    owed = Counter(episode % simulator.count for episode in range(count))
+    running = set(owed)
+    while True:
+        simulator.step(choose(), record=False)
+        ended = {copy: (total, length, False) for copy, _, total, length in simulator.finished}
+        simulator.finished.clear()
+        for copy in sorted(running):
+            cut = simulator.lengths[copy] >= max_steps
+            if cut or copy in ended:
+                yield (simulator.returns[copy], max_steps, True) if cut else ended[copy]
+                owed[copy] -= 1
+                if cut or not owed[copy]:
+                    running.remove(copy)
+        if not running:
+            if not owed.total():
+                return
+            simulator.restart()
+            running = {copy for copy, left in owed.items() if left}

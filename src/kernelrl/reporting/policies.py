@@ -1,6 +1,5 @@
 """Judge a policy: by running it, by an estimate from a log, or by saying that neither was done."""
 
-import warnings
 from collections.abc import Callable
 from dataclasses import asdict
 from itertools import cycle
@@ -39,7 +38,7 @@ _ALIKE = 0.1  # of a continuous action's range
 def in_environment(subject: Subject, env: Any, episodes: int | None, seed: int) -> Findings:
     """Score fresh episodes beside random actions. By default, as many as fit a number of steps."""
     from kernelrl.doors.collect import collect
-    from kernelrl.doors.evaluate import evaluate
+    from kernelrl.doors.evaluate import evaluate, run_episodes
 
     policy, (name, mark) = subject.source, _task(env)
     data = collect(env, policy, _RECORDED_STEPS, seed)
@@ -48,8 +47,7 @@ def in_environment(subject: Subject, env: Any, episodes: int | None, seed: int) 
     scores = evaluate(policy, env, episodes, seed)
     draws = policy.action_set.random(10_007, np.random.default_rng(seed))
     actions = cycle(policy.action_set.decode(draws))
-    with warnings.catch_warnings(action="ignore"):  # the policy's own episodes have given them
-        chance = evaluate(lambda _: next(actions), env, max(episodes // 10, _EPISODES[0]), seed)
+    chance = run_episodes(lambda _: next(actions), env, max(episodes // 10, _EPISODES[0]), seed)
     verdict = _scored(scores, chance, mark, name)
     verdict.figures |= {"env": name, "episodes": episodes, "pass_mark": mark}
     runs = as_runs(subject, data)
