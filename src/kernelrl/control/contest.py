@@ -35,7 +35,7 @@ class Contest:
     def enter(self, method: str, controller: Controller, favour: float = 0.0) -> bool:
         """Run a controller, and return whether it is the best so far, or within `favour` of it."""
         problem, costs = self.planner.problem, self._trial.run(controller)[1]
-        self.costs[method] = float(costs.mean())
+        self.costs[method] = float(costs.mean() + problem.base)
         saved = costs < self._trial.lost
         size = np.abs(costs[saved] - problem.floor).sum() / len(costs) + 1e-100
         errors = (controller.cost_to_go(self._trial.starts) - costs)[saved]

@@ -29,7 +29,7 @@ NEIGHBORS = 10
 NEAREST = 1e-9  # distances are at least this
 FARTHEST = 1e6  # in ranges; a state is brought this near before it is looked up
 PREFERENCE = 3.0  # of models with a low cost-to-go
-TIE = 1e-3  # costs-to-go that differ by this share rank as about equal
+TIE = 1e-3  # costs-to-go that differ by this share of their height rank as about equal
 _WORSE = 0.05  # of the usual cost-to-go
 _PARTS = "centres", "values", "gradients", "hessians", "controls", "gains"
 
@@ -65,6 +65,7 @@ class LocalLaws:
         )
         self._index = Neighbors(embed(system, self.centres))
         self._ranges = np.array([system.periods, system.span, system.low])
+        self._least = float(self.values.min())
         self._limits = np.array([system.control_low, system.control_high])
 
     def __len__(self) -> int:
@@ -80,7 +81,7 @@ class LocalLaws:
     def blend(self, states: Floats) -> Floats:
         """Return rows of the controls, the cost-to-go, its spread and the nearest distance."""
         out = np.empty((len(states), self.controls.shape[1] + 3))
-        arguments = self.parts, self._index.tree, self._ranges, self._limits
+        arguments = self.parts, self._index.tree, self._ranges, self._limits, self._least
         states = np.ascontiguousarray(states)
         over_rows(_blend_rows, len(states), 500 * states.shape[1], *arguments, states, out)
         return out
@@ -104,6 +105,10 @@ class LocalLaws:
         points = embed(self.system, self.centres)
         chosen = spread(points, np.arange(len(self))[::-1], most)[::-1]
         return type(self)(self.system, *(part[chosen] for part in self.parts))
+
+    def raised(self, system: System, amount: float) -> Self:
+        """Return the same law for a system whose cost-to-go is higher by this much."""
+        return type(self)(system, self.centres, self.values + amount, *self.parts[2:])
 
     def arrays(self) -> dict[str, Floats]:
         """Return the models by name."""
@@ -151,6 +156,7 @@ def _blend_rows(
     tree: Tree,
     ranges: Floats,
     limits: Floats,
+    least: float,
     states: Floats,
     out: Floats,
 ) -> None:
@@ -167,6 +173,7 @@ def _blend_rows(
     ranks, typical = np.empty(k), np.empty(k)
     for i in range(len(near)):
         row, edge = start + i, 1 / (np.sqrt(squared[i, -1]) * (1 + 1e-9) + 2 * NEAREST)
+        tie = 1e-200
         for j in range(k):
             model = indices[i, j]
             for a in range(d):
@@ -179,7 +186,8 @@ def _blend_rows(
                     slope += 0.5 * hessians[model, a, b] * gaps[j, b]
                 guesses[j] += slope * gaps[j, a]
             weights[j] = (1 / (np.sqrt(squared[i, j]) + NEAREST) - edge) ** 2
-        _rank(weights, guesses, values, indices[i], ranks)
+            tie += TIE * weights[j] * (values[model] - least)
+        _rank(weights, guesses, tie, ranks)
         mass = central = value = scatter = 0.0
         for j in range(k):
             typical[j] = weights[j] * (1 - ranks[j] ** 2) ** 8
@@ -201,12 +209,11 @@ def _blend_rows(
 
 
 @scalar
-def _rank(weights: Floats, guesses: Floats, values: Floats, models: Array, ranks: Floats) -> None:
+def _rank(weights: Floats, guesses: Floats, tie: float, ranks: Floats) -> None:
     """Fill each guess's weighted rank, from -1 for the least to 1 for the greatest."""
-    mass, tie = 0.0, 1e-200
+    mass = 0.0
     for j in range(len(weights)):
         mass, ranks[j] = mass + weights[j], 0.0
-        tie += TIE * weights[j] * abs(values[models[j]])
     for j in range(len(weights)):
         for other in range(j):
             gap = guesses[j] - guesses[other]

@@ -28,16 +28,15 @@ def models(planner: Planner, paths: Paths, most: int) -> tuple[Floats, ...]:
         doubts = planner.doubts(paths)[:, None] / fading
         useful = doubts <= _DOUBT * np.abs(table[:, :-1, first] - problem.floor)
         useful &= np.isfinite(table.sum(axis=2))[:, :-1] & np.isfinite(paths.costs)[:, None]
-        useful &= (np.abs(system.wrap(states[:, :-1]) - system.low) < _ASTRAY * system.span).all(
-            axis=2
-        )
+        offsets = np.abs(system.wrap(states[:, :-1]) - system.low)
+        useful &= (offsets < _ASTRAY * system.span).all(axis=2)
     if system.constraints:
         barriers = system.barriers(np.nan_to_num(states).reshape(-1, d))
         broken = ~(barriers >= -_BREACH * problem.guard.tables.barriers[SIZE]).all(axis=1)
         ahead = np.logical_or.accumulate(broken.reshape(states.shape[:2])[:, ::-1], axis=1)
         useful &= ~ahead[:, :0:-1]
     path, step = np.nonzero(useful)
-    going = table[path, step, first] != 0 if system.has_goal else slice(None)
+    going = table[path, step, first] != problem.forfeit if system.has_goal else slice(None)
     path, step = path[going], step[going]
     centres = system.wrap((states[path, step] + states[path, step + 1]) / 2)
     chosen = spread(embed(system, centres), problem.rng.permutation(len(path)), most)

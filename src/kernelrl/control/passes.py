@@ -11,16 +11,18 @@ from typing import Any
 
 import numpy as np
 
-from kernelrl.checks import Array
+from kernelrl.checks import Array, Floats
 from kernelrl.control.problem import Problem
 from kernelrl.systems.calculus import jacobian
 from kernelrl.systems.native import Native, compile_terms
 from kernelrl.systems.stepping import advance, at, difference
+from kernelrl.systems.system import System
 from kernelrl.systems.terms import Term, apply, as_term, substitute, variables
 
 __all__ = ["Passes", "compile_passes"]
 
 _SWEEPS = 8  # of coordinate descent on the limited controls, if there are several
+_FLAT = 1e-3  # a regulator that foresees less than this share of the usual cost tells nothing
 _RIDGE = 1e-5  # on the controls' curvature, relative to the cost's scale
 
 
@@ -49,8 +51,10 @@ def compile_passes(problem: Problem, steps: int) -> Passes:
     onward = 1 / (1 + problem.rate * h * (1 + problem.rate * h / 2))
     for before in problem.aim():
         [after] = at(system, [before], moved)
-        share = apply("where", after >= 0, before / apply("min", before - after, -1e-300), 1)
-        cost, onward = apply("max", share, 0) * cost, onward * (after < 0)
+        over = (before >= 0) | (after >= 0)
+        share = apply("max", before / apply("min", before - after, -1e-300), 0)  # before the goal
+        ending = share * cost + problem.forfeit * (1 - problem.rate * h * share)
+        cost, onward = apply("where", over, ending, cost), onward * ~over
     forward = _forward(problem, settings, moved, cost, onward)
     return Passes(
         forward, _backward(problem, settings, moved, cost, curvature, onward), _final(problem)
@@ -72,7 +76,8 @@ def _stage_cost(
     hessian = _convex(_array(jacobian(jacobian([e.cost], z)[0], z)))
     hessian = _array(at(system, list(hessian.flat), middle)).reshape(hessian.shape)
     cost, curvature = at(system, [e.cost], middle)[0], to_middle.T @ hessian @ to_middle
-    for intrusion in problem.intrusions(at(system, e.barriers, moved), berth):
+    intrusions = problem.intrusions(at(system, e.barriers, moved), berth)
+    for intrusion in [*intrusions, *at(system, problem.brinks(), moved)]:
         [slope] = jacobian([intrusion], z)
         cost += weight * problem.cost_scale * intrusion**2
         curvature += np.outer(_array(slope) * (2 * weight * problem.cost_scale), _array(slope))
@@ -165,11 +170,11 @@ def _limited_step(Qu: Array, Quu: Array, Qux: Array, low: Array, high: Array) ->
 def _final(problem: Problem) -> Native:
     """Paths end with the regulator's cost-to-go, levelled off far away, or else with a constant.
 
-    One that misses its goal pays the ceiling, and more for the distance, which draws it nearer.
+    One that misses a sought goal pays the ceiling, and more for the distance, which draws it in.
     """
     system, regulator, ceiling = problem.system, problem.regulator, problem.ceiling
     x = system.equations.x
-    for margin in problem.aim():
+    for margin in problem.aim() if problem.seeks_goal else []:
         miss = apply("min", margin, 0) / system.goal_margins(system.sample(512)).std()
         [slope] = _array(jacobian([miss], x))
         hessian = np.outer(slope * (2 * ceiling), slope)[np.triu_indices(len(x))]
@@ -182,4 +187,16 @@ def _final(problem: Problem) -> Native:
     level = 1 / (1 + bowl / ceiling)
     value = regulator.values[0] + regulator.gradients[0] @ gap + bowl * level
     hessian = P[np.triu_indices(len(x))] * level**2
-    return compile_terms(x, [value, *jacobian([value], x)[0], *hessian, bowl * level])
+    doubt = bowl * level
+    usual = problem.cost_scale * problem.fastest
+    if system.span**2 @ P.diagonal() < _FLAT * usual:  # as under a cost that is linear
+        doubt += usual * (gap / system.span) @ (gap / system.span)
+    if system.has_goal:  # the regulator knows nothing of the forfeit, which may be far ahead
+        doubt += problem.forfeit * _nearness(system, regulator.centres[0])
+    return compile_terms(x, [value, *jacobian([value], x)[0], *hessian, doubt])
+
+
+def _nearness(system: System, rest: Floats) -> Term:
+    """Return 0 up to halfway from the rest point to the goal, and from there rise to 1."""
+    [margin], [at_rest] = system.equations.goal, system.goal_margins(rest)
+    return apply("clip", 1 - 2 * margin / at_rest, 0, 1)

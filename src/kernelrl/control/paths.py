@@ -98,10 +98,8 @@ class Planner:
         trial = np.empty_like(paths.rows)
         for penalty in _PENALTIES[0 if self.problem.system.constraints else -1 :]:
             active, shares = np.arange(n), np.ones(n)
-            corrections[:, :, : self.d + self.m], corrections[:, :, self.d + self.m :] = (
-                paths.rows,
-                0,
-            )
+            corrections[:, :, : self.d + self.m] = paths.rows
+            corrections[:, :, self.d + self.m :] = 0.0
             paths.take(self._forward(corrections, trial, active, shares, penalty), active)
             for _ in range(iterations):
                 self._backward(paths, corrections, active, penalty)
@@ -114,7 +112,9 @@ class Planner:
                     waiting = waiting[~better]
                 with np.errstate(invalid="ignore"):
                     gain = before - paths.costs
-                done = (gain > 0) & (gain < _TOLERANCE * shares * np.abs(before))
+                done = (gain > 0) & (
+                    gain < _TOLERANCE * shares * np.abs(before - self.problem.floor)
+                )
                 active = active[~done[active] & (shares[active] > _SMALLEST_SHARE)]
                 if not len(active):
                     break

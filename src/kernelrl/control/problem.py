@@ -1,14 +1,18 @@
 """What every stage of `solve` needs to know of a system: its scales, rest point and starts."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from kernelrl.checks import Floats
+from kernelrl.control.laws import LocalLaws
 from kernelrl.control.regulator import regulator
+from kernelrl.control.rest import GOAL_BERTH, destination, goal_depths
 from kernelrl.safety.filter import SafetyFilter
 from kernelrl.safety.judging import CLEARANCE, SIZE
 from kernelrl.safety.selection import allowed_states
-from kernelrl.systems.equilibria import equilibria
 from kernelrl.systems.stepping import time_scale
+from kernelrl.systems.system import System
 from kernelrl.systems.terms import Term, apply, as_term
 
 __all__ = ["Problem"]
@@ -17,12 +21,16 @@ _DEAREST = 200  # a control that costs this many times what the states do is sel
 
 
 class Problem:
-    """A system with its filter.
+    """A system with its filter. Costs count from that of resting, so that no offset drowns them.
 
     Attributes:
-        rest: the allowed rest point (x, u) of least cost, or None.
-        regulator: the linear-quadratic regulator about it, or None. A task with a goal has neither.
+        system: the filter's system, less the cost rate at rest.
+        rest: the rest point (x, u) of least cost, or None.
+        regulator: the linear-quadratic regulator about it, or None.
+        seeks_goal: whether runs must end at the goal. Then there is no rest point.
         floor: the regulator's cost-to-go at rest, or 0.
+        forfeit: the cost of ending at the goal, which is what resting would have earned.
+        base: what turns a cost-to-go into the user's. Undiscounted, that too counts from rest.
         useful: the range (2, m) of controls worth trying, which is less than very wide limits.
         fastest, slowest: how long the states typically take to cross their ranges.
         rate: the discount rate, or a slight one if it is 0.
@@ -31,27 +39,23 @@ class Problem:
     """
 
     def __init__(self, guard: SafetyFilter, rng: np.random.Generator) -> None:
-        self.guard, self.system, self.rng = guard, guard.system, rng
-        system, states = self.system, self.system.sample(512, rng)
-        self.rate = system.discount_rate or 1e-4 / max(
-            time_scale(system)[1], 1e3 * system.sample_time
-        )
-        points = equilibria(system, system.equations.cost)[: 0 if system.has_goal else 1]
-        self.rest = points[0] if len(points) else None
+        self.guard, self.rng, e = guard, rng, guard.system.equations
+        self.rest, resting, self.seeks_goal = destination(guard.system)
+        self.system = system = System.of(replace(e, cost=e.cost - resting))
+        states = system.sample(512, rng)
+        slight = 1e-4 / max(time_scale(system)[1], 1e3 * system.sample_time)
+        self.rate = system.discount_rate or slight
         self.regulator = None if self.rest is None else regulator(system, self.rest, self.rate)
-        self.floor, self.useful = 0.0, np.array([system.control_low, system.control_high])
-        if self.regulator is not None:
-            self.floor, idle = float(self.regulator.values[0]), self.regulator.controls[0]
-            Q, _, M = system.cost_terms(states)
-            dearness = np.diagonal(M, axis1=1, axis2=2).min(axis=0) + 1e-300
-            affordable = np.sqrt(_DEAREST * Q.std() + 1e-100) / np.sqrt(np.abs(dearness))
-            reach = np.maximum(np.abs(self.regulator.gains[0]) @ system.span, affordable)
-            self.useful = np.clip([idle - reach, idle + reach], *self.useful)
+        self.floor = 0.0 if self.regulator is None else float(self.regulator.values[0])
+        self.useful = _useful_controls(system, self.regulator, states)
         controls = self.controls(len(states))
         self.fastest, self.slowest = time_scale(system, controls)
         costs = system.cost(states, controls)
         self.cost_scale = float(np.abs(costs).mean() if system.has_goal else costs.std()) or 1.0
         self.ceiling = 3 * self.cost_scale / max(self.rate, 0.05 / self.slowest)
+        self.base = resting / self.rate if system.discount_rate else -self.floor
+        earned = -self.base if system.discount_rate else self.ceiling * (resting < 0)
+        self.forfeit = earned * system.has_goal
 
     def controls(self, count: int) -> Floats:
         """Return random controls from the useful range."""
@@ -81,9 +85,8 @@ class Problem:
         """
         system, rng = self.system, self.rng
         states = allowed_states(system, 3 * count, rng)
-        centre = (
-            (system.low + system.high) / 2 if self.rest is None else self.rest[: len(system.low)]
-        )
+        middle = (system.low + system.high) / 2
+        centre = middle if self.rest is None else self.rest[: len(middle)]
         shares = np.minimum(rng.uniform(0, 2, states.shape), 1) ** 2
         shares[::2] = 1.0
         states = system.wrap(centre + shares * system.difference(states, centre))
@@ -93,9 +96,26 @@ class Problem:
         return states[:count]
 
     def aim(self) -> list[Term]:
-        """Return the goal's margin, less a little: the quickest path would only graze the goal."""
+        """Return the goal's margin, less a little if sought: the quickest path would only graze."""
         margins = self.system.goal_margins(self.system.sample(2**16))
         depths = np.minimum(0.5 * margins.max(axis=0), 0.05 * margins.std(axis=0)).clip(0)
-        return [
-            margin - depth for margin, depth in zip(self.system.equations.goal, depths, strict=True)
-        ]
+        pairs = zip(self.system.equations.goal, depths * self.seeks_goal, strict=True)
+        return [margin - depth for margin, depth in pairs]
+
+    def brinks(self) -> list[Term]:
+        """Return how far the state is into the berth around a goal that is avoided."""
+        depths = [] if self.seeks_goal else goal_depths(self.system)
+        return [apply("clip", depth + GOAL_BERTH, 0, GOAL_BERTH) for depth in depths]
+
+
+def _useful_controls(system: System, regulator: LocalLaws | None, states: Floats) -> Floats:
+    """Narrow the limits to what the regulator asks for over the ranges, or else is affordable."""
+    limits = np.array([system.control_low, system.control_high])
+    if regulator is None:
+        return limits
+    Q, _, M = system.cost_terms(states)
+    dearness = np.diagonal(M, axis1=1, axis2=2).min(axis=0) + 1e-300
+    affordable = np.sqrt(_DEAREST * Q.std() + 1e-100) / np.sqrt(np.abs(dearness))
+    reach = np.maximum(np.abs(regulator.gains[0]) @ system.span, affordable)
+    idle = regulator.controls[0]
+    return np.clip([idle - reach, idle + reach], *limits)

@@ -68,6 +68,8 @@ def _settling_time(planner: Planner, paths: Paths) -> float:
         )
     ends = np.where(unsettled[:, -1] | ~np.isfinite(size), np.inf, (unsettled * times).max(axis=1))
     settled = ends[ends < np.inf]  # the others may only have had a bad first guess
+    if system.has_goal and not planner.problem.seeks_goal:  # a slow path may yet end at the goal
+        return float(2 * ends.max() + planner.step)
     if len(settled) < n / 2:
         return math.inf
     return float(min(np.quantile(settled, 0.95), 4 * np.median(settled)) + planner.step)

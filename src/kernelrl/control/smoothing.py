@@ -95,6 +95,7 @@ class Smoothing:
             charge = h * _PENALTY * problem.cost_scale * apply("min", 20 * beyond, 1 + beyond)
             cost += going * np.exp(-e.discount_rate * h * step) * (paid + charge)
         going *= 1 - sum(margin >= 0 for margin in at(system, aim, x))
+        cost += (1 - going) * problem.forfeit * np.sqrt(self.discount)
         processes = len(e.noise[0])
         kicks = np.sqrt(processes * self.hold) * np.vstack([np.eye(processes), -np.eye(processes)])
         middle = [(a + b) / 2 for a, b in zip(e.x, x, strict=True)]

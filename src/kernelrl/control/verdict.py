@@ -19,6 +19,7 @@ _STARTS, _NOISY_STARTS = 64, 256
 _MOST_SAMPLES = 20_000
 _GAP, _NOISY_GAP = 0.05, 0.25  # a controller that is wary of noise pays for it in calm runs
 _LOST = 30  # times the cost of never getting anywhere
+_RESTLESS = 0.2  # of the cost at the starts
 _FAILURES = 0.1  # the share of runs that may miss the goal or the rest point
 
 
@@ -33,7 +34,7 @@ class Trial:
         system = self.problem.system
         self.starts = self.problem.starts(int(share * (_NOISY_STARTS if system.noisy else _STARTS)))
         self.seed = int(self.problem.rng.integers(2**32))
-        self.lost = self.problem.floor + _LOST * self.problem.ceiling
+        self.lost = self.problem.floor + self.problem.forfeit + _LOST * self.problem.ceiling
         longest = _MOST_SAMPLES * system.sample_time
         self.duration = min((1 + system.has_goal) * planner.step * planner.length, longest)
 
@@ -44,8 +45,12 @@ class Trial:
         """
         system = self.problem.system
         runs = simulate(system, controller, self.starts, self.duration, seed=self.seed, noise=noise)
-        after = self.planner.passes.final(runs.states[:, -1])[:, 0] * ~runs.reached
-        costs = runs.costs + np.exp(-self.problem.rate * runs.times[-1]) * after
+        after = self.planner.passes.final(runs.states[:, -1])[:, 0]
+        ends = np.full(len(after), runs.times[-1])
+        for run in np.flatnonzero(runs.reached):
+            after[run] = self.problem.forfeit
+            ends[run] = runs.times[system.at_goal(runs.states[run]).argmax()]
+        costs = runs.costs + np.exp(-self.problem.rate * ends) * after
         return runs, np.fmin(costs, self.lost)
 
     def gap(self, costs: Floats, guesses: Sequence[Policy]) -> tuple[float, float]:
@@ -54,8 +59,8 @@ class Trial:
         saved = best < self.lost
         if not saved.any():
             return 0.0, 0.0
-        mean, discounted = best[saved].mean(), self.problem.system.discount_rate > 0
-        size = max(abs(mean - self.problem.floor), abs(mean) * discounted, 1e-100)
+        floor, discounted = self.problem.floor, self.problem.system.discount_rate > 0
+        size = max(np.abs(best[saved] - floor).mean(), abs(best[saved].mean()) * discounted, 1e-100)
         excess = (costs - best)[saved] / size
         return float(excess.mean()), float(excess.std() / np.sqrt(len(excess)))
 
@@ -85,7 +90,7 @@ def judge(controller: Controller, trial: Trial, guesses: Sequence[Policy]) -> Ve
     rounding = 1e-9 * controller.guard.tables.barriers[SIZE].max(initial=0.0)
     violating = float((runs.violations > rounding).mean())
     failures, strays = _failures(trial, calm, calm_costs), _strays(trial, calm)
-    aim = "reach the goal" if system.has_goal else "come to rest where the cost is least"
+    aim = "reach the goal" if problem.seeks_goal else "come to rest where the cost is least"
     most_gap, most_violating = (_NOISY_GAP, _FAILURES) if system.noisy else (_GAP, 0.0)
     checks = {
         f"{violating:.0%} of runs break a constraint": violating > most_violating,
@@ -98,7 +103,7 @@ def judge(controller: Controller, trial: Trial, guesses: Sequence[Policy]) -> Ve
     return Verdict(
         verdict="poor" if problems else "good",
         problems=problems,
-        cost=float(costs.mean()) if costs.max() < trial.lost else None,
+        cost=float(costs.mean() + problem.base) if costs.max() < trial.lost else None,
         gap=gap,
         violation=runs.violation if runs.violation < np.inf else None,
         violating_runs=violating,
@@ -111,17 +116,19 @@ def judge(controller: Controller, trial: Trial, guesses: Sequence[Policy]) -> Ve
 def _failures(trial: Trial, runs: Simulation, costs: Floats) -> float:
     """Return the share of runs that miss the goal, or end at a cost rate well above the least.
 
-    A run that costs what the regulator foretold is excused: discounting can make it best to drift.
+    A run is excused if it has little left to pay, or if it costs what the regulator foretold:
+    discounting can make it best to drift.
     """
     problem, system, rest = trial.problem, trial.problem.system, trial.problem.rest
-    if rest is None:
-        return float((~runs.reached).mean()) if system.has_goal else 0.0
+    if rest is None or system.has_goal:  # a goal that is avoided may be some starts' fate
+        return float((~runs.reached).mean()) if problem.seeks_goal else 0.0
     d = len(system.low)
     rates = system.cost(runs.states[:, -1], runs.controls[:, -1])
-    usual = system.cost(trial.starts, np.tile(rest[d:], (len(rates), 1))).mean()
-    least = system.cost(rest[:d], rest[d:])
-    restless = rates - least > 0.2 * abs(usual - least) + 1e-6 * problem.cost_scale
+    usual = np.abs(system.cost(trial.starts, np.tile(rest[d:], (len(rates), 1)))).mean()
+    restless = rates > _RESTLESS * usual + 1e-6 * problem.cost_scale
     if problem.regulator is not None:
+        first, last = (trial.planner.passes.final(runs.states[:, k])[:, -1] for k in (0, -1))
+        restless &= last > _RESTLESS * first.mean()
         foretold = problem.regulator.blend(trial.starts)[:, -3]
         restless &= np.abs(costs - foretold) > _GAP * np.abs(foretold - problem.floor)
     return float(restless.mean())

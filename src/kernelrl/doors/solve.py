@@ -77,8 +77,8 @@ def solve(
     contest = Contest(planner, guesses, effort)
     _run_stages(contest, smoothing, effort, lambda done: report(0.2 + 0.7 * done))
     report(0.9)
-    controller = contest.winner
-    verdict = judge(controller, Trial(planner), guesses)
+    verdict = judge(contest.winner, Trial(planner), guesses)
+    controller = Controller(contest.winner.laws.raised(system, problem.base), contest.winner.guard)
     controller.info = {**asdict(verdict), "method": contest.method, "seed": int(seed)}
     controller.info |= {"models": len(controller.laws), "stages": contest.costs}
     if verdict.problems:

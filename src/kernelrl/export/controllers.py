@@ -89,6 +89,7 @@ def _law(source: Source, laws: LocalLaws) -> dict[str, Any]:
         _tables(source, **{f"model_{name}": part for name, part in laws.arrays().items()}),
         (),
         *_tables(source, state_ranges=laws._ranges, control_limits=laws._limits),
+        laws._least,
         View("x", "double", (1, d), constant=True),
         View("blended", "double", (1, outputs)),
     )

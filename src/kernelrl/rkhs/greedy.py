@@ -70,5 +70,5 @@ def as_guard(system: System, barrier: bool | SafetyFilter) -> SafetyFilter:
             raise InputError("barrier is the filter of another system; pass True to build one.")
         return barrier
     if not barrier:
-        system = System.from_json(replace(system.equations, barriers=[], labels=[]).to_json())
+        system = System.of(replace(system.equations, barriers=[], labels=[]))
     return SafetyFilter(system)

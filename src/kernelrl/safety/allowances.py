@@ -40,11 +40,9 @@ def backup_limits(system: System, pushes: Floats) -> Floats:
     return np.array([low + reserve * (low != 0), high - reserve * (high != 0)])  # off stays off
 
 
-def allowances(
-    rollouts: Rollouts, backups: list[Backup], sizes: Floats, pushes: Floats
-) -> tuple[Floats, Floats]:
-    """Return, for each barrier, the clearance to aim at and a bound on its dips between steps."""
-    system, rng = rollouts.system, np.random.default_rng(2)
+def allowances(rollouts: Rollouts, backups: list[Backup], pushes: Floats) -> Floats:
+    """Return rows of the barriers' sizes, clearances to aim at, and dips between steps."""
+    system, sizes, rng = rollouts.system, rollouts.sizes, np.random.default_rng(2)
     states = allowed_states(system, _STATES, rng)
     controls = system.sample_controls(len(states), rng)
     record = rollouts.first(states, controls, np.zeros_like(states))
@@ -63,7 +61,7 @@ def allowances(
             samples = min(backup.horizon // 2, _MOST_PUSHED)
             loss += _PUSH_SAFETY * _shaken(rollouts, backup, states, samples, push=push)
         clearance = np.maximum(clearance, loss + backup.tail + error)
-    return clearance, error
+    return np.array([sizes, clearance, error])
 
 
 def _shaken(

@@ -1,7 +1,7 @@
 """Backup policies: simple laws that bring a system to rest, and so show that a state is safe."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from functools import reduce
 from itertools import product
 from typing import Any, Self
@@ -34,6 +34,9 @@ class Backup:
     if that takes more than `horizon` samples. Afterwards barrier j falls by at most `tail[j]` below
     its last value or, in steady motion, its lowest.
 
+    A backup that `recedes` need not settle at all, as when a boat sails away. Its envelope is wide
+    open, and its rollouts end once no barrier has reached a new low for `dwell` samples.
+
     A `reserve` has a wider envelope than another backup. It certifies no start and earns no full
     grade, and catches motion that drifts over that envelope's edge.
     """
@@ -48,6 +51,7 @@ class Backup:
     dwell: Any = 0
     horizon: Any = 1
     reserve: bool = False
+    recedes: Any = False
 
     @property
     def ends(self) -> bool:
@@ -70,7 +74,8 @@ class Backup:
     def settings(self) -> list[Any]:
         """Return every number that a rollout depends on, in a flat list."""
         arrays = self.home, self.offset, self.gain.flat, self.envelope
-        return [self.brakes, self.dwell, self.horizon, *(x for array in arrays for x in array)]
+        numbers = self.brakes, self.dwell, self.horizon, self.recedes
+        return [*numbers, *(x for array in arrays for x in array)]
 
     def to_json(self) -> dict[str, Any]:
         """Return the backup as plain data."""
@@ -86,8 +91,10 @@ class Backup:
         dwell, horizon = as_count(saved["dwell"], "dwell", 0), as_count(saved["horizon"], "horizon")
         if horizon > MOST_SAMPLES:
             raise ValueError(f"a backup runs for more than {MOST_SAMPLES} samples")
-        name, brakes, reserve = str(saved["name"]), int(saved["brakes"]), bool(saved["reserve"])
-        return cls(name, brakes, **arrays, dwell=dwell, horizon=horizon, reserve=reserve)
+        name, brakes = str(saved["name"]), int(saved["brakes"])
+        reserve, recedes = bool(saved["reserve"]), bool(saved["recedes"])
+        backup = cls(name, brakes, **arrays, dwell=dwell, horizon=horizon)
+        return replace(backup, reserve=reserve, recedes=recedes)
 
 
 def relevant_states(system: System) -> Array:

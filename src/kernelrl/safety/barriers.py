@@ -23,20 +23,24 @@ from kernelrl.systems.stepping import advance, at
 from kernelrl.systems.system import System
 from kernelrl.systems.terms import OPERATIONS, Term, apply, as_term, in_order, variables
 
-__all__ = ["LOST", "Rollouts", "barrier_sizes"]
+__all__ = ["LOST", "Rollouts"]
 
 #: The value of a barrier that is not a number, or lower still.
 LOST = -1e100
+_SAME_LOW = 1e-9  # of a barrier's size
 _CORNERS = "abs", "min", "max"
 
 
 class Rollouts:
-    """The programs that start and continue rollouts. Backups keep controls within `limits`."""
+    """The programs that start and continue rollouts. Backups keep controls within `limits`.
+
+    `sizes` holds how much each barrier varies over the ranges.
+    """
 
     def __init__(self, system: System, limits: Floats) -> None:
         self.system, self.limits, self.steps = system, limits, steps_per_sample(system)
         self.d, self.count = len(system.low), len(system.constraints)
-        self.braking = braking_law(system)
+        self.braking, self.sizes = braking_law(system), _barrier_sizes(system)
         self.law, self.loop = cache(self._law), cache(self._loop)
 
     @cached_property
@@ -45,10 +49,7 @@ class Rollouts:
         e, push = self.system.equations, variables(self.d)
         x, h, lowest = self._sample(e.barriers, e.u, push)
         # Once a constraint is broken, the sample's first instants would hide the way back.
-        broken = [
-            now < -1e-12 * size
-            for now, size in zip(e.barriers, barrier_sizes(self.system), strict=True)
-        ]
+        broken = [now < -1e-12 * size for now, size in zip(e.barriers, self.sizes, strict=True)]
         lowest = list(map(OPERATIONS["where"], broken, h, lowest))
         return compile_terms([*e.x, *e.u, *push], [*x, *h, *lowest, 0, 0, 0, *e.barriers])
 
@@ -74,6 +75,8 @@ class Rollouts:
         slack = 1e-9 * self.system.control_span
         spare = _all([abs(a - b) <= most for a, b, most in zip(wanted, u, slack, strict=True)])
         steady = _all(within) & apply("where", backup.dwell, 1, spare)
+        lows = zip(dips, lowest, _SAME_LOW * self.sizes, strict=True)
+        steady &= apply("where", backup.recedes, _all([a >= b - same for a, b, same in lows]), 1)
         new_calm = apply("where", steady, calm + 1, 0)
         # The count passes the horizon only in a rollout that fails.
         stop = (new_calm > backup.dwell) | (samples >= backup.horizon)
@@ -114,9 +117,9 @@ class Rollouts:
             return np.array(variables(int(np.prod(shape))), object).reshape(shape)
 
         d, m = self.d, len(self.system.control_low)
-        brakes, dwell, horizon, floor = variables(4)
+        brakes, dwell, horizon, recedes, floor = variables(5)
         backup = Backup("", brakes, unknown(d), unknown(m), unknown(m, d), unknown(d), np.empty(0))
-        return self._loop(replace(backup, dwell=dwell, horizon=horizon), floor)
+        return self._loop(replace(backup, dwell=dwell, horizon=horizon, recedes=recedes), floor)
 
     def _sample(
         self, h: Sequence[Term], u: Sequence[Term], push: Sequence[Term] | None
@@ -135,8 +138,7 @@ class Rollouts:
         return path[-1], ends, [_lower_bound(barrier, 1, values, False) for barrier in e.barriers]
 
 
-def barrier_sizes(system: System) -> Floats:
-    """Return how much each barrier varies over the ranges."""
+def _barrier_sizes(system: System) -> Floats:
     low, high = np.quantile(system.barriers(system.sample(1024)), [0.05, 0.95], axis=0)
     return np.where(high > low, high - low, 1.0)
 

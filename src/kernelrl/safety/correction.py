@@ -36,7 +36,7 @@ from kernelrl.safety.judging import (
 from kernelrl.safety.qp import nearest_point
 from kernelrl.systems.native import WIDTH
 
-__all__ = ["correct", "correct_one", "feasible_widths"]
+__all__ = ["correct", "correct_many", "correct_one", "feasible_widths"]
 
 _CUTS, _SECTIONS = 6, 4
 _SAME = 1e-9  # of a control's range
@@ -95,13 +95,49 @@ def correct(
                 _section(tables, b, work, search, wanted, z, u)
         if best[m + 1] == FULL / 2 or (best[m + 1] == -FULL and code[0, 4] != ENDLESS):
             _fall_back(tables, work, search, z, u)
-        for j in range(count):
-            now = work[1][d + 2 * count + 3 + j, 0]
-            best[m] = min(best[m], now)
-            if not FULL * now >= -0.5 * TINY * barriers[SIZE, j]:
-                best[m + 1] = -1.0
-        if best[m + 1] >= 0:
-            best[m] = max(best[m], 0.0)  # it may be less by a rounding error
+        _count_present(barriers, work, np.int64(0), best)
+
+
+@compiled
+def correct_many(
+    start: int,
+    stop: int,
+    tables: Tables,
+    states: Floats,
+    nominals: Floats,
+    shapes: Floats,
+    out: Floats,
+) -> None:
+    """Do as `correct` does for these vectors of WIDTH rows, but take step 1 a vector at a time."""
+    code, barriers, limits, _ = tables
+    m, d, work = limits.shape[1], states.shape[1], workspace(tables)
+    rows, z, wanted = np.empty((2 * m, m + 3)), np.empty(m), np.zeros(m)
+    waiting = np.empty(WIDTH, np.bool_)
+    if not len(code):
+        correct(start * WIDTH, min(stop * WIDTH, len(out)), tables, states, nominals, shapes, out)
+        return
+    for first in range(start * WIDTH, stop * WIDTH, WIDTH):
+        lanes = min(WIDTH, len(out) - first)
+        waiting[:], left = True, lanes
+        for lane in range(WIDTH):
+            i = first + min(lane, lanes - 1)
+            search = nominals[i], shapes[i if len(shapes) > 1 else 0], out[i]
+            _solve(limits, search, rows, add_limits(limits, search[0], search[1], rows), z, wanted)
+            for j in range(d + m):
+                work[0][j, lane] = states[i, j] if j < d else wanted[j - d]
+            out[i, m + 1] = -np.inf
+        for b in range(len(code)):
+            if left > 1:
+                judge(tables, b, work)
+                for lane in range(lanes):
+                    i = first + lane
+                    search = nominals[i], shapes[i if len(shapes) > 1 else 0], out[i]
+                    if waiting[lane] and _consider(barriers, work, lane, search, z) == FULL:
+                        _count_present(barriers, work, lane, out[i])
+                        waiting[lane], left = False, left - 1
+        for lane in range(lanes):
+            if waiting[lane]:
+                correct(first + lane, first + lane + 1, tables, states, nominals, shapes, out)
 
 
 @compiled
@@ -181,6 +217,19 @@ def _solve(limits: Floats, search: Search, rows: Floats, used: int, z: Floats, u
         moved |= abs(value - u[j]) > _SAME * (limits[1, j] - limits[0, j])
         u[j] = value
     return moved
+
+
+@compiled
+def _count_present(barriers: Floats, work: Work, lane: int, best: Floats) -> None:
+    """Lower the margin to the barriers' present values, and the grade if one is broken already."""
+    record, m, count = work[1], len(best) - 3, barriers.shape[1]
+    for j in range(count):
+        now = record[len(record) - count + j, lane]
+        best[m] = min(best[m], now)
+        if not FULL * now >= -0.5 * TINY * barriers[SIZE, j]:
+            best[m + 1] = -1.0
+    if best[m + 1] >= 0:
+        best[m] = max(best[m], 0.0)  # it may be less by a rounding error
 
 
 @scalar

@@ -15,8 +15,8 @@ from kernelrl.compute.threads import over_rows
 from kernelrl.errors import ConvergenceWarning, InputError, suggestion
 from kernelrl.safety.allowances import allowances, backup_limits
 from kernelrl.safety.backups import Backup
-from kernelrl.safety.barriers import Rollouts, barrier_sizes
-from kernelrl.safety.correction import correct, correct_one, feasible_widths
+from kernelrl.safety.barriers import Rollouts
+from kernelrl.safety.correction import correct_many, correct_one, feasible_widths
 from kernelrl.safety.judging import (
     CLEARANCE,
     ENDLESS,
@@ -30,6 +30,7 @@ from kernelrl.safety.judging import (
     Tables,
 )
 from kernelrl.safety.selection import choose_backups
+from kernelrl.systems.native import WIDTH
 from kernelrl.systems.system import System, as_system
 
 __all__ = ["SafetyFilter", "Step"]
@@ -79,9 +80,9 @@ class SafetyFilter:
         if not system.constraints:
             self._adopt(system, bounds, np.empty(0), [], np.empty((TAILS, 0)))
             return
-        sizes, pushes = barrier_sizes(system), _corners(bounds)
+        pushes = _corners(bounds)
         rollouts = Rollouts(system, backup_limits(system, pushes))
-        backups = choose_backups(rollouts, sizes)
+        backups = choose_backups(rollouts)
         if not backups[0].ends:
             warnings.warn(
                 "No backup policy was found that keeps these constraints for ever. The filter "
@@ -89,7 +90,7 @@ class SafetyFilter:
                 ConvergenceWarning,
                 stacklevel=2,
             )
-        barriers = np.array([sizes, *allowances(rollouts, backups, sizes, pushes)])
+        barriers = allowances(rollouts, backups, pushes)
         self._adopt(system, bounds, rollouts.limits, backups, barriers, rollouts)
 
     def _adopt(
@@ -141,16 +142,7 @@ class SafetyFilter:
 
         They minimise u·M u / 2 + (r + gᵀ∇V)·u among the safe controls.
         """
-        system = self.system
-        _, r, M = system.cost_terms(states)
-        slopes = as_floats(gradients, "gradients")
-        if slopes.shape != np.shape(states):
-            raise InputError(f"gradients must have shape {np.shape(states)}, not {slopes.shape}.")
-        pull = r + np.einsum("...ij,...i->...j", system.control_matrix(states), slopes)
-        scale = np.abs(pull * system.control_span).sum(axis=-1)[..., None, None] + 1e-100
-        floor = 1e-6 * scale * np.diag(system.control_span**-2.0)
-        M = np.where(np.linalg.eigvalsh(M - floor)[..., :1, None] > 0, M, M + floor)
-        return self._many(states, -np.linalg.solve(M, pull[..., None])[..., 0], M)
+        return self._many(states, *self.system.greedy(states, gradients))
 
     def certifies(self, states: ArrayLike) -> Any:
         """Return whether the filter keeps the constraints for ever from each state."""
@@ -191,9 +183,8 @@ class SafetyFilter:
         rows = rows[self.system.allows(rows) & ~self.certifies(rows)]
         if not len(rows):
             return self
-        sizes, pushes = self.tables.barriers[SIZE], self.tables.pushes
-        backups = [*self.backups, *choose_backups(self.rollouts, sizes, rows)]
-        barriers = np.array([sizes, *allowances(self.rollouts, backups, sizes, pushes)])
+        backups = [*self.backups, *choose_backups(self.rollouts, rows)]
+        barriers = allowances(self.rollouts, backups, self.tables.pushes)
         guard = copy(self)
         guard._adopt(
             self.system, self.disturbance, self._backup_limits, backups, barriers, self.rollouts
@@ -234,8 +225,8 @@ class SafetyFilter:
         same_length(states=rows, nominal=nominals)
         shapes = self._shapes if metric is None else _shapes(metric, len(rows), m)
         out = np.empty((len(rows), m + 3))
-        cost = 5e3 if self.backups else 100
-        over_rows(correct, len(rows), cost, tuple(self.tables), rows, nominals, shapes, out)
+        vectors, cost = -(-len(rows) // WIDTH), WIDTH * (5e3 if self.backups else 100)
+        over_rows(correct_many, vectors, cost, tuple(self.tables), rows, nominals, shapes, out)
         if single:
             return Step(out[0, :m], _STATUS[int(out[0, m + 1] >= 0)], float(out[0, m]))
         return Step(out[:, :m].copy(), np.take(_STATUS, out[:, m + 1] >= 0), out[:, m].copy())

@@ -18,6 +18,7 @@ __all__ = ["allowed_states", "choose_backups"]
 _STATES = 320
 _MOST_BACKUPS = 4
 _WORTHWHILE = 0.02  # what a further backup must add to the states that are safe already
+_TOO_FEW = 0.25  # the share of safe states below which backups that recede are tried
 _LARGEST_TAIL = 0.01  # of a barrier's size
 _TAIL_SAFETY = 2.0
 _WIDER = 1.08  # a reserve's envelope
@@ -34,8 +35,8 @@ def allowed_states(system: System, count: int, seed: int | np.random.Generator =
 
 
 @serial_blas()
-def choose_backups(rollouts: Rollouts, sizes: Floats, states: Floats | None = None) -> list[Backup]:
-    """Return backups for these states, the most useful first. `sizes` holds the barriers' sizes.
+def choose_backups(rollouts: Rollouts, states: Floats | None = None) -> list[Backup]:
+    """Return backups for these states, the most useful first.
 
     By default the states are spread over the ranges, and there is at least one backup, though it
     may be one that never ends.
@@ -44,31 +45,50 @@ def choose_backups(rollouts: Rollouts, sizes: Floats, states: Floats | None = No
     best = equilibria(system, system.equations.cost)[:1]
     states = _usual_states(system, best) if states is None else states[:_STATES]
     patience = int(np.clip(10 * time_scale(system)[1] / system.sample_time, 400, MOST_SAMPLES // 2))
-    trials = [
-        (backup, *_try(rollouts, backup, states))
-        for law in candidates(system, sizes, rollouts.steps, best)
-        for backup in _endings(rollouts, replace(law, horizon=patience), states)
+    laws = [
+        replace(law, horizon=patience)
+        for law in candidates(system, rollouts.sizes, rollouts.steps, best)
     ]
-    laws = [backup for backup, _, _ in trials if not backup.dwell]
-    chosen: list[Backup] = []
     covered = np.zeros(len(states), bool)
-    while trials and len(chosen) < _MOST_BACKUPS:
+    settling = [backup for law in laws for backup in _endings(rollouts, law, states)]
+    chosen = _cover(rollouts, settling, states, covered, _MOST_BACKUPS)
+    reserves = _reserves(rollouts, chosen, patience)
+    if covered.mean() < _TOO_FEW and not given:
+        receding = [backup for law in laws for backup in _recessions(law)]
+        chosen += _cover(rollouts, receding, states, covered, _MOST_BACKUPS - len(chosen))
+    if chosen or given:
+        return chosen + reserves
+    endless = [replace(law, envelope=-system.span, horizon=patience // 4) for law in laws]
+    return [max(endless, key=lambda law: rollouts.run(law, states)[3].mean())]
+
+
+def _cover(
+    rollouts: Rollouts, backups: list[Backup], states: Floats, covered: Array, most: int
+) -> list[Backup]:
+    """Pick up to `most` backups in turn, each to save the most states. Mark those as `covered`."""
+    trials = [(backup, *_try(rollouts, backup, states)) for backup in backups]
+    chosen: list[Backup] = []
+    while trials and len(chosen) < most:
         merits = [(safe & ~covered).sum() * _preference(b, safe, n) for b, safe, n in trials]
         backup, safe, _ = trials.pop(int(np.argmax(merits)))
         if (safe & ~covered).sum() <= _WORTHWHILE * covered.sum():
             break
-        if (checked := _with_tail(rollouts, backup, sizes)) is not None:
+        if (checked := _with_tail(rollouts, backup)) is not None:
             chosen.append(checked)
             covered |= safe
-    steady = sorted((backup for backup in chosen if backup.dwell), key=lambda b: b.envelope.prod())
-    for widest in steady[-1:]:
-        wider = replace(widest, envelope=_WIDER * widest.envelope, horizon=patience, reserve=True)
-        if (checked := _with_tail(rollouts, wider, sizes)) is not None:
-            chosen.append(replace(checked, horizon=min(2 * checked.horizon, MOST_SAMPLES)))
-    if chosen or given:
-        return chosen
-    endless = [replace(law, envelope=-system.span, horizon=patience // 4) for law in laws]
-    return [max(endless, key=lambda law: rollouts.run(law, states)[3].mean())]
+    return chosen
+
+
+def _reserves(rollouts: Rollouts, chosen: list[Backup], patience: int) -> list[Backup]:
+    """Return the backup with the widest steady motion, if there is one, made wider still."""
+    steady = [backup for backup in chosen if backup.dwell]
+    if not steady:
+        return []
+    widest = max(steady, key=lambda backup: backup.envelope.prod())
+    wider = replace(widest, envelope=_WIDER * widest.envelope, horizon=patience, reserve=True)
+    if (checked := _with_tail(rollouts, wider)) is None:
+        return []
+    return [replace(checked, horizon=min(2 * checked.horizon, MOST_SAMPLES))]
 
 
 def _usual_states(system: System, best: Floats) -> Floats:
@@ -120,6 +140,14 @@ def _endings(rollouts: Rollouts, backup: Backup, states: Floats) -> Iterator[Bac
             yield replace(backup, envelope=envelope, dwell=dwell)
 
 
+def _recessions(backup: Backup) -> Iterator[Backup]:
+    """Yield a law that has no home, to end when it has come no nearer to a constraint for long."""
+    if not backup.gain.any():
+        wide_open = np.full(len(backup.envelope), 1e100)
+        for parts in 128, 32, 8, 3:
+            yield replace(backup, envelope=wide_open, dwell=backup.horizon // parts, recedes=True)
+
+
 def _continued(
     rollouts: Rollouts, backup: Backup, states: Floats, samples: int
 ) -> tuple[Floats, ...]:
@@ -127,9 +155,9 @@ def _continued(
     return rollouts.run(endless, np.nan_to_num(states), floor=LOST)
 
 
-def _with_tail(rollouts: Rollouts, backup: Backup, sizes: Floats) -> Backup | None:
+def _with_tail(rollouts: Rollouts, backup: Backup) -> Backup | None:
     """Measure the horizon, and what barriers lose after the end; None if the end is not final."""
-    system = rollouts.system
+    system, sizes = rollouts.system, rollouts.sizes
     states = allowed_states(system, (8 if backup.dwell else 2) * _STATES, seed=1)
     if backup.dwell:  # the envelope must hold to its edges, which may lie outside the ranges
         wider = states + 0.6 * (states - (system.low + system.high) / 2)

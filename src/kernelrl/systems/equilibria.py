@@ -1,5 +1,7 @@
 """Find the states at which a system can rest, and the linear-quadratic regulator about one."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from kernelrl.checks import Array, Floats
@@ -17,19 +19,20 @@ _DISTINCT = 0.05  # share of a range
 
 
 @np.errstate(all="ignore")
-def equilibria(system: System, objective: Term, resting: Array | None = None) -> Floats:
+def equilibria(
+    system: System, objective: Term, resting: Array | None = None, limits: Sequence[Term] = ()
+) -> Floats:
     """Return distinct rows (x, u) that locally minimise a term among the allowed rest points.
 
     The best comes first, and there may be none. Only the states marked `resting` have to stand
-    still. The method is Levenberg-Marquardt on a rising penalty, from scattered starts.
+    still. `limits` are further terms that must be at least 0. The method is Levenberg-Marquardt on
+    a rising penalty, from scattered starts.
     """
     e, (low, high) = system.equations, system.equations.ranges.T
     z, span, d = [*e.x, *e.u], high - low, len(e.x)
     rates = [rate for i, rate in enumerate(e.rates) if resting is None or resting[i]]
-    limits = [*e.barriers]
-    for variable, ends, periodic in zip(
-        z, e.ranges, [*e.periodic, *[False] * len(e.u)], strict=True
-    ):
+    limits, periodic_flags = [*limits, *e.barriers], [*e.periodic, *[False] * len(e.u)]
+    for variable, ends, periodic in zip(z, e.ranges, periodic_flags, strict=True):
         limits += [] if periodic else [variable - ends[0], ends[1] - variable]
     terms = [objective, *rates, *limits]
     slopes = jacobian(terms, z)

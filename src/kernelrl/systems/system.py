@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from kernelrl.archive import PathLike
-from kernelrl.checks import Floats, as_queries, same_length
+from kernelrl.checks import Floats, as_floats, as_queries, same_length
 from kernelrl.errors import InputError
 from kernelrl.systems.calculus import along, degree, jacobian
 from kernelrl.systems.definition import Equations, check_keys, define
@@ -90,8 +90,13 @@ class System:
     @classmethod
     def from_json(cls, saved: Mapping[str, Any]) -> Self:
         """Return the system that `to_json` gave."""
+        return cls.of(Equations.from_json(saved))
+
+    @classmethod
+    def of(cls, equations: Equations) -> Self:
+        """Return the system of equations that have been checked already."""
         system = cls.__new__(cls)
-        system._adopt(Equations.from_json(saved))
+        system._adopt(equations)
         return system
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -133,6 +138,21 @@ class System:
             self._evaluate("r", lambda e: self._unforced(jacobian([e.cost], e.u)[0]), states),
             self._evaluate("M", lambda e: jacobian(jacobian([e.cost], e.u)[0], e.u), states),
         )
+
+    def greedy(self, states: ArrayLike, gradients: ArrayLike) -> tuple[Floats, Floats]:
+        """Return the unlimited controls that minimise u·M u / 2 + (r + gᵀ∇V)·u, and that M.
+
+        Where a control costs next to nothing, M gets a ridge that keeps the control finite.
+        """
+        _, r, M = self.cost_terms(states)
+        slopes = as_floats(gradients, "gradients")
+        if slopes.shape != np.shape(states):
+            raise InputError(f"gradients must have shape {np.shape(states)}, not {slopes.shape}.")
+        pull = r + np.einsum("...ij,...i->...j", self.control_matrix(states), slopes)
+        scale = np.abs(pull * self.control_span).sum(axis=-1)[..., None, None] + 1e-100
+        ridge = 1e-6 * scale * np.diag(self.control_span**-2.0)
+        M = np.where(np.linalg.eigvalsh(M - ridge)[..., :1, None] > 0, M, M + ridge)
+        return -np.linalg.solve(M, pull[..., None])[..., 0], M
 
     def barriers(self, states: ArrayLike) -> Floats:
         """Return h, (n, barriers), which is at least 0 where the constraints hold."""

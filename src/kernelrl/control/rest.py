@@ -1,0 +1,48 @@
+"""Decide where a controller should end up: at rest, or at the goal."""
+
+import numpy as np
+
+from kernelrl.checks import Floats
+from kernelrl.systems.calculus import depends
+from kernelrl.systems.equilibria import equilibria
+from kernelrl.systems.system import System
+from kernelrl.systems.terms import Term
+
+__all__ = ["GOAL_BERTH", "destination", "goal_depths"]
+
+GOAL_BERTH = 0.01  # how far to keep from a goal that is avoided, in the units of `goal_depths`
+_ZERO = 1e-12  # of the cost rate's spread
+
+
+def goal_depths(system: System) -> list[Term]:
+    """Return the goal's margin, if there is one, as a share of its spread over the ranges."""
+    spreads = system.goal_margins(system.sample(512)).std(axis=0)
+    return [margin / (s or 1.0) for margin, s in zip(system.equations.goal, spreads, strict=True)]
+
+
+def destination(system: System) -> tuple[Floats | None, float, bool]:
+    """Return the rest point (x, u) or None, its cost rate, and whether to seek the goal instead.
+
+    A goal only ends the cost. It is sought unless going on is better: where resting earns
+    something, where the cost itself draws the state to a free rest elsewhere, or where nothing
+    rests but the cost rate can be negative.
+    """
+    e, d = system.equations, len(system.low)
+    costs = system.cost(system.sample(512), system.sample_controls(512, seed=1))
+    clear = [-depth - GOAL_BERTH for depth in goal_depths(system)]
+    points = equilibria(system, e.cost, limits=clear)
+    if not len(points):
+        return None, 0.0, system.has_goal and not (system.discount_rate and costs.min() < 0)
+    rest, rate = points[0], float(system.cost(points[0, :d], points[0, d:]))
+    rate *= abs(rate) > _ZERO * costs.std()
+    if system.has_goal and not (rate < 0 or (rate == 0 and _is_drawn_away(system, rest[:d]))):
+        return None, 0.0, True
+    return rest, rate, False
+
+
+def _is_drawn_away(system: System, state: Floats) -> bool:
+    """Return whether the cost names the goal's states, and this one is well clear of the goal."""
+    e = system.equations
+    named = np.array(depends([e.cost], e.x))[depends(e.goal, e.x)].all()
+    spread = system.goal_margins(system.sample(512)).std()
+    return bool(named and system.goal_margins(state)[0] < -2 * GOAL_BERTH * spread)
