@@ -12,6 +12,10 @@ For each state:
 
 Otherwise the answer has the highest grade of all that were judged, and is the nearest among those.
 So it is never called safe on the strength of a linearisation, and never does worse than a backup.
+
+Far outside the ranges, a rollout that breaks a limit and never settles may be chaotic, so that
+rounding would pick the control. Such a lost state gets the control of the nearest state that is
+within a quarter of their width of the ranges.
 """
 
 import numpy as np
@@ -61,7 +65,7 @@ def correct(
     Distance is |z| for control = nominal + shapes[i] z. The shapes are upper triangular, and a
     single one serves every row. The grade is negative also if a constraint is broken already.
     """
-    code, barriers, limits, _ = tables
+    code, barriers, limits, _, region = tables
     m, count, d = limits.shape[1], barriers.shape[1], states.shape[1]
     work = workspace(tables)
     rows, vectors = np.empty((2 * m + _CUTS * count, m + 3)), np.empty((3, m))
@@ -69,7 +73,6 @@ def correct(
     for i in range(start, stop):
         nominal, shape, best = nominals[i], shapes[i if len(shapes) > 1 else 0], out[i]
         search = nominal, shape, best
-        best[m + 1] = -np.inf
         for j in range(d):
             for lane in range(WIDTH):
                 work[0][j, lane] = states[i, j]
@@ -78,24 +81,18 @@ def correct(
             for j in range(m):
                 best[j] = wanted[j]
             best[m], best[m + 1] = np.inf, FULL
-        for b in range(len(code)):
-            if best[m + 1] < FULL:
-                probe(tables, b, wanted, work)
-                _consider(barriers, work, np.int64(0), search, z)
-        if best[m + 1] < FULL:
-            for b in range(len(code) - 1, -1, -1):
-                if b < len(code) - 1:
-                    probe(tables, b, wanted, work)
-                _cut(tables, b, work, search, rows, z, u)
-        if best[m + 1] < FULL:
-            for b in range(len(code)):
-                own_control(tables, b, work, u)
-                probe(tables, b, u, work)
-                _cut(tables, b, work, search, rows, z, u)
-                _section(tables, b, work, search, wanted, z, u)
-        if best[m + 1] == FULL / 2 or (best[m + 1] == -FULL and code[0, 4] != ENDLESS):
-            _fall_back(tables, work, search, z, u)
-        _count_present(barriers, work, np.int64(0), best)
+        elif _is_lost(tables, work, search, z, u):
+            _count_present(barriers, work, np.int64(0), best)
+            margin, best[m + 1] = best[m], -np.inf
+            for j in range(d):
+                for lane in range(WIDTH):
+                    work[0][j, lane] = min(max(states[i, j], region[0, j]), region[1, j])
+            _search(tables, work, search, rows, wanted, z, u)
+            best[m], best[m + 1] = margin, -1.0
+        else:
+            best[m + 1] = -np.inf
+            _search(tables, work, search, rows, wanted, z, u)
+            _count_present(barriers, work, np.int64(0), best)
 
 
 @compiled
@@ -109,7 +106,7 @@ def correct_many(
     out: Floats,
 ) -> None:
     """Do as `correct` does for these vectors of WIDTH rows, but take step 1 a vector at a time."""
-    code, barriers, limits, _ = tables
+    code, barriers, limits, _, _ = tables
     m, d, work = limits.shape[1], states.shape[1], workspace(tables)
     rows, z, wanted = np.empty((2 * m, m + 3)), np.empty(m), np.zeros(m)
     waiting = np.empty(WIDTH, np.bool_)
@@ -146,6 +143,7 @@ def correct_one(
     barriers: Floats,
     limits: Floats,
     pushes: Floats,
+    region: Floats,
     shapes: Floats,
     state: Floats,
     nominal: Floats,
@@ -163,7 +161,7 @@ def correct_one(
         nominals[0, j], zero = nominal[j], zero + 0 * nominal[j]
     if zero != 0:
         return 0.0, -1
-    tables = code, barriers, limits, pushes
+    tables = code, barriers, limits, pushes, region
     correct(np.int64(0), np.int64(1), tables, states, nominals, shapes, out)
     for j in range(m):
         control[j] = out[0, j]
@@ -176,7 +174,7 @@ def feasible_widths(start: int, stop: int, tables: Tables, states: Floats, out: 
 
     They are its barriers, linearised at its own control and with each control at either limit.
     """
-    code, barriers, limits, pushes = tables
+    code, barriers, limits, pushes, _ = tables
     m, work = limits.shape[1], workspace(tables)
     rows, shape = np.empty((2 * m + (2 * m + 1) * barriers.shape[1], m + 3)), np.zeros((m, m))
     z, origin, u = np.empty(m), np.empty(m), np.empty(m)
@@ -198,6 +196,49 @@ def feasible_widths(start: int, stop: int, tables: Tables, states: Floats, out: 
                 rows[row, m] -= rows[row, m + 1]  # the edge of safety, without the clearance
                 rows[row, m + 1] = 1.0
             out[i, b] = -nearest_point(rows, used, -1.0, z)
+
+
+@compiled
+def _search(
+    tables: Tables, work: Work, search: Search, rows: Floats, wanted: Floats, z: Floats, u: Floats
+) -> None:
+    """Take steps 1 to 4 from the state in the inputs. `wanted` is within the limits."""
+    code, best, m = tables[0], search[2], len(u)
+    for b in range(len(code)):
+        probe(tables, b, wanted, work)
+        if _consider(tables[1], work, np.int64(0), search, z) == FULL:
+            return
+    for b in range(len(code) - 1, -1, -1):
+        if b < len(code) - 1:
+            probe(tables, b, wanted, work)
+        _cut(tables, b, work, search, rows, z, u)
+    if best[m + 1] < FULL:
+        for b in range(len(code)):
+            own_control(tables, b, work, u)
+            probe(tables, b, u, work)
+            _cut(tables, b, work, search, rows, z, u)
+            _section(tables, b, work, search, wanted, z, u)
+    if best[m + 1] == FULL / 2 or (best[m + 1] == -FULL and code[0, 4] != ENDLESS):
+        _fall_back(tables, work, search, z, u)
+
+
+@compiled
+def _is_lost(tables: Tables, work: Work, search: Search, z: Floats, u: Floats) -> bool:
+    """Say if the state is outside the region, and every backup breaks a limit and does not end."""
+    code, barriers, _, _, region = tables
+    outside = False
+    for j in range(region.shape[1]):
+        outside |= work[0][j, 0] < region[0, j] or work[0][j, 0] > region[1, j]
+    if not outside or code[0, 4] == ENDLESS:
+        return False
+    search[2][len(u) + 1] = -np.inf
+    for b in range(len(code)):
+        own_control(tables, b, work, u)
+        probe(tables, b, u, work)
+        mark = _consider(barriers, work, np.int64(0), search, z)
+        if mark >= -FULL or work[2][barriers.shape[1], 0] >= 0:
+            return False
+    return True
 
 
 @compiled

@@ -110,11 +110,13 @@ class SafetyFilter:
             kind = RESERVE if backup.reserve else ORDINARY if backup.ends else ENDLESS
             programs = self.rollouts.first, self.rollouts.loop(backup), self.rollouts.law(backup)
             code.append([*(program.address for program in programs), backup.horizon, kind])
+        beyond = np.where(system.periods, 1e100, system.span / 4)
         self.tables = Tables(
             np.array(code, np.int64).reshape(-1, 5),
             np.vstack([barriers, *(backup.tail for backup in backups)]),
             np.array([system.control_low, system.control_high]),
             _corners(bounds),
+            np.array([system.low - beyond, system.high + beyond]),
         )
         self._shapes = np.diag(system.control_span)[None]
         self._fixed, self._controls = (*self.tables, self._shapes), len(system.control_span)

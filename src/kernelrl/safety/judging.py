@@ -52,6 +52,7 @@ class Tables(NamedTuple):
     barriers: Floats  # rows SIZE, CLEARANCE and ERROR, then from TAILS on one for each backup
     limits: Floats  # (2, m)
     pushes: Floats  # (scenarios, d): the corners of the disturbance, or one row of zeros
+    region: Floats  # (2, d): the states from which rollouts can be trusted to rank lost controls
 
 
 @scalar
@@ -69,7 +70,7 @@ def judge(tables: Tables, b: int, work: Work) -> None:
     The last row is the time to spare, which is negative if the rollout did not end. A reserve's is
     at most a half.
     """
-    code, barriers, limits, pushes = tables
+    code, barriers, limits, pushes, _ = tables
     inputs, record, margins = work
     count, m, d = barriers.shape[1], limits.shape[1], pushes.shape[1]
     for scenario in range(len(pushes)):
@@ -148,7 +149,7 @@ def add_cuts(
 
     A row has two measures of softness: the margin that it aims at, and the barrier's size.
     """
-    _, barriers, limits, pushes = tables
+    _, barriers, limits, pushes, _ = tables
     inputs, _, margins = work
     m, d = len(origin), pushes.shape[1]
     for i in range(barriers.shape[1]):
