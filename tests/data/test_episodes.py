@@ -123,6 +123,31 @@ def test_padding_after_a_termination(read):
     assert pairs(read(frame)) == [(0, 1), (1, 1)]
 
 
+def test_the_state_after_a_termination_may_be_nan(read, log, write):
+    ended, table = log.full.terminated, log.full.copy()
+    states, ends = table[["obs_0", "obs_1"]].to_numpy(), table[["next_obs_0", "next_obs_1"]]
+    expected = np.where(ended.to_numpy()[:, None], states, ends)
+    holed = ends.mask(ended).to_numpy()
+    for given in holed, [None if np.isnan(row[0]) else row for row in holed]:
+        data = krl.Transitions(states, table.action, table.reward, given, ended)
+        assert_array_equal(data.next_states, expected)
+    assert np.isnan(holed).any()
+    with pytest.raises(krl.InputError, match="next_states holds NaN at row 8"):
+        krl.Transitions(states, table.action, table.reward, holed, ended & (table.episode > 1))
+
+    for columns in ["next_obs_0", "next_obs_1"], ["next_obs_1"]:
+        table.update(log.full)
+        table.loc[ended, columns] = np.nan
+        assert_array_equal(read(table).next_states, expected)
+    log.closed.loc[log.closed.terminated.shift() == 1, ["obs_0", "obs_1"]] = np.nan
+    for closed in log.closed, log.closed.drop(columns="episode"):
+        assert_array_equal(read(closed).next_states, expected)
+    text = (
+        "obs,action,reward,next_obs,terminated\n[1 2],0,1,[3 4],0\n" + "[3 4],1,1,[nan nan],1\n" * 2
+    )
+    assert_array_equal(read(write(text)).next_states, [[3, 4]] * 3)
+
+
 def test_a_termination_does_not_read_the_next_episode(read):
     data = read(walk([0, 1, 9, 1], episode=[0, 0, 1, 1]), terminated="next(state) > 2")
     assert not data.terminated.any()

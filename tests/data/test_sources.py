@@ -108,6 +108,13 @@ def test_json_fractions_after_many_whole_numbers(read, write):
     assert read(write("\n".join(lines), "log.jsonl")).rewards[-1] == 0.5
 
 
+def test_json_names_that_differ_in_case_and_dates_with_the_month_first(read, write):
+    times = ["01/02/2024 23:58", "01/02/2024 23:59", "01/03/2024 00:00", "01/03/2024 00:01"]
+    rows = [{"t": 0, "T": 20 + i, "time": t, "action": 0, "reward": 1} for i, t in enumerate(times)]
+    data = read(write("\n".join(map(json.dumps, rows)), "log.jsonl"), state="T_1", time="time")
+    assert data.next_states.ravel().tolist() == [21, 22, 23]
+
+
 def test_d3rlpy_arrays_among_others(read, log, tmp_path):
     steps = log.steps
     np.savez(

@@ -11,7 +11,8 @@ from kernelrl.errors import InputError
 
 __all__ = ["Transitions", "as_periods", "as_transitions"]
 
-_PER_SAMPLE = "states actions rewards next_states terminated truncated episodes rows".split()  # noqa: SIM905
+_STEP = ("states", "actions", "rewards", "next_states", "terminated", "truncated")
+_PER_SAMPLE = (*_STEP, "episodes", "rows")
 _SHARED = ("names", "action_names", "periods", "continuous", "forbid", "reading")
 
 
@@ -19,7 +20,8 @@ class Transitions:
     """Samples (state, action, reward, next state), one row each, in the user's own units.
 
     Args:
-        states, next_states: (n, d) numbers.
+        states, next_states: (n, d) numbers. A terminated row's next state may be NaN or None; its
+            own state then stands in.
         actions: (n,) numbers or text, or (n, k) numbers.
         rewards: (n,) numbers.
         terminated: the task ended, so nothing follows. It wins over `truncated`.
@@ -62,12 +64,13 @@ class Transitions:
         n, d = self.states.shape
         self.actions = _as_actions(actions, continuous)
         self.rewards = as_rows(rewards, "rewards", 1)[:, 0]
-        self.next_states = as_rows(next_states, "next_states", d)
         self.terminated = _as_flags(terminated, "terminated", n)
+        next_states = _without_placeholders(next_states, self.states, self.terminated)
+        self.next_states = as_rows(next_states, "next_states", d)
         self.truncated = _as_flags(truncated, "truncated", n)
         self.rows = np.arange(n) if rows is None else np.ravel(rows)
         self.episodes: Array = self.rows if episodes is None else np.ravel(episodes)
-        same_length(**{field: getattr(self, field) for field in _PER_SAMPLE[:6]})
+        same_length(**{field: getattr(self, field) for field in _STEP})
         same_length(states=self.states, rows=self.rows, episodes=self.episodes)
         self.truncated &= ~self.terminated
         if episodes is None:
@@ -93,7 +96,7 @@ class Transitions:
         if isinstance(index, tuple) and index[-1] is Ellipsis:  # as scikit-learn's splitters ask
             index = index[0]
         rows: Any = index if isinstance(index, slice) else np.atleast_1d(index)
-        return self._with({field: getattr(self, field)[rows] for field in _PER_SAMPLE})
+        return self.with_columns({field: getattr(self, field)[rows] for field in _PER_SAMPLE})
 
     def __repr__(self) -> str:
         return f"<Transitions: {len(self):,} samples of {', '.join(self.names)}>"
@@ -106,6 +109,10 @@ class Transitions:
                 return f"{source['name']}, {source['unit']} {row - source['offset']}"
         return f"row {row}"
 
+    def with_columns(self, columns: Mapping[str, Any]) -> "Transitions":
+        """Return other samples, with the names, periods, rules and reading of these."""
+        return Transitions(**columns, **{field: getattr(self, field) for field in _SHARED})
+
     @staticmethod
     def concatenate(parts: Sequence["Transitions"]) -> "Transitions":
         """Join parts end to end. Episodes of different parts stay different episodes."""
@@ -113,13 +120,12 @@ class Transitions:
         offsets = np.cumsum([0] + [label.max() + 1 for label in labels[:-1]])
         columns = {field: [getattr(part, field) for part in parts] for field in _PER_SAMPLE}
         columns["episodes"] = [label + at for label, at in zip(labels, offsets, strict=True)]
-        joined = parts[0]._with({field: np.concatenate(each) for field, each in columns.items()})
+        joined = parts[0].with_columns(
+            {field: np.concatenate(each) for field, each in columns.items()}
+        )
         if any(part.reading != joined.reading for part in parts):
             joined.reading.pop("sources", None)  # Row numbers no longer tell the file.
         return joined
-
-    def _with(self, columns: dict[str, Any]) -> "Transitions":
-        return Transitions(**columns, **{field: getattr(self, field) for field in _SHARED})
 
     def _episodes_by_continuity(self) -> Array:
         jumps = (self.states[1:] != self.next_states[:-1]).any(axis=1)
@@ -155,6 +161,22 @@ def as_periods(periods: Any, names: Sequence[str]) -> Floats:
     return result
 
 
+def _without_placeholders(next_states: Any, states: Floats, terminated: Array) -> Any:
+    """Put each terminated row's own state where its next state is unknown, in a copy."""
+    if not terminated.any() or len(terminated) != len(states):
+        return next_states
+    try:
+        if isinstance(next_states, list | tuple) and any(row is None for row in next_states):
+            unknown = np.full(states.shape[1:], np.nan)
+            next_states = [unknown if row is None else np.ravel(row) for row in next_states]
+        rows = np.asarray(next_states, dtype=float).reshape(len(next_states), -1)
+    except (TypeError, ValueError):  # `as_rows` says what is wrong.
+        return next_states
+    if rows.shape != states.shape or not np.isnan(rows[terminated]).any():
+        return next_states
+    return np.where((terminated & np.isnan(rows).any(axis=1))[:, None], states, rows)
+
+
 def _as_actions(actions: ArrayLike, continuous: bool | None) -> Array:
     """Keep text as text and whole numbers as integers, and the shape that `env.step` takes."""
     try:
@@ -174,9 +196,8 @@ def _as_actions(actions: ArrayLike, continuous: bool | None) -> Array:
     whole = (numbers == np.round(numbers)).all() and np.abs(numbers).max() < 2**53
     floats = array.dtype.kind == "f"
     if whole and not (continuous and floats):
-        return numbers.astype(np.int64).reshape(
-            -1 if numbers.size == len(numbers) and not floats else array.shape
-        )
+        flat = numbers.size == len(numbers) and not floats  # Discrete takes 2, and Box [2.0].
+        return numbers.astype(np.int64).reshape(-1 if flat else array.shape)
     return numbers.reshape(array.shape)
 
 

@@ -1,6 +1,5 @@
 """`open_log`: read a log whole if it is short, and otherwise stream it."""
 
-import math
 import sys
 from collections.abc import Iterable, Mapping
 from functools import cache, partial
@@ -9,6 +8,7 @@ from pathlib import Path
 from typing import Any, Unpack
 
 from kernelrl.checks import as_count
+from kernelrl.data.logs.layout import Layout
 from kernelrl.data.logs.options import LogOptions
 from kernelrl.data.logs.reading import first_layout, open_tables, read_tables, read_transitions
 from kernelrl.data.logs.sources import expand
@@ -50,15 +50,13 @@ def open_log(
         _refuse_reading(source, scheduler=scheduler, chunk_rows=chunk_rows, like=like, **options)
         return source if isinstance(source, Log) else Log.in_memory(source)
     items = expand(source)
-    files = all(isinstance(item, Path) and item.is_file() for item in items)
-    if not files:
+    if not all(isinstance(item, Path) and item.is_file() for item in items):
         _refuse_reading(source, scheduler=scheduler)
+        return Log.in_memory(read_transitions(items, like=like, verbose=verbose, **options))
     others = open_tables(items, like, options)
     first = next(others)
     layout, given = first_layout(first, like, options)
-    fields = layout.fields()
-    room = chunk_rows or _WHOLE_CELLS // len(fields) if files else math.inf
-    if scheduler is None and (tables := _within(room, chain([first], others), fields[0].column)):
+    if scheduler is None and (tables := _if_short(chain([first], others), layout, chunk_rows)):
         return Log.in_memory(read_tables(tables, like, options, verbose))
     paths = tuple(item if scheduler is None else item.absolute() for item in items)
     shards = Shards(paths, tuple(path.stat().st_size for path in paths), given, layout)
@@ -70,12 +68,13 @@ def open_log(
     return Log(stream.head, lambda: survey, load, stream)
 
 
-def _within(rows: float, tables: Iterable[Table], column: str) -> list[Table]:
-    """Return the tables, or none as soon as they prove to have more than so many rows."""
-    kept = []
+def _if_short(tables: Iterable[Table], layout: Layout, chunk_rows: int | None) -> list[Table]:
+    """Return the tables, or none as soon as they prove too long to be read whole."""
+    kept, rows = [], 0
+    room = chunk_rows or _WHOLE_CELLS // layout.width
     for table in tables:
         kept.append(table)
-        if (rows := rows - table.length(column)) < 0:
+        if (rows := rows + layout.length(table)) > room:
             return []
     return kept
 

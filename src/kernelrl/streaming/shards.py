@@ -13,7 +13,8 @@ from kernelrl.data.logs.options import Options
 from kernelrl.data.logs.reading import decimal_mark
 from kernelrl.data.logs.rows import Rows, refusing_totals
 from kernelrl.data.logs.sources import open_table
-from kernelrl.data.logs.tables import Table, connect
+from kernelrl.data.logs.sql import connect
+from kernelrl.data.logs.tables import Table
 from kernelrl.errors import InputError
 
 __all__ = ["Shards"]
@@ -61,7 +62,7 @@ class Shards:
                     blocks = table.blocks(
                         fields, decimal_mark(table, self.layout, self.given), size
                     )
-                    length = max(1, table.length(fields[0].column))
+                    length = max(1, self.layout.length(table))
                     for rows in refusing_totals(blocks, self.layout.state.values()):
                         yield self._placed(rows, index)
                         on_bytes(done + self.sizes[index] * min(1, int(rows.record[-1]) / length))

@@ -39,7 +39,7 @@ class Stream:
         self, shards: Shards, first: Table, chunk_rows: int | None, scheduler: Any
     ) -> None:
         self.shards, self.scheduler, layout = shards, scheduler, shards.layout
-        usual = min(max(_CELLS // len(layout.fields()), _LEAST_CHUNK), _MOST_CHUNK)
+        usual = min(max(_CELLS // layout.width, _LEAST_CHUNK), _MOST_CHUNK)
         self.size, self._columns, self._transitions = chunk_rows or usual, first.columns, 0
         rows = self._first_rows(_HEAD_CHUNKS * max(usual, self.size))
         # With an empty span these rows report no faults, since the last ones lack their context.

@@ -87,9 +87,9 @@ class Survey(NamedTuple):
         going = ~uniform["terminated"]
         others = share * max(self.uniform.total - self.endings.total, 0) / max(going.sum(), 1)
         weights = np.zeros(sizes[0]), np.ones(sizes[1]), going * others, np.zeros(sizes[3])
-        return Pilot(like._with(columns | {"episodes": episodes}), np.concatenate(weights))
+        return Pilot(like.with_columns(columns | {"episodes": episodes}), np.concatenate(weights))
 
     def whole_episodes(self, like: Transitions) -> Transitions:
         """Return the sample of episodes, with the names and rules of `like`."""
         columns, episodes = self.episodes.drawn()
-        return like._with(columns | {"episodes": episodes})
+        return like.with_columns(columns | {"episodes": episodes})

@@ -11,7 +11,8 @@ import numpy as np
 from kernelrl.checks import Array
 from kernelrl.data.logs.cells import as_labels
 from kernelrl.data.logs.rows import Field, Rows
-from kernelrl.data.logs.tables import SAMPLE, SqlTable, Table, connect
+from kernelrl.data.logs.sql import SqlTable, connect
+from kernelrl.data.logs.tables import SAMPLE, Table
 from kernelrl.errors import InputError
 
 __all__ = ["ArrayTable", "flatten"]

@@ -39,6 +39,7 @@ _TRUE, _FALSE = ("true", "yes", "wahr"), ("false", "no", "falsch")
 _WRAPPER = r"(?:np\.|numpy\.)?(?:float\d+|int\d+|array|tensor)\(|,\s*dtype=[\w.]+"
 _NUMBER = r"[-+−]?(?:\d[\d.,]*|[.,]\d+)(?:[eE][-+]?\d+)?"
 _VECTOR = re.compile(rf"(?:array\(|tensor\()?\[.*|\(.*[,\s].*\)|{_NUMBER}(?:[ ;]+{_NUMBER})+", re.S)
+_ENTRY = r"(?i)\d|\bnan\b"
 _GROUPED = r"[-+]?[1-9]\d{0,2}%s\d{3}"
 _CLOCKS = ("", " %H:%M", " %H:%M:%S", " %H:%M:%S.%f", " %I:%M %p", " %I:%M:%S %p")
 
@@ -62,7 +63,7 @@ def is_numeric(cell: str) -> bool:
 
 def _is_vector(cell: str) -> bool:
     thousands = re.fullmatch(_GROUPED % " " + r"(?: \d{3})*(?:[.,]\d+)?", cell.strip())
-    return not thousands and bool(_VECTOR.fullmatch(cell.strip()) and re.search(r"\d", cell))
+    return not thousands and bool(_VECTOR.fullmatch(cell.strip()) and re.search(_ENTRY, cell))
 
 
 def _filled(cells: Sequence[str]) -> list[str]:

@@ -16,18 +16,17 @@ import numpy as np
 
 from kernelrl.checks import Array
 from kernelrl.data.logs.cells import literal
-from kernelrl.data.logs.headers import find_header
+from kernelrl.data.logs.headers import HEAD_ROWS, find_header
 from kernelrl.data.logs.names import key
 from kernelrl.data.logs.options import option
 from kernelrl.data.logs.rows import Rows
-from kernelrl.data.logs.tables import SqlTable, identifier, path_sql
+from kernelrl.data.logs.sql import SqlTable, identifier, path_sql
 from kernelrl.errors import InputError
 
 __all__ = ["DelimitedTable", "JsonTable", "parquet_table"]
 
 _DELIMITERS = "\t;,| "
 _GZIP_RATIO = 4
-_HEAD_LINES = 120
 _MAX_LINE = 2**20
 _WHOLE, _BLANK, _SHORT, _LONG = range(4)
 
@@ -58,6 +57,11 @@ def _count_lines(path: Path) -> int:
     return count - last[len(last.rstrip(b"\r\n")) :].count(b"\n") + 1
 
 
+def _estimate_lines(path: Path, line_length: float) -> int:
+    packing = _GZIP_RATIO if path.suffix.lower() == ".gz" else 1
+    return int(packing * path.stat().st_size / line_length)
+
+
 def _picked(lines: Iterator[int], records: Array) -> Array:
     """Return the lines of some records, holding no more of them than lie between those."""
     first, last = (records.min(), records.max()) if len(records) else (0, -1)
@@ -76,7 +80,7 @@ class DelimitedTable(SqlTable):
     def __init__(self, path: Path, encoding: str, database: duckdb.DuckDBPyConnection) -> None:
         self.path, self.encoding = path, encoding
         with _opened(path, encoding) as file:
-            lines = list(islice(iter(partial(file.readline, _MAX_LINE), ""), _HEAD_LINES))
+            lines = list(islice(iter(partial(file.readline, _MAX_LINE), ""), HEAD_ROWS))
             lines = [line.removeprefix("# ") for line in lines]
             grids = {
                 d: list(csv.reader(lines, delimiter=d, skipinitialspace=True)) for d in _DELIMITERS
@@ -110,8 +114,7 @@ class DelimitedTable(SqlTable):
         self._one_line_each = False
 
     def length(self, column: str) -> int:
-        packing = _GZIP_RATIO if self.path.suffix.lower() == ".gz" else 1
-        return int(packing * self.path.stat().st_size / self._line_length)
+        return _estimate_lines(self.path, self._line_length)
 
     def numbers(self, records: Array) -> Array:
         if self._one_line_each:
@@ -194,20 +197,38 @@ class JsonTable(SqlTable):
             start = f"starts {text[:60]!r}" if text else "is empty"
             raise InputError(f"{path} should hold a JSON object on each line, but it {start}.")
         self.path = path
-        source = (
-            f"read_json({path_sql(path)}, sample_size = -1, map_inference_threshold = -1, "
-            f"field_appearance_threshold = 0, compression = {_compression(path)}, "
-            "hive_partitioning = false)"
+        # Dates stay text, or DuckDB would guess whether the day or the month comes first.
+        call = (
+            f"read_json({path_sql(path)}, compression = {_compression(path)}, "
+            "hive_partitioning = false, dateformat = '-', timestampformat = '-', "
         )
-        super().__init__(str(path), source, database)
+        detection = "sample_size = -1, map_inference_threshold = -1, field_appearance_threshold = 0"
+        super().__init__(str(path), f"{call}{detection})", database)
+        # Detection reads the whole file, and each query would repeat it. But a column that DuckDB
+        # renamed, as it makes T_1 of a T beside a t, cannot be asked for by name.
+        names = {name.casefold() for name in self.types}
+        if not any(name.rpartition("_")[0] in names for name in names):
+            types = (f"{literal(name)}: {literal(str(kind))}" for name, kind in self.types.items())
+            self.source = f"{call}columns = {{{', '.join(types)}}})"
+        self._line_length, self._one_line_each = len(text) / max(text.count("\n"), 1), False
         self.unit = "line" if text.startswith("{") else "row"
         if (steps := _one_step_a_row(self)) is not None:
             super().__init__(str(path), steps, database)
             self.unit = "row"
 
+    def length(self, column: str) -> int:
+        if self.unit != "line":
+            return super().length(column)
+        return _estimate_lines(self.path, self._line_length)
+
+    def _confirm(self, records: int) -> None:
+        self._one_line_each = self.unit == "line" and _count_lines(self.path) == records
+
     def numbers(self, records: Array) -> Array:
         if self.unit != "line":
             return records
+        if self._one_line_each:
+            return records + 1
         with _opened(self.path, "utf-8") as file:
             return _picked((n for n, line in enumerate(file, 1) if not line.isspace()), records)
 
@@ -222,8 +243,7 @@ def parquet_table(path: Path, database: duckdb.DuckDBPyConnection) -> SqlTable:
 
 def _one_step_a_row(table: SqlTable) -> str | None:
     """Return SQL that unrolls records which each hold many steps, as RLlib's batches do."""
-    relation = table.database.sql(f"FROM {table.source}")
-    types = dict(zip(relation.columns, map(str, relation.types), strict=True))
+    types = {name: str(kind) for name, kind in table.types.items()}
     rewards = any(key(name) == "rewards" and kind.endswith("[]") for name, kind in types.items())
     if not rewards or not any(kind.endswith("[][]") for kind in types.values()):
         return None

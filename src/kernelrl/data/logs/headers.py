@@ -6,7 +6,10 @@ from dataclasses import dataclass
 
 from kernelrl.data.logs.cells import is_numeric
 
-__all__ = ["Header", "find_header"]
+__all__ = ["HEAD_ROWS", "Header", "find_header"]
+
+#: How many of the first rows to search.
+HEAD_ROWS = 120
 
 
 @dataclass(frozen=True)

@@ -11,11 +11,10 @@ from kernelrl.data.logs.names import (
     key,
     listed,
     locate,
-    next_columns,
-    recognise,
     rename,
 )
-from kernelrl.data.logs.options import FLAGS, STORED, Options, option
+from kernelrl.data.logs.options import FLAGS, Options, option
+from kernelrl.data.logs.roles import FORMULAS, MARKS, with_roles
 from kernelrl.data.logs.rows import Field
 from kernelrl.data.logs.tables import Table
 from kernelrl.errors import InputError, suggestion
@@ -25,9 +24,7 @@ __all__ = ["Layout", "decide"]
 
 T = TypeVar("T")
 
-_FORMULAS = ("reward", *FLAGS)
 _MAX_WIDTH = 256
-_MARKS = ("episode", "stream", "step", "time")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,63 +52,24 @@ class Layout:
         groups.append([field for field, _ in self.lags.values()])
         return list(dict.fromkeys(field for group in groups for field in group))
 
+    @property
+    def width(self) -> int:
+        """How many values a row takes in memory."""
+        return len(self.fields()) + len(self.lags)
+
+    def length(self, table: Table) -> int:
+        """Return roughly how many rows a table has."""
+        return table.length(self.fields()[0].column)
+
 
 def decide(table: Table, given: Options) -> Layout:
     """Return the layout of a table. Roles that are not `given` are recognised by name."""
     try:
-        return _Decision(table, _with_roles(table, given)).layout(frozenset(given))
+        return _Decision(table, with_roles(table.columns, given)).layout(frozenset(given))
     except InputError as error:
         if str(error).startswith(table.name):
             raise
         raise InputError(f"{table.name}: {error}\nColumns: {listed(table.columns)}.") from None
-
-
-def _with_roles(table: Table, given: Options) -> Options:
-    options = dict(given)
-    named = [given.get(role, []) for role in ("state", "next_state", "action", "episode", "stream")]
-    named += [[given[role]] for role in (*_FORMULAS, "step", "time") if role in given]
-    taken = {find(name, table.columns) for names in named for name in names if name}
-    free = [column for column in table.columns if column not in taken and column != STORED]
-    for role in ("action", *_FORMULAS, "state", *_MARKS):
-        if role in given:
-            continue
-        found = recognise(role, free, table.columns)
-        if role == "state" and not found:
-            found = list(next_columns(free, free))
-        if role == "done" and not found and given.get("terminated"):
-            found = recognise("terminated", free, table.columns)  # It still ends its episode.
-        free = [column for column in free if column not in found]
-        if found:
-            options[role] = found if role in ("state", "action", "episode", "stream") else found[0]
-    _require_roles(options, free)
-    if "next_state" not in given:
-        options["next_state"] = _next_state(options["state"], table.columns, free)
-    return options
-
-
-def _require_roles(options: Options, free: Sequence[str]) -> None:
-    examples = {
-        "state": f"--state {','.join(free[:12]) or 'x,v'}",
-        "action": "--action COLUMN",
-        "reward": '--reward COLUMN, or an expression like --reward "-abs(next(x) - 1)"',
-    }
-    if absent := [role for role in examples if not options.get(role)]:
-        lines = [f"\n  Name it with {role}=, as in {examples[role]}" for role in absent]
-        raise InputError(
-            f"no column was recognised as the {' or the '.join(absent)}.{''.join(lines)}"
-        )
-
-
-def _next_state(state: Sequence[str], header: Sequence[str], free: Sequence[str]) -> list[str]:
-    columns = [find(name, header) or name for name in state]
-    pairs = next_columns(columns, free)
-    if pairs and len(pairs) < len(set(columns)):
-        lacking = [column for column in columns if column not in pairs]
-        raise InputError(
-            f"there are next values of {listed(list(pairs))}, but not of {listed(lacking)}. Name "
-            f"them all with {option('next_state')}, or pass an empty one to use the next row."
-        )
-    return [pairs[column] for column in columns] if pairs else []
 
 
 class _Decision:
@@ -121,7 +79,7 @@ class _Decision:
         self.table, self.options = table, options
         self.known: dict[str, Field] = {}
         if "decimal" not in options:
-            texts = [str(options.get(role, "")) for role in ("state", "action", *_FORMULAS)]
+            texts = [str(options.get(role, "")) for role in ("state", "action", *FORMULAS)]
             used = [c for c in table.columns if any(key(c) in key(text) for text in texts)]
             unique = [column for column in used if table.columns.count(column) == 1]
             options["decimal"] = cells.decimal_mark(c for u in unique for c in table.sample(u))
@@ -144,8 +102,8 @@ class _Decision:
                 f"the state has {len(state)} numbers, the next state {len(following)}."
             )
         self.known = action | state
-        formulas = {role: self._formula(role) for role in _FORMULAS if options.get(role)}
-        marks = {role: self._marks(role) for role in _MARKS}
+        formulas = {role: self._formula(role) for role in FORMULAS if options.get(role)}
+        marks = {role: self._marks(role) for role in MARKS}
         if "max_gap" in options and not marks["time"] + marks["step"]:
             raise InputError(f"max_gap needs a clock; name its column with {option('time')}.")
         layout = Layout(
@@ -255,6 +213,11 @@ class _Decision:
             parts = {name: self.known[name]} if name in self.known else self._parts(name, "lags")
             if any(field.kind == "label" for field in parts.values()):
                 raise InputError(f"lags: {name!r} is text, and a state holds only numbers.")
+            if len(lags) + count * len(parts) > _MAX_WIDTH:
+                raise InputError(
+                    f"lags may add at most {_MAX_WIDTH} numbers to the state. Lag fewer columns, "
+                    "or resample the log to longer steps."
+                )
             for part, field in parts.items():
                 lags |= {f"{part}_lag{k}": (field, k) for k in range(1, count + 1)}
         return lags

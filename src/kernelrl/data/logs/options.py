@@ -23,7 +23,6 @@ FLAGS = ("terminated", "truncated", "done", "start", "closing")
 STORED = "kernelrl_options"
 
 _LISTS = ("state", "next_state", "action", "episode", "stream", "names")
-_MAX_LAGS = 1000
 
 
 class LogOptions(TypedDict, total=False):
@@ -134,10 +133,7 @@ def _positive(value: Any, name: str) -> float:
 
 def _lag(value: Any) -> int:
     whole = isinstance(value, str) and value.strip().isdigit()
-    count = as_count(int(value) if whole else value, "lags", least=0)
-    if count > _MAX_LAGS:
-        raise InputError(f"lags may be at most {_MAX_LAGS}; resample the log to longer steps.")
-    return count
+    return as_count(int(value) if whole else value, "lags", least=0)
 
 
 def _rules(value: Any) -> list[list[str]]:

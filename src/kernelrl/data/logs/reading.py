@@ -13,13 +13,16 @@ from kernelrl.data.logs.names import key, listed, locate
 from kernelrl.data.logs.options import STORED, LogOptions, Options, normalise
 from kernelrl.data.logs.rows import Rows, refusing_totals
 from kernelrl.data.logs.sources import expand, open_table
+from kernelrl.data.logs.sql import connect
 from kernelrl.data.logs.steps import to_transitions
 from kernelrl.data.logs.summary import describe, summarise
-from kernelrl.data.logs.tables import Table, connect
+from kernelrl.data.logs.tables import Table
 from kernelrl.data.transitions import Transitions
 from kernelrl.errors import InputError
 
 __all__ = ["decimal_mark", "first_layout", "open_tables", "read_tables", "read_transitions"]
+
+MAX_CELLS = 10**9
 
 
 def read_transitions(
@@ -74,6 +77,11 @@ def read_tables(
 ) -> Transitions:
     """Read all of the tables that `open_tables` gave."""
     layout, given = first_layout(tables[0], like, options)
+    if (cells := layout.width * sum(map(layout.length, tables))) > MAX_CELLS:
+        raise InputError(
+            f"The log has about {cells:.1e} values, and at most {MAX_CELLS:.0e} are read into "
+            "memory. Pass its path to kernelrl.fit or kernelrl.open_log, which stream it."
+        )
     rows, sources = _read(tables, layout, given)
     data, account = to_transitions(rows, layout)
     data.reading = {"sources": sources, "observations": tables[0].observations}

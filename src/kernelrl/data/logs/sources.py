@@ -14,9 +14,9 @@ import numpy as np
 from kernelrl.data.logs.arrays import ArrayTable, flatten
 from kernelrl.data.logs.datasets import d3rlpy_table, is_minari, minari_table, open_minari
 from kernelrl.data.logs.files import DelimitedTable, JsonTable, parquet_table
-from kernelrl.data.logs.headers import find_header
-from kernelrl.data.logs.names import key, listed, natural
-from kernelrl.data.logs.options import Options, option
+from kernelrl.data.logs.names import key, natural
+from kernelrl.data.logs.options import Options
+from kernelrl.data.logs.sheets import sheet_table
 from kernelrl.data.logs.tables import Table
 from kernelrl.errors import InputError, suggestion
 
@@ -95,7 +95,7 @@ def _file(path: Path, options: Options, database: duckdb.DuckDBPyConnection) -> 
     if suffix in _JSON:
         return JsonTable(path, database)
     if suffix in _EXCEL:
-        return _sheet(path, options.get("sheet"))
+        return sheet_table(path, options.get("sheet"))
     if suffix == ".npz":
         if not zipfile.is_zipfile(path):
             raise InputError(f"{path} is damaged, or is not an archive from numpy.savez.")
@@ -150,41 +150,3 @@ def _arrays(name: str, arrays: Mapping[str, Any]) -> Table:
     flat = {k: a.reshape(-1, *a.shape[2:]) for k, a in grids.items()}
     flat["env_index"] = np.tile(np.arange(shape[1]), shape[0])
     return ArrayTable(name, flat, flat)
-
-
-def _sheet(path: Path, wanted: str | None) -> Table:
-    """Open the sheet that is named, or else the only one that holds a table."""
-    from python_calamine import CalamineError, CalamineWorkbook
-
-    try:
-        with CalamineWorkbook.from_path(path) as book:
-            names = book.sheet_names
-            chosen = [name for name in names if wanted is None or key(name) == key(wanted)]
-            sheets = {n: book.get_sheet_by_name(n, load_merged_cells=False) for n in chosen}
-            grids = {n: sheet.to_python(skip_empty_area=False) for n, sheet in sheets.items()}
-    except (CalamineError, OSError) as error:
-        raise InputError(f"{path} cannot be read as a workbook: {error}") from None
-    heads = {name: [list(map(_cell, row)) for row in grid[:120]] for name, grid in grids.items()}
-    headers = {name: header for name, head in heads.items() if (header := find_header(head))}
-    best = max((header.score for header in headers.values()), default=0)
-    headers = {name: header for name, header in headers.items() if header.score >= min(best, 2)}
-    if len(headers) != 1:
-        cause = (
-            "several sheets hold" if headers else f"no sheet{f' {wanted!r}' * bool(wanted)} holds"
-        )
-        raise InputError(
-            f"{path}: {cause} a header with rows of numbers. Its sheets are {listed(names)}; "
-            f"choose one with {option('sheet')}."
-        )
-    ((name, header),) = headers.items()
-    body = np.array(grids[name][header.body :], dtype=object)
-    filled = np.flatnonzero((body != "").any(axis=1))
-    table = ArrayTable(
-        str(path), body[filled].T, range(len(header.names)), filled + header.body + 1
-    )
-    table.columns, table.notes = header.names, header.notes(heads[name])
-    return table
-
-
-def _cell(value: Any) -> str:
-    return str(int(value) if isinstance(value, float) and value.is_integer() else value)

@@ -89,10 +89,13 @@ def pair(chain: Chain, ends: Endings, layout: Layout) -> tuple[Transitions | Non
 
 
 def _has_next_state(chain: Chain, ends: Endings, layout: Layout) -> Array:
-    if not layout.next_state:
-        padding = ends.terminated & ahead(chain.rows.missing(layout.state.values()))
-        return ends.linked & ~(padding & ahead(ends.left_out))
-    return ~(chain.rows.missing(layout.next_state) & (~ends.episode | ends.terminated))
+    """Mark the rows whose next state is in the log. After a termination it is often left as NaN."""
+    rows = chain.rows
+    fields = layout.next_state or layout.state.values()
+    holed = np.logical_or.reduce([rows.missing([field]) for field in fields])
+    if layout.next_state:
+        return ~(holed & ends.terminated) & ~(rows.missing(fields) & ~ends.episode)
+    return ends.linked & ~(ends.terminated & ahead(holed & (ends.left_out | ends.closing)))
 
 
 def _has_next_row(chain: Chain, ends: Endings, follows: Array, layout: Layout) -> Array:

@@ -1,10 +1,8 @@
 """`write_transitions`: save transitions as a log that reads back exactly, with no options."""
 
 import json
-import shutil
-import tempfile
+import re
 from pathlib import Path
-from typing import IO
 
 import duckdb
 import numpy as np
@@ -14,8 +12,8 @@ from kernelrl.checks import Array
 from kernelrl.data.logs.cells import is_numeric, literal
 from kernelrl.data.logs.names import key
 from kernelrl.data.logs.options import STORED, Options, normalise
-from kernelrl.data.logs.tables import connect, identifier
-from kernelrl.data.transitions import Transitions
+from kernelrl.data.logs.sql import connect, identifier
+from kernelrl.data.transitions import Transitions, as_transitions
 from kernelrl.errors import InputError
 
 __all__ = ["check_suffix", "write_transitions"]
@@ -39,13 +37,13 @@ def write_transitions(data: Transitions, path: PathLike) -> None:
     them. The file at `path` is replaced only once the new one is whole.
     """
     suffix = check_suffix(path)
-    columns, options = _columns(data)
+    columns, options = _columns(as_transitions(data))
     stored = json.dumps(options)
     with replacing(path) as file:
         if suffix == ".npz":
             np.savez(file, **columns, **{STORED: np.array([stored])})  # type: ignore[arg-type]
         else:
-            _copy(columns, stored, _FORMATS[suffix], file)
+            _copy(columns, stored, _FORMATS[suffix], file.name)
 
 
 def _columns(data: Transitions) -> tuple[dict[str, Array], Options]:
@@ -86,8 +84,8 @@ def _usable(state: list[str], action: list[str]) -> bool:
     return plain and len(keys) == len(names)
 
 
-def _copy(columns: dict[str, Array], stored: str, settings: str, file: IO[bytes]) -> None:
-    """Have DuckDB write the table. It needs a path of its own, so the result is copied."""
+def _copy(columns: dict[str, Array], stored: str, settings: str, draft: str) -> None:
+    """Have DuckDB write the table into the file `draft`."""
     arrays = {
         f"c{j}": array.astype(object) if array.dtype.kind == "U" else np.ascontiguousarray(array)
         for j, array in enumerate(columns.values())
@@ -96,11 +94,8 @@ def _copy(columns: dict[str, Array], stored: str, settings: str, file: IO[bytes]
     database.register("log", {**arrays, "first": np.arange(len(arrays["c0"])) == 0})
     named = ", ".join(f"c{j} AS {identifier(name)}" for j, name in enumerate(columns))
     query = f'SELECT {named}, CASE WHEN "first" THEN {literal(stored)} END AS {STORED} FROM log'
-    with tempfile.TemporaryDirectory(dir=Path(file.name).parent, prefix=".") as folder:
-        draft = Path(folder) / "log"
-        try:
-            database.execute(f"COPY ({query}) TO {literal(str(draft))} ({settings})")
-        except duckdb.IOException as error:
-            raise OSError(0, str(error)) from error
-        with draft.open("rb") as written:
-            shutil.copyfileobj(written, file)
+    try:
+        database.execute(f"COPY ({query}) TO {literal(draft)} ({settings}, USE_TMP_FILE false)")
+    except duckdb.IOException as error:
+        cause = re.search(r'": ([\w /]+)', str(error))  # what follows the draft's name
+        raise OSError(0, cause[1] if cause else str(error)) from error
