@@ -14,7 +14,7 @@ from typer.testing import CliRunner
 
 import kernelrl as krl
 from kernelrl.cli import app
-from kernelrl.compute.threads import serial_blas
+from kernelrl.compute.threads import serial_blas, thread_count
 from kernelrl.planning.correction import corrected_models
 from kernelrl.planning.model import learn_model
 from kernelrl.planning.samples import Frame
@@ -94,6 +94,12 @@ def test_dask_gives_the_same_policy_though_a_worker_is_killed(on_dask, in_memory
     policy = krl.fit(on_dask, **SETTINGS, progress=lambda _: cluster.workers[0].kill())
     assert cluster.workers[0].poll() is not None
     assert_agree(policy, in_memory)
+
+
+def test_a_task_takes_one_core_and_leaves_its_process_as_it_was(monkeypatch):
+    monkeypatch.setattr("numba.config.NUMBA_NUM_THREADS", 3)
+    assert dask_module._work(lambda _: thread_count(), None) == 1
+    assert thread_count() == 3
 
 
 def test_an_absent_scheduler_is_reported(fleet, monkeypatch):

@@ -84,7 +84,9 @@ def engine_for(device: object) -> Engine:
 
 class _Cpu:
     chunk_bytes = 2**26
-    workers = thread_count()
+
+    def __init__(self) -> None:
+        self.workers = thread_count()
 
     def kernel_sums(
         self, formula: Loop, points: Points, centres: Points, weights: Floats, normalise: bool

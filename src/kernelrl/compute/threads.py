@@ -9,12 +9,13 @@ import threading
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import cache
 from typing import Any, TypeVar
 
 import numba
 
-__all__ = ["over_rows", "parallel_map", "serial_blas", "thread_count"]
+__all__ = ["one_core", "over_rows", "parallel_map", "serial_blas", "thread_count"]
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -22,11 +23,24 @@ R = TypeVar("R")
 _NANOSECONDS_PER_PIECE = 100_000  # below this, waking a thread costs more than it saves
 _PIECES_PER_THREAD = 8
 _BLAS_LIMITS: dict[int, "_BlasLimit"] = {}
+_ON_ONE_CORE = ContextVar("on_one_core", default=False)
 
 
 def thread_count() -> int:
     """Return the cores that this process may use, or NUMBA_NUM_THREADS where that is set."""
+    if _ON_ONE_CORE.get():
+        return 1
     return int(numba.config.NUMBA_NUM_THREADS)  # type: ignore[attr-defined]
+
+
+@contextmanager
+def one_core() -> Iterator[None]:
+    """Keep the calling thread's loops on that thread. Other threads are not affected."""
+    token = _ON_ONE_CORE.set(True)
+    try:
+        yield
+    finally:
+        _ON_ONE_CORE.reset(token)
 
 
 @cache

@@ -1,14 +1,11 @@
 """Run tasks on a Dask cluster. Dask itself repeats those that a lost worker took with it."""
 
-import os
-import socket
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
-import numba
-
+from kernelrl.compute.threads import one_core
 from kernelrl.errors import InputError
 
 __all__ = ["connected", "on_cluster"]
@@ -44,7 +41,7 @@ def on_cluster(
         waiting: deque[tuple[Any, str]] = deque()
         try:
             for item, name in zip(items, names, strict=True):
-                task = client.submit(_work, function, item, _process(), pure=False)
+                task = client.submit(_work, function, item, pure=False)
                 waiting.append((task, name))
                 if len(waiting) > _TASKS_PER_THREAD * max(1, sum(client.nthreads().values())):
                     yield _result(client, *waiting.popleft())
@@ -55,15 +52,10 @@ def on_cluster(
                 task.release()
 
 
-def _process() -> tuple[str, int]:
-    return socket.gethostname(), os.getpid()
-
-
-def _work(function: Callable[[Any], Any], item: Any, caller: tuple[str, int]) -> Any:
-    if _process() != caller:  # Dask gives a task one core, and limits BLAS in the same way.
-        numba.config.NUMBA_NUM_THREADS = 1  # type: ignore[attr-defined]
+def _work(function: Callable[[Any], Any], item: Any) -> Any:
     try:
-        return function(item)
+        with one_core():  # Dask gives a task one core.
+            return function(item)
     except InputError as error:  # Returned, or the worker would log it as a crash.
         return error
 
