@@ -31,6 +31,14 @@ def test_train_then_evaluate(run):
     assert printed["returns"] == expected.returns.tolist()
 
 
+@pytest.mark.parametrize("option", ["--reward x", "--duration 5"])
+def test_an_option_that_would_do_nothing_is_refused(run, option):
+    krl.KBRL(krl.kernels.Gaussian()).fit(krl.collect("CartPole-v1", steps=9)).policy_.save("p.krl")
+    status, _, error = run(f"evaluate p.krl CartPole-v1 {option}")
+    assert status == 2
+    assert option.split()[0] in error
+
+
 def test_collect_then_fit_then_estimate(run):
     assert run("collect Pendulum-v1 --steps 1500 -o log.csv")[0] == 0
     fitted = json.loads(run("fit log.csv --json")[1])

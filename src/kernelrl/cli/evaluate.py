@@ -22,10 +22,15 @@ Against = Annotated[
 ]
 
 
-def names_logs(against: list[str]) -> bool:
-    """Tell logs from a Gymnasium id, which has no suffix and is no file."""
-    name = against[0].rpartition(":")[2]
-    return len(against) > 1 or Path(against[0]).exists() or "." in Path(name).name or "*" in name
+def names_logs(against: list[str] | None, log_options: LogOptions) -> bool:
+    """Tell whether a policy is to be tried on logs, and refuse log options where it is not."""
+    from kernelrl.data.ids import is_id
+
+    logs = bool(against and (len(against) > 1 or not is_id(against[0])))
+    if log_options and not logs:
+        option = next(iter(log_options)).replace("_", "-")
+        raise InputError(f"--{option} says how to read a log, but no log was named.")
+    return logs
 
 
 @takes_log_options
@@ -46,6 +51,7 @@ def evaluate(
     A log is read as the policy's own log was, unless options say otherwise.
     """
     import kernelrl as krl
+    from kernelrl.data.ids import remembered_id
 
     policy = krl.load(file)
     if not isinstance(policy, krl.Policy):
@@ -59,15 +65,16 @@ def evaluate(
             seed=seed,
             as_json=as_json,
         )
-    elif against and names_logs(against):
+    elif starts or duration is not None:
+        raise InputError(f"--from and --duration are for controllers, and {file} holds a policy.")
+    elif names_logs(against, log_options) and against:
         data = read_log(against, log_options, like=policy.info.get("reading") or None)
         with working("Estimating") as progress:
             estimate = krl.estimate(policy, data, seed, progress=progress)
         finish(asdict(estimate), str(estimate), as_json)
     else:
-        env = against[0] if against else policy.info.get("env")
-        # An id from a file may not name a module, which Gymnasium would import.
-        if not env or (not against and ":" in env):
+        env = against[0] if against else remembered_id(policy.info)
+        if not env:
             raise InputError("Name an environment or a log on which to evaluate the policy.")
         with working("Evaluating") as progress:
             scores = krl.evaluate(

@@ -41,7 +41,7 @@ def report(
     check_output(output, file, *(against or []))
     policy = krl.load(file)
     source: Any = against[0] if against else None
-    if against and isinstance(policy, krl.Policy) and names_logs(against):
+    if isinstance(policy, krl.Policy) and names_logs(against, log_options) and against:
         like = policy.info.get("reading") or None
         source = read_log(against, log_options, like=like, output=output)
     elif against and len(against) > 1:

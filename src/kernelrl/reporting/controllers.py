@@ -8,6 +8,7 @@ from kernelrl.checks import Floats
 from kernelrl.errors import InputError
 from kernelrl.policy.explanation import THIN_SUPPORT, shown
 from kernelrl.reporting import curves
+from kernelrl.reporting.coordinates import thinned
 from kernelrl.reporting.planes import as_runs
 from kernelrl.reporting.subject import Subject
 from kernelrl.reporting.verdict import Findings, Grade, Verdict, disagree, ranges, region, share
@@ -85,11 +86,9 @@ def _graded(runs: Simulation, system: System, solved: dict[str, Any] | None) -> 
         grade, headline = "unrated", f"No run diverged{' or broke a constraint' * bool(kept)}, but "
         headline += "there is no best cost to compare it with."
     cost = None if diverged else runs.cost
-    good = (
-        []
-        if cost is None
-        else [f"Its mean cost over {shown(runs.times[-1])} time units is {shown(cost)}."]
-    )
+    good = []
+    if cost is not None:
+        good.append(f"Its mean cost over {shown(runs.times[-1])} time units is {shown(cost)}.")
     if solved and solved.get("gap") is not None:
         gap, calm = max(solved["gap"], 0.001), ", without noise" * system.noisy
         good.append(f"The solve's runs came within {gap:.1%} of the best paths found{calm}.")
@@ -132,7 +131,7 @@ def _cautions(subject: Subject, states: Floats, certified: Any, runs: Simulation
         )
     if infeasible := (runs.infeasible > 0).sum():
         cautions.append(f"The filter was infeasible at some point in {infeasible} of the runs.")
-    visited = runs.states[:, :: -(-len(runs.times) // 100)].reshape(-1, states.shape[1])
+    visited = thinned(runs.states.swapaxes(0, 1), 100).reshape(-1, states.shape[1])
     if (strays := (controller.support(visited) < THIN_SUPPORT).mean()) >= 0.05:
         cautions.append(f"The runs spent {share(strays)} of their time far from its local models.")
     return [*cautions, f"Outside the ranges that it was solved for{ranges(subject)}."]

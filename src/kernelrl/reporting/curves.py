@@ -9,6 +9,7 @@ from matplotlib.axes import Axes
 from kernelrl.checks import Floats
 from kernelrl.errors import InputError
 from kernelrl.policy.explanation import shown
+from kernelrl.reporting.coordinates import thinned
 from kernelrl.reporting.planes import Run
 from kernelrl.reporting.style import BLUE, FORBIDDEN, GREY, INK, PALETTE, broken, key, label, plain
 from kernelrl.reporting.subject import Subject
@@ -41,8 +42,9 @@ def learning_curve(subject: Subject, ax: Axes) -> None:
         _stages(subject.source.info["stages"], subject.source.info.get("method"), ax)
         return
     steps, totals = np.array(subject.source.info["episodes"], float).T
-    stride, window = -(-len(steps) // _MOST_DOTS), max(len(steps) // 12, 3)
-    (dots,) = ax.plot(steps[::stride], totals[::stride], "o", color=BLUE, ms=3.5, mew=0, alpha=0.6)
+    shown_steps, shown_totals = thinned(steps, _MOST_DOTS), thinned(totals, _MOST_DOTS)
+    window = max(len(steps) // 12, 3)
+    (dots,) = ax.plot(shown_steps, shown_totals, "o", color=BLUE, ms=3.5, mew=0, alpha=0.6)
     entries = {"episode": dots}
     if len(steps) > window:
         means = np.convolve(totals, np.ones(window) / window, "valid")
@@ -146,7 +148,7 @@ def _output(subject: Subject, runs: Sequence[Run], column: int, ax: Axes) -> Non
         if subject.system:
             _forbid(ax, lambda values: (values < low) | (values > high))
     else:
-        marks = range(0, len(output.levels), -(-len(output.levels) // 6))
+        marks = thinned(range(len(output.levels)), 6)
         ax.set_yticks(marks, [plain(shown(output.levels[i]), 22) for i in marks])
         ax.set_ylim(-0.5, len(output.levels) - 0.5)
 

@@ -11,6 +11,7 @@ from matplotlib.patheffects import withStroke
 from kernelrl.checks import Floats
 from kernelrl.errors import InputError
 from kernelrl.policy.explanation import THIN_SUPPORT, shown
+from kernelrl.reporting.coordinates import thinned
 from kernelrl.reporting.planes import Plane, Run
 from kernelrl.reporting.style import BLUE, FORBIDDEN, INK, PALETTE, RED, broken, key, label, plain
 
@@ -49,7 +50,7 @@ def support(plane: Plane, ax: Axes) -> None:
     _field(plane, ax, plane.support, "support", _SUPPORT_COLOURS, 0.0, 1.0)
     subject = plane.subject
     states = subject.source.laws.centres if subject.system else subject.samples
-    x, *y = (axis.read(states[:: -(-len(states) // _MOST_DOTS)]) for axis in plane.axes)
+    x, *y = (axis.read(thinned(states, _MOST_DOTS)) for axis in plane.axes)
     ax.plot(x, y[0] if y else np.zeros_like(x), ".", color=INK, ms=2.5, mew=0)
     _constraints(plane, ax)
 
@@ -121,7 +122,7 @@ def _field(
 def _classes(
     plane: Plane, ax: Axes, codes: Floats, name: str, texts: list[str], colours: Sequence[str]
 ) -> None:
-    marks = range(0, len(texts), -(-len(texts) // len(colours)))
+    marks = thinned(range(len(texts)), len(colours))
     if len(plane.axes) == 1:
         _curve(plane, ax, codes, name)
         ax.set_yticks(marks, [plain(texts[i], 22) for i in marks])

@@ -1,6 +1,7 @@
 """Build the page as a tree, so that text is escaped wherever it comes from."""
 
 import io
+import threading
 import warnings
 from base64 import b64encode
 from collections.abc import Callable, Iterable, Sequence
@@ -27,6 +28,7 @@ _LOOK = {
     **dict.fromkeys(["axes.edgecolor", "xtick.color", "ytick.color"], GREY),
     **dict.fromkeys(["text.color", "axes.labelcolor", "xtick.labelcolor", "ytick.labelcolor"], INK),
 }
+_DRAWING = threading.Lock()  # Matplotlib's style and the warning filters belong to the process.
 
 
 def tag(name: str, *children: Element | str, **attributes: str) -> Element:
@@ -47,7 +49,7 @@ def table(rows: Sequence[Sequence[str]], caption: str) -> Element:
 def figure(title: str, draw: Callable[[Axes], object], height: float, note: str = "") -> Element:
     """Return one plot as an image of its own, so that a narrow page can stack them."""
     image = io.BytesIO()
-    with style.context(["default", _LOOK]), warnings.catch_warnings():
+    with _DRAWING, style.context(["default", _LOOK]), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
         canvas = Figure((_WIDTH, height))
         draw(ax := canvas.add_subplot())
@@ -55,9 +57,8 @@ def figure(title: str, draw: Callable[[Axes], object], height: float, note: str 
             bar.set_ylabel("")  # the caption says it
         # Fixed margins line the plots up, and take half the time of a layout engine.
         letters = max((len(text.get_text()) for text in ax.get_yticklabels()), default=0)
-        left = (
-            max(_LEFT, _LETTER * letters + 0.15 + 0.15 * bool(ax.get_ylabel())) if letters else 0.15
-        )
+        labels = _LETTER * letters + (0.3 if ax.get_ylabel() else 0.15)
+        left = max(_LEFT, labels) if letters else 0.15
         right, top = 0.68 if ax.child_axes else 0.2, 0.34 if ax.get_legend() else 0.2
         width, tall = _WIDTH - left - right, height - _BOTTOM - top
         ax.set_position((left / _WIDTH, _BOTTOM / height, width / _WIDTH, tall / height))

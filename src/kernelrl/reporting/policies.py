@@ -13,6 +13,7 @@ from kernelrl.data.transitions import Transitions
 from kernelrl.doors.estimate import Estimate, estimate
 from kernelrl.policy.explanation import THIN_SUPPORT, shown
 from kernelrl.reporting import curves
+from kernelrl.reporting.coordinates import thinned
 from kernelrl.reporting.planes import Run, as_runs
 from kernelrl.reporting.subject import Subject
 from kernelrl.reporting.verdict import (
@@ -72,7 +73,7 @@ def on_log(
         verdict.how_good.append("Its log gave no evidence for anything better, so it imitates it.")
     verdict.cautions += _coverage(subject, data, "this log's rows")
     if data is not None:
-        verdict.how_good.append(_agreement(subject, data[:: -(-len(data) // _COMPARED)]))
+        verdict.how_good.append(_agreement(subject, thinned(data, _COMPARED)))
     plot = {"Estimated value": lambda ax: curves.estimate(result, ax)} if result.interval else {}
     return Findings(verdict, as_runs(subject, data), "logged episodes, not the policy's own", plot)
 
@@ -203,7 +204,7 @@ def _coverage(subject: Subject, data: Transitions | None, steps_are: str) -> lis
             "are far from any data." + region(subject, states, thin)
         )
     if data is not None:
-        strays = (policy.support(data.states[:: -(-len(data) // _COMPARED)]) < THIN_SUPPORT).mean()
+        strays = (policy.support(thinned(data.states, _COMPARED)) < THIN_SUPPORT).mean()
         if strays >= _STRAYING:
             cautions.append(f"{share(strays).capitalize()} of {steps_are} are far from its data.")
     return cautions

@@ -8,11 +8,13 @@ from typing import Any
 
 from kernelrl.archive import PathLike, replacing
 from kernelrl.checks import as_count
+from kernelrl.data.ids import is_id, remembered_id
 from kernelrl.data.transitions import Transitions
 from kernelrl.errors import InputError
 from kernelrl.reporting.page import page
 from kernelrl.reporting.subject import Subject, as_subject
 from kernelrl.reporting.verdict import Findings, Verdict
+from kernelrl.streaming.log import Log
 
 __all__ = ["Report", "report"]
 
@@ -52,7 +54,7 @@ def report(
 
     Args:
         policy: a `Policy`, a `Controller`, a fitted KBRL or KBSF, or the path of a saved file.
-        against: for a policy, an environment, its id, `Transitions` or a log's path; for a
+        against: for a policy, an environment, its id, `Transitions` or a log's paths; for a
             controller, a `System` or its file. By default, what it was made for.
         output: the HTML file to write, if any.
         episodes: how many episodes or runs. By default, as many as take about a second.
@@ -88,17 +90,17 @@ def _try_policy(
     from kernelrl.reporting.policies import in_environment, on_log, untried
 
     info = subject.source.info
-    if isinstance(against, Path) or (isinstance(against, str) and Path(against).is_file()):
-        from kernelrl.data.logs.reading import read_transitions
+    if isinstance(against, Path | list) or (isinstance(against, str) and not is_id(against)):
+        from kernelrl.streaming.opening import open_log
 
-        against = read_transitions(against, like=info.get("reading") or None)
+        against = open_log(against, like=info.get("reading") or None)
+    if isinstance(against, Log):
+        against = against.episodes() if against.stream else against.head
     if isinstance(against, Transitions) or (against is None and info.get("estimate")):
         return on_log(subject, against, seed, progress)
     if against is not None:
         return in_environment(subject, against, episodes, seed)
-    env = info.get("env")
-    # An id from a file may not name a module, which Gymnasium would import.
-    if not isinstance(env, str) or ":" in env:
+    if (env := remembered_id(info)) is None:
         return untried(subject)
     try:
         findings = in_environment(subject, env, episodes, seed)

@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.patches import Patch
 
 from kernelrl.checks import Floats
-from kernelrl.reporting.subject import Coordinate
+from kernelrl.reporting.coordinates import Coordinate
 
 __all__ = ["BLUE", "FORBIDDEN", "GREY", "INK", "PALETTE", "RED", "broken", "key", "label", "plain"]
 

@@ -1,8 +1,6 @@
 """A policy or a controller, seen through the few things that plots need of either."""
 
-from dataclasses import dataclass
 from functools import cached_property
-from itertools import combinations
 from pathlib import Path
 from typing import Any
 
@@ -12,60 +10,12 @@ from kernelrl.checks import Array, Floats
 from kernelrl.errors import InputError, suggestion
 from kernelrl.loading import load
 from kernelrl.policy.policy import Policy
+from kernelrl.reporting.coordinates import Coordinate, Output, coordinates_of, thinned
 
-__all__ = ["Coordinate", "Output", "Subject", "as_subject", "position"]
+__all__ = ["Subject", "as_subject", "position"]
 
 _SAMPLES = 2048
 _SAFETY_FIRST = 100.0  # a change of what is certified, against a control's whole range
-_FENCE = 2.0  # a map ends this many widths beyond the middle 80% of the data
-
-
-@dataclass(frozen=True)
-class Coordinate:
-    """What an axis shows: one column of the state, or the angle of a cosine and a sine column."""
-
-    name: str
-    columns: tuple[int, ...]
-    low: float
-    high: float
-    periodic: bool = False
-
-    def read(self, states: Floats) -> Floats:
-        first, *sine = states[:, self.columns].T
-        values = np.arctan2(sine[0], first) if sine else first
-        return self.low + (values - self.low) % (self.high - self.low) if self.periodic else values
-
-    def write(self, states: Floats, values: Any) -> None:
-        parts = (np.cos(values), np.sin(values)) if len(self.columns) == 2 else (values,)
-        for column, part in zip(self.columns, parts, strict=True):
-            states[:, column] = part
-
-    def difference(self, values: Floats, others: Any) -> Floats:
-        """Return values - others in units of the range, the short way round if periodic."""
-        gaps = (values - others) / (self.high - self.low or 1.0)
-        return gaps - np.rint(gaps) if self.periodic else gaps
-
-
-@dataclass(frozen=True, eq=False)
-class Output:
-    """One column of the action: its sorted values, which are its limits if it is continuous."""
-
-    name: str
-    levels: Array
-    continuous: bool
-
-    def numbers(self, values: Array) -> Floats:
-        """Return continuous values as they are, and others as their positions among `levels`."""
-        if self.continuous:
-            return values.astype(float)
-        same = values[:, None] == self.levels
-        if self.levels.dtype.kind == "f":
-            same = np.isclose(values[:, None], self.levels, rtol=1e-6, atol=0)
-        return np.where(same.any(axis=1), same.argmax(axis=1), np.nan)
-
-    @property
-    def span(self) -> float:
-        return float(np.ptp(self.levels) if self.continuous else len(self.levels) - 1) or 1.0
 
 
 class Subject:
@@ -83,7 +33,9 @@ class Subject:
         self.source: Any = policy
         self.system: Any = None
         self.samples = policy.evidence.states
-        self.coordinates = _coordinates(policy)
+        self.coordinates = coordinates_of(
+            self.samples, policy.evidence.projection.periods, policy.names
+        )
         actions = policy.action_set
         columns = [
             (np.unique(column.astype(actions.dtype)), component.continuous)
@@ -140,7 +92,7 @@ class Subject:
     @cached_property
     def influence(self) -> Floats:
         """How much the decisions change when each coordinate is shuffled among the samples."""
-        samples = self.samples[:: -(-len(self.samples) // 256)]
+        samples = thinned(self.samples, 256)
         shuffled, before = np.random.default_rng(0).permutation(samples), self._decisions(samples)
         changes = []
         for coordinate in self.coordinates:
@@ -153,7 +105,7 @@ class Subject:
     def typical(self) -> Floats:
         """The state at which maps hold what they do not show: the sample nearest the median."""
         pairs = zip(self.coordinates, self.table(self.samples).T, strict=True)
-        gaps = [c.difference(values, _middle(c, values)) for c, values in pairs]
+        gaps = [c.difference(values, c.middle(values)) for c, values in pairs]
         return self.samples[np.square(gaps).sum(axis=0).argmin()]
 
     def _decisions(self, states: Floats) -> Floats:
@@ -216,35 +168,3 @@ def position(key: str | int, names: list[str]) -> int:
     if isinstance(key, int | np.integer) and 0 <= key < len(names):
         return int(key)
     raise InputError(f"{key!r} is not one of {names}.{suggestion(str(key), names)}")
-
-
-def _middle(coordinate: Coordinate, values: Floats) -> float:
-    if not coordinate.periodic:
-        return float(np.median(values))
-    turn = 2 * np.pi / (coordinate.high - coordinate.low)
-    return float(np.angle(np.exp(1j * turn * values).sum()) / turn)
-
-
-def _coordinates(policy: Policy) -> list[Coordinate]:
-    """Join columns that lie on the unit circle, since a grid over both would miss the data."""
-    states, periods, names = (
-        policy.evidence.states,
-        policy.evidence.projection.periods,
-        policy.names,
-    )
-    found: dict[int, Coordinate] = {}
-    for pair in combinations(range(len(names)), 2):
-        circle = np.abs(np.hypot(*states[:, pair].T) - 1).max() < 1e-3
-        if circle and len(np.unique(states[:, pair[0]])) > 4 and not found.keys() & pair:
-            cos, sin = pair[::-1] if "sin" in names[pair[0]].lower() else pair
-            name = f"atan2({names[sin]}, {names[cos]})"
-            found |= dict.fromkeys(pair, Coordinate(name, (cos, sin), -np.pi, np.pi, True))
-    for i, (name, values, period) in enumerate(zip(names, states.T, periods, strict=True)):
-        least, low, high, most = np.quantile(values, [0, 0.1, 0.9, 1])
-        reach = _FENCE * (high - low) or np.inf
-        low, high = max(least, low - reach), min(most, high + reach)
-        if period:
-            low = -period / 2 if least < 0 else 0.0
-            high = low + period
-        found.setdefault(i, Coordinate(name, (i,), float(low), float(high), bool(period)))
-    return list(dict.fromkeys(found[i] for i in range(len(names))))
