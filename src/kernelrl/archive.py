@@ -1,5 +1,6 @@
 """Write files atomically, and keep arrays with a versioned JSON header in one zip file."""
 
+import io
 import json
 import os
 import secrets
@@ -22,23 +23,33 @@ T = TypeVar("T")
 
 FORMAT_VERSION = 1
 MAX_UNPACKED_BYTES = 2**31
-_HEADER = "header.json"
+_HEADER, _HEADER_ROOM = "header.json", 2**26
 _DAMAGE = (
     *(zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError, MemoryError),
     *(ValueError, LookupError, TypeError, AttributeError, ArithmeticError),
 )
 
 
+class _Eager(io.BufferedWriter):
+    """Holds nothing back. So of files written together, none is replaced if one does not fit."""
+
+    def write(self, data: Any) -> int:
+        count = super().write(data)
+        self.flush()
+        return count
+
+
 @contextmanager
 def replacing(path: PathLike) -> Iterator[IO[bytes]]:
     """Yield a file that replaces `path` once it is whole. After any failure the old one stands."""
     target = Path(path).resolve()
+    if target.exists() and not target.is_file():  # Renaming would do away with a pipe or a device.
+        raise InputError(f"Cannot write {path}: it is not a regular file.")
     draft = target.parent / f".{secrets.token_hex(8)}.partial"
     try:
-        with draft.open("xb") as file:
+        with _Eager(io.FileIO(str(draft), "x")) as file:
             try:
                 yield file
-                file.flush()
                 os.fsync(file.fileno())
                 file.close()
                 if target.is_file():
@@ -54,6 +65,11 @@ def write_archive(
     path: PathLike, kind: str, header: Mapping[str, Any], arrays: Mapping[str, Array]
 ) -> None:
     """Save a JSON header and numeric arrays. `kind` tells `read_archive` what they make."""
+    if sum(array.nbytes for array in arrays.values()) > MAX_UNPACKED_BYTES - _HEADER_ROOM:
+        raise InputError(
+            f"Cannot write {path}: a file holds at most {MAX_UNPACKED_BYTES >> 30} GiB. Use KBSF "
+            "with act='representatives', or kernelrl.fit, whose policies do not keep the samples."
+        )
     stamped = {"format": "kernelrl", "version": FORMAT_VERSION, "kind": kind, **header}
     with replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
         archive.writestr(zipfile.ZipInfo(_HEADER), json.dumps(stamped, indent=1, allow_nan=False))

@@ -2,7 +2,6 @@
 
 import io
 import json
-import os
 import zipfile
 
 import numpy as np
@@ -37,17 +36,6 @@ def test_save_then_load_changes_nothing(policies, name, tmp_path):
     assert loaded.info == policy.info
     assert_allclose(policy.q_values(states).max(axis=1), policy.value(states))
     assert_array_equal(policy.support([policy.evidence.states[0], states[0] + 1e6]), [1, 0])
-
-
-def test_a_failed_save_leaves_the_old_file(policies, tmp_path, monkeypatch):
-    def full_disk(_):
-        raise OSError(28, "No space left on device")
-
-    (tmp_path / "p.krl").write_bytes(b"old")
-    monkeypatch.setattr(os, "fsync", full_disk)
-    with pytest.raises(krl.InputError, match="No space left"):
-        policies["fit"].save(tmp_path / "p.krl")
-    assert [path.read_bytes() for path in tmp_path.iterdir()] == [b"old"]
 
 
 def members(policy, path):

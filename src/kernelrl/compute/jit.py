@@ -1,12 +1,13 @@
 """How loops are compiled: without the GIL, cached on disk, and once for each kernel formula."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
 from typing import Any
 
 import numba
 from numba.core import event
+from numba.core.caching import FunctionCache
 from numba.extending import register_jitable
 
 __all__ = ["Loop", "compiled", "on_compile", "scalar", "specialised", "variant_name", "vectorised"]
@@ -20,12 +21,12 @@ _REORDER = {"reassoc", "contract", "nsz", "arcp"}
 
 def compiled(function: Loop) -> Loop:
     """Compile a loop with strict floating-point arithmetic."""
-    return numba.njit(cache=True, **_OPTIONS)(function)
+    return _cached(numba.njit(**_OPTIONS)(function))
 
 
 def vectorised(function: Loop) -> Loop:
     """Compile a loop whose sums may be reordered, so that it runs on vector instructions."""
-    return numba.njit(cache=True, fastmath=_REORDER, **_OPTIONS)(function)
+    return _cached(numba.njit(fastmath=_REORDER, **_OPTIONS)(function))
 
 
 def scalar(function: Loop) -> Loop:
@@ -65,3 +66,16 @@ def on_compile(notify: Callable[[], None]) -> Iterator[None]:
 
     with event.install_listener("numba:compile", Listener()):
         yield
+
+
+class _DiskCache(FunctionCache):
+    def save_overload(self, signature: Any, result: Any) -> None:
+        with suppress(OSError):
+            super().save_overload(signature, result)
+
+
+def _cached(loop: Any) -> Loop:
+    """Do what Numba's `cache=True` does, but carry on if the disk is full or read-only."""
+    with suppress(RuntimeError):  # Numba found no folder that it may write to.
+        loop._cache = _DiskCache(loop.py_func)
+    return loop

@@ -53,7 +53,10 @@ _launch_lock = threading.Lock()  # numba-cuda fails if two threads load one kern
 
 def kernel(function: Loop) -> Any:
     """Compile a kernel when it is first launched, and cache it on disk."""
-    return cuda.jit(cache=True)(function)
+    try:
+        return cuda.jit(cache=True)(function)
+    except RuntimeError:  # Numba found no folder that it may write to.
+        return cuda.jit(function)
 
 
 def device_function(function: Loop) -> Any:
