@@ -24,6 +24,8 @@ from kernelrl.errors import InputError
 
 __all__ = ["Exponential", "Gaussian", "Kernel", "Matern52"]
 
+MAX_ENTRIES = 10**9  # of a stored matrix
+
 
 class Kernel:
     """The base of all kernels.
@@ -49,6 +51,11 @@ class Kernel:
     def __call__(self, X: ArrayLike, Y: ArrayLike | None = None) -> Floats:
         """Return the matrix k(X[i], Y[j]) for X (n, d) and Y (m, d), which defaults to X."""
         points, centres = self._points_of(X, X if Y is None else Y)
+        if (entries := len(points.rows) * len(centres.rows)) > MAX_ENTRIES:
+            raise InputError(
+                f"The matrix would have {entries:.1e} entries, and the limit is {MAX_ENTRIES:.0e}. "
+                "apply(X, Y, weights) multiplies by it without storing it."
+            )
         return kernel_matrix(type(self).formula, points.array(), centres.array())
 
     def apply(

@@ -8,7 +8,7 @@ from scipy.special import softmax
 
 import kernelrl as krl
 from kernelrl.kernels import Exponential, Gaussian, Matern52
-from kernelrl.smoothing.bounds import alpha_radius, beta_dissimilarity
+from kernelrl.smoothing.lemma import alpha_radius, beta_dissimilarity
 
 ROUNDING = 1e-7  # the solvers stop within 1e-10 of values that reach 100
 

@@ -152,10 +152,50 @@ def test_grid_search_rejects_a_kernel_that_blurs_everything(rng):
     assert search.fit(data, groups=data.episodes).best_params_ == {"kernel__width": 0.15}
 
 
-def test_sizes_past_the_limits_are_refused():
-    zeros = np.zeros(60_000)
-    data = krl.Transitions(zeros, zeros, zeros, zeros)
-    with pytest.raises(krl.InputError, match="use KBSF"):
-        krl.KBRL(Gaussian()).fit(data)
-    with pytest.raises(krl.InputError, match="sparse form"):
-        krl.KBSF(zeros, Gaussian()).fit(data)
+ESTIMATORS = {
+    "KBRL": krl.KBRL(K, DISCOUNT),
+    "sparse KBRL": krl.KBRL(K, DISCOUNT, neighbors=4),
+    **{f"{name} KBSF": krl.KBSF(30, K, KBAR, DISCOUNT, **form) for name, form in FORMS.items()},
+    "growing KBSF": krl.KBSF(3, K, KBAR, DISCOUNT, (5, 3), placement="k-centres", grow=1.0),
+    "KBSF on samples": krl.KBSF(30, K, KBAR, DISCOUNT, act="samples"),
+}
+
+
+def altered(data, **changes):
+    names = "states", "actions", "rewards", "next_states", "terminated"
+    return krl.Transitions(**{name: getattr(data, name) for name in names} | changes)
+
+
+@pytest.mark.parametrize("model", ESTIMATORS.values(), ids=ESTIMATORS)
+class TestAwkwardData:
+    """Oracles: geometric series, and the same fit on data that differ in a known way."""
+
+    @pytest.mark.parametrize(("terminated", "value"), [(False, 2 / (1 - DISCOUNT)), (True, 2)])
+    def test_one_transition(self, model, terminated, value):
+        model = clone(model).fit(krl.Transitions([[0, 1]], ["go"], [2], [[1, 1]], [terminated]))
+        assert_allclose(model.q_values([5.0, 5.0]), [value])
+        assert model.predict([5.0, 5.0]) == "go"
+
+    def test_one_action(self, model, rng):
+        data = altered(walk(rng), actions=np.full(400, 7), rewards=np.ones(400), terminated=None)
+        assert_allclose(clone(model).fit(data).q_values(data.states), 1 / (1 - DISCOUNT))
+
+    def test_an_action_seen_once(self, model, rng):
+        data = walk(rng)
+        data.actions[-1], data.rewards[-1], data.terminated[-1] = 9, -3.0, True
+        assert_allclose(clone(model).fit(data).q_values(data.states)[:, -1], -3.0)
+
+    def test_rewards_of_1e9(self, model, rng):
+        data = walk(rng)
+        small, large = (clone(model).fit(altered(data, rewards=u * data.rewards)) for u in (1, 1e9))
+        assert_allclose(large.q_values(data.states) / 1e9, small.q_values(data.states), atol=1e-7)
+
+    def test_constant_and_duplicated_columns(self, model, rng):
+        def padded(states):  # Two copies of a column, over √2, keep every distance.
+            x, y = states.T
+            return np.column_stack([x, y / 2**0.5, y / 2**0.5, np.full(len(x), 1e6)])
+
+        data, model = walk(rng), clone(model).set_params(kernel=KBAR)
+        wide = altered(data, states=padded(data.states), next_states=padded(data.next_states))
+        expected = model.fit(data).q_values(data.states)
+        assert_allclose(model.fit(wide).q_values(wide.states), expected, atol=1e-6)

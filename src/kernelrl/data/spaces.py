@@ -16,6 +16,7 @@ __all__ = ["Layout", "flatten", "layout_of", "names_in"]
 
 Layout = dict[str, Any]
 _IMAGE_SIZE = 64
+_MOST_CLASSES = 10_000
 
 
 def layout_of(space: Any) -> Layout:
@@ -27,6 +28,11 @@ def layout_of(space: Any) -> Layout:
             return {"parts": [[key, layout_of(part)] for key, part in space.items()]}
         case spaces.Tuple():
             return {"parts": [[i, layout_of(part)] for i, part in enumerate(space)]}
+        case spaces.Discrete() if space.n > _MOST_CLASSES:
+            raise InputError(
+                f"An observation has {space.n:,} classes, and the limit is {_MOST_CLASSES:,}. Wrap "
+                "the environment so that it returns features, such as a row and a column."
+            )
         case spaces.Discrete():
             return {"classes": int(space.n), "start": int(space.start)}
         case spaces.Box() | spaces.MultiDiscrete() | spaces.MultiBinary():

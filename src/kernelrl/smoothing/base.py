@@ -19,8 +19,16 @@ from kernelrl.policy.policy import Policy
 from kernelrl.policy.rules import Rules, positions_of
 from kernelrl.policy.smoother import Smoother
 
-__all__ = ["SmoothingEstimator", "as_kernel", "by_action", "check_periods", "without_forbidden"]
+__all__ = [
+    "SmoothingEstimator",
+    "as_kernel",
+    "by_action",
+    "check_entries",
+    "check_periods",
+    "without_forbidden",
+]
 
+MAX_ENTRIES = 2 * 10**8  # of an MDP's transition matrix
 _PIECE = 2**19
 
 
@@ -28,9 +36,6 @@ class SmoothingEstimator(BaseEstimator):
     """After fitting, `policy_` acts, and its finite MDP was solved to within `bound_`."""
 
     discount: float
-
-    def fit(self, data: Transitions, y: None = None) -> Any:
-        raise NotImplementedError
 
     def q_values(self, states: Any) -> Floats:
         """Return the action values (n, A). The columns are `actions_`, which are sorted."""
@@ -93,10 +98,18 @@ def check_periods(kernel: Kernel, data: Transitions) -> None:
         raise InputError(f"The data have angles; give the kernel periods={data.periods.tolist()}.")
 
 
+def check_entries(count: int, remedy: str) -> None:
+    """Refuse a transition matrix with too many entries to store."""
+    if count > MAX_ENTRIES:
+        raise InputError(
+            f"The model would hold {count:.1e} numbers, and the limit is {MAX_ENTRIES:.0e}. "
+            + remedy
+        )
+
+
 def by_action(actions: Array) -> tuple[Array, list[Array]]:
     """Return the different actions, sorted, and the rows that took each."""
     axis = None if actions.ndim == 1 else 0
-    distinct = np.unique(actions[:1000], axis=axis)  # usually all of them, at far less cost
 
     def rows_of(action: Array) -> Array:
         def matches(piece: Array) -> Array:
@@ -104,16 +117,17 @@ def by_action(actions: Array) -> tuple[Array, list[Array]]:
 
         return _positions(matches, actions)
 
-    rows = parallel_map(rows_of, distinct[:MAX_SCORES])
-    if sum(map(len, rows)) == len(actions):
-        return distinct, rows
-    distinct = np.unique(actions, axis=axis)
-    if len(distinct) > MAX_SCORES:
-        raise InputError(
-            f"The data have {len(distinct):,} different actions, and smoothing takes at most "
-            f"{MAX_SCORES}. Round them to a few values, or use kernelrl.fit."
-        )
-    return distinct, parallel_map(rows_of, distinct)
+    for searched in actions[:1000], actions:  # The first rows usually hold every action.
+        distinct = np.unique(searched, axis=axis)
+        if len(distinct) > MAX_SCORES:
+            raise InputError(
+                f"The data have more than {MAX_SCORES} different actions, and each is smoothed "
+                "alone. Round them to a few values, or use kernelrl.fit."
+            )
+        rows = parallel_map(rows_of, distinct)
+        if sum(map(len, rows)) == len(actions):
+            break
+    return distinct, rows
 
 
 def _positions(test: Callable[[Array], Array], values: Array) -> Array:

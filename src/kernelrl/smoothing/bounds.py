@@ -7,105 +7,30 @@ K^a spreads each representative over the samples of action a with k. Norms are s
 Two departures keep the statements true. Lemma 1 uses the global d*, since the printed one, action
 a's own, covers only that action's rows. Terminated samples lead to one absorbing state of zero
 reward, which equation 8 counts in its reward ranges and norms.
-
-Distances are those that a kernel is radial in. With one width they are Euclidean. With several,
-each dimension is divided by its width over the widths' geometric mean.
 """
 
-import math
 from dataclasses import dataclass, field
-from numbers import Real
+from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike
-from scipy.optimize import brentq
-from scipy.spatial.distance import cdist
 from sklearn.base import clone
 
-from kernelrl.checks import Array, Floats, as_floats, as_rows
+from kernelrl.checks import Array, Floats, as_count
 from kernelrl.compute.jit import vectorised
-from kernelrl.compute.sums import kernel_matrix
 from kernelrl.compute.threads import over_rows
 from kernelrl.data.transitions import Transitions, as_transitions
 from kernelrl.errors import InputError
 from kernelrl.kernels import Kernel
-from kernelrl.smoothing.base import as_kernel, by_action
+from kernelrl.smoothing.base import by_action
 from kernelrl.smoothing.kbrl import KBRL
 from kernelrl.smoothing.kbsf import KBSF
+from kernelrl.smoothing.lemma import Lemma, Staircase, weight_rows, width_unit, widths_apart
 
-__all__ = ["ErrorBounds", "Lemma", "alpha_radius", "beta_dissimilarity", "error_bounds"]
+__all__ = ["ErrorBounds", "error_bounds"]
 
 MAX_SAMPLES = 20_000
 MAX_PAIRS = 10**7  # samples times representatives
 _BLOCK = 256  # rows of P that are held at once
-
-
-def alpha_radius(kernel: Kernel, state: ArrayLike, other: ArrayLike, alpha: float) -> float:
-    """Return the distance at which the kernel is `alpha` times k(state, other): Definition 1."""
-    pair = _as_pair(state, other)
-    unit = _unit(as_kernel(kernel, "kernel"), pair.shape[1])
-    widths = _widths_apart(kernel, pair[:1], pair[1:]).item()
-    return unit * _radius(kernel, widths, math.log(_as_alpha(alpha)))
-
-
-def beta_dissimilarity(
-    kernel: Kernel, samples: ArrayLike, state: ArrayLike, other: ArrayLike, beta: float = math.inf
-) -> float:
-    """Return the L1 distance between two states' weights on `samples` (n, d): Definition 2.
-
-    It lies in [0, 2], and is 0 by definition when the states are more than `beta` apart.
-    """
-    pair = _as_pair(state, other)
-    if not (isinstance(beta, Real) and beta > 0):
-        raise InputError(f"beta must be a positive distance, not {beta!r}.")
-    unit = _unit(as_kernel(kernel, "kernel"), pair.shape[1])
-    weights = _weights(kernel, pair, as_rows(samples, "samples", pair.shape[1]))
-    near = unit * _widths_apart(kernel, pair[:1], pair[1:]).item() <= beta
-    return float(np.abs(weights[0] - weights[1]).sum()) if near else 0.0
-
-
-@dataclass(frozen=True)
-class Lemma:
-    """Lemma 1 for one action: |P - D K| <= `bound` = (near + alpha worst) / (1 + alpha).
-
-    `radius` is the alpha / (m - 1)-radius of kbar at d*. `near` is the largest dissimilarity of an
-    end state and a representative within that radius, and `worst` the largest of any.
-    """
-
-    alpha: float
-    radius: float
-    near: float
-    worst: float
-    bound: float
-
-
-@dataclass(frozen=True, eq=False)
-class _Staircase:
-    """One action's largest dissimilarity within a distance. Lengths are in kbar's widths."""
-
-    kernel: Kernel
-    unit: float
-    reach: float  # d*
-    rivals: int  # the lemma's t
-    distances: Floats
-    levels: Floats
-
-    def lemma(self, alpha: float) -> Lemma:
-        radius = _radius(self.kernel, self.reach, math.log(alpha) - math.log(self.rivals))
-        near = float(self.levels[np.searchsorted(self.distances, radius, "right") - 1])
-        worst = float(self.levels[-1])
-        return Lemma(alpha, self.unit * radius, near, worst, (near + alpha * worst) / (1 + alpha))
-
-    def best(self) -> Lemma:
-        """Between steps the bound falls with alpha, so the best radius stops just short of one."""
-        radii = np.maximum(self.distances * (1 - 1e-9), self.reach)
-        falls = np.array([_log_kernel(self.kernel, radius) for radius in radii])
-        alphas = self.rivals * np.exp(falls - _log_kernel(self.kernel, self.reach))
-        alphas = alphas.clip(1e-300, 1.0)
-        below = np.concatenate([[0.0], self.levels[:-1]])
-        bounds = np.where(alphas < 1, (below + alphas * self.levels[-1]) / (1 + alphas), np.inf)
-        candidates = self.lemma(1.0), self.lemma(float(alphas[bounds.argmin()]))
-        return min(candidates, key=lambda lemma: lemma.bound)
 
 
 @dataclass(frozen=True, eq=False)
@@ -135,11 +60,11 @@ class ErrorBounds:
     value_bound: float
     lemma_value_bound: float
     value_error: float
-    _staircases: tuple[_Staircase, ...] = field(repr=False)
+    _staircases: tuple[Staircase, ...] = field(repr=False)
 
     def lemmas_at(self, alpha: float) -> tuple[Lemma, ...]:
         """Return Lemma 1 for each action, at this alpha in (0, 1]."""
-        return tuple(staircase.lemma(_as_alpha(alpha)) for staircase in self._staircases)
+        return tuple(staircase.lemma(alpha) for staircase in self._staircases)
 
 
 def error_bounds(model: KBSF, data: Transitions) -> ErrorBounds:
@@ -151,17 +76,17 @@ def error_bounds(model: KBSF, data: Transitions) -> ErrorBounds:
     data = as_transitions(data)
     small = _refitted(model, data)
     kbar, centres = small.basis_.representative_kernel, small.representatives_
-    ends, unit = data.next_states[~data.terminated], _unit(kbar, centres.shape[1])
-    D, distances = _weights(kbar, ends, centres), _widths_apart(kbar, ends, centres)
+    ends, unit = data.next_states[~data.terminated], width_unit(kbar, centres.shape[1])
+    D, distances = weight_rows(kbar, ends, centres), widths_apart(kbar, ends, centres)
     reach, order = float(distances.min(axis=1).max()), np.argsort(distances, axis=None)
 
     staircases, errors, r, rbar = [], [], [], []
     for rows in by_action(data.actions)[1]:
-        K = _weights(small.kernel, centres, data.states[rows])
+        K = weight_rows(small.kernel, centres, data.states[rows])
         dissimilarities, error, rewards = _compare(small.kernel, data[rows], ends, D, K)
         levels, first = np.unique(np.maximum.accumulate(dissimilarities.flat[order]), True)
         steps = distances.flat[order[first]]
-        staircases.append(_Staircase(kbar, unit, reach, max(len(centres) - 1, 1), steps, levels))
+        staircases.append(Staircase(kbar, unit, reach, max(len(centres) - 1, 1), steps, levels))
         errors.append(error)
         r.append(rewards)
         rbar.append(K @ data.rewards[rows])
@@ -202,15 +127,22 @@ def _refitted(model: KBSF, data: Transitions) -> KBSF:
         raise InputError("The bounds need every action allowed in every state: leave out forbid.")
     if data.terminated.all():
         raise InputError("Every sample is terminated, so there is no end state to compare at.")
-    centres = getattr(model, "representatives_", None)
-    if centres is None and len(data) <= MAX_SAMPLES:
-        centres = clone(model).partial_fit(data, solve=False).representatives_
-    if centres is None or len(data) > MAX_SAMPLES or len(data) * len(centres) > MAX_PAIRS:
+    given: Any = getattr(model, "representatives_", model.representatives)
+    count = len(given) if np.ndim(given) else min(as_count(given, "representatives"), len(data))
+    _check_size(len(data), count)
+    if not hasattr(model, "representatives_"):
+        model = clone(model).partial_fit(data, solve=False)
+    centres = model.representatives_
+    _check_size(len(data), len(centres))  # `grow` may have added some.
+    return KBSF(centres, model.kernel, model.representative_kernel, model.discount).fit(data)
+
+
+def _check_size(samples: int, representatives: int) -> None:
+    if samples > MAX_SAMPLES or samples * representatives > MAX_PAIRS:
         raise InputError(
             f"The bounds take at most {MAX_SAMPLES:,} samples, and {MAX_PAIRS:.0e} pairs of a "
-            f"sample and a representative. Pass fewer than these {len(data):,}, such as data[::10]."
+            f"sample and a representative. Pass fewer than these {samples:,}, such as data[::10]."
         )
-    return KBSF(centres, model.kernel, model.representative_kernel, model.discount).fit(data)
 
 
 def _compare(
@@ -220,7 +152,7 @@ def _compare(
     dissimilarities, errors, rewards = np.empty(D.shape), np.empty(len(D)), np.empty(len(D))
     for start in range(0, len(ends), _BLOCK):
         block = slice(start, start + _BLOCK)
-        P = _weights(kernel, ends[block], samples.states)
+        P = weight_rows(kernel, ends[block], samples.states)
         over_rows(_l1_distances, len(P), K.size / 8, P, K, dissimilarities[block])
         rewards[block] = P @ samples.rewards
         P -= D[block] @ K
@@ -237,44 +169,3 @@ def _l1_distances(start: int, stop: int, X: Floats, Y: Floats, out: Floats) -> N
             for k in range(X.shape[1]):
                 total += abs(X[i, k] - Y[j, k])
             out[i, j] = total
-
-
-def _weights(kernel: Kernel, X: Floats, Y: Floats) -> Floats:
-    weights = kernel_matrix(type(kernel).formula, kernel.embed(X), kernel.embed(Y), normalise=True)
-    return np.ascontiguousarray(weights)
-
-
-def _widths_apart(kernel: Kernel, X: Floats, Y: Floats) -> Floats:
-    return cdist(kernel.embed(X), kernel.embed(Y))
-
-
-def _unit(kernel: Kernel, dimensions: int) -> float:
-    """Return the length of one width."""
-    widths = kernel.scales(dimensions)[0]
-    return float(widths[0] * np.exp(np.log(widths / widths[0]).mean()))
-
-
-def _log_kernel(kernel: Kernel, widths: float) -> float:
-    factor, exponent = type(kernel).formula(widths * widths)
-    return math.log(factor) + exponent
-
-
-def _radius(kernel: Kernel, widths: float, log_ratio: float) -> float:
-    """Return how many widths out the kernel is exp(log_ratio) times its value at `widths`."""
-    target = _log_kernel(kernel, widths) + log_ratio
-    beyond = widths + 1.0
-    while _log_kernel(kernel, beyond) > target:
-        beyond *= 2
-    return brentq(lambda radius: _log_kernel(kernel, radius) - target, widths, beyond, xtol=1e-15)
-
-
-def _as_alpha(alpha: float) -> float:
-    if not (isinstance(alpha, Real) and 0 < alpha <= 1):
-        raise InputError(f"alpha must be above 0 and at most 1, not {alpha!r}.")
-    return float(alpha)
-
-
-def _as_pair(state: ArrayLike, other: ArrayLike) -> Floats:
-    first = as_floats(state, "state").reshape(1, -1)
-    second = as_rows(as_floats(other, "other").reshape(1, -1), "other", first.shape[1])
-    return np.vstack([first, second])

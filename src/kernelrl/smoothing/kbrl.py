@@ -1,7 +1,7 @@
 """Kernel-based reinforcement learning (Ormoneit and Sen 2002)."""
 
-from dataclasses import dataclass
-from typing import Any, Self
+from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
 
@@ -21,6 +21,7 @@ from kernelrl.smoothing.base import (
     SmoothingEstimator,
     as_kernel,
     by_action,
+    check_entries,
     check_periods,
     without_forbidden,
 )
@@ -72,11 +73,16 @@ class KBRL(SmoothingEstimator):
         engine = engine_for(self.device)
         check_periods(kernel, data)
         actions, rows = by_action(data.actions)
+        weights: Matrix
         if count is None:
-            transitions, rewards = _dense(engine, kernel, data, rows)
+            weights = _AllWeights(engine, kernel, data, rows, np.arange(len(data) * len(rows)))
         else:
-            transitions, rewards = _sparse(engine, kernel, data, rows, count)
-        rewards = without_forbidden(rewards.reshape(len(data), -1), data.next_states, actions, data)
+            kept = sum(min(count, len(samples)) for samples in rows)
+            check_entries(len(data) * kept, "Keep fewer neighbors, or use KBSF.")
+            weights = _nearest_weights(engine, kernel, data, rows, count)
+        rewards = (weights @ data.rewards).reshape(len(data), -1)
+        rewards = without_forbidden(rewards, data.next_states, actions, data)
+        transitions = _Continuing(weights, ~data.terminated)
         solution = solve_mdp(transitions, rewards, discount, tol=self.tol, max_iter=max_iter)
         self.values_ = solution.values
         targets = data.rewards + discount * np.where(data.terminated, 0.0, self.values_)
@@ -94,44 +100,41 @@ def sample_smoothers(
     return tuple(Smoother.of(kernel, data.states[r], targets[r, None], neighbors) for r in rows)
 
 
-def _sparse(
+def _nearest_weights(
     engine: Engine, kernel: Kernel, data: Transitions, rows: list[Array], count: int
-) -> tuple[Matrix, Floats]:
-    """Return the transition matrix and the rewards, both with row t * A + a."""
+) -> Matrix:
+    """Return in row t * A + a the weights of action a's nearest samples at end state t."""
     ends = kernel.embed(data.next_states)
     found = [engine.nearest(kernel.points(data.states, samples), ends, count) for samples in rows]
     weights = np.hstack([normalised_weights(type(kernel).formula, gaps) for gaps, _ in found])
     columns = np.hstack([samples[i] for samples, (_, i) in zip(rows, found, strict=True)])
     sizes = np.tile([min(count, len(samples)) for samples in rows], len(data))
     starts = np.concatenate([[0], np.cumsum(sizes)])
-    matrix = engine.matrix(SparseRows(starts, columns, weights))
-    return _Continuing(matrix, ~data.terminated), matrix @ data.rewards
+    return engine.matrix(SparseRows(starts, columns, weights))
 
 
-def _dense(
-    engine: Engine, kernel: Kernel, data: Transitions, rows: list[Array]
-) -> tuple[Matrix, Floats]:
-    """Return what `_sparse` does, with rows that are computed whenever they are applied."""
-    starts = [kernel.points(data.states, samples) for samples in rows]
+@dataclass(frozen=True, eq=False)
+class _AllWeights:
+    """Some rows t * A + a of exact KBRL's weights, computed whenever they are applied."""
 
-    class Weights:
-        def __init__(self, pairs: Array) -> None:
-            self.states, self.actions = np.divmod(pairs, len(rows))
+    engine: Engine
+    kernel: Kernel
+    data: Transitions
+    rows: list[Array]  # each action's samples
+    pairs: Array
 
-        def __getitem__(self, pairs: Array) -> Any:
-            return Weights(pairs)
+    def __getitem__(self, chosen: Array) -> "_AllWeights":
+        return replace(self, pairs=self.pairs[chosen])
 
-        def __matmul__(self, values: Floats) -> Floats:
-            out = np.empty(len(self.states))
-            for action, samples in enumerate(rows):
-                taken = self.actions == action
-                ends = kernel.points(data.next_states, self.states[taken])
-                arguments = ends, starts[action], values[samples, None]
-                out[taken] = engine.kernel_sums(type(kernel).formula, *arguments, True)[:, 0]
-            return out
-
-    matrix = Weights(np.arange(len(data) * len(rows)))
-    return _Continuing(matrix, ~data.terminated), matrix @ data.rewards
+    def __matmul__(self, values: Floats) -> Floats:
+        kernel, out = self.kernel, np.empty(len(self.pairs))
+        states, actions = np.divmod(self.pairs, len(self.rows))
+        for action, samples in enumerate(self.rows):
+            taken = actions == action
+            ends = kernel.points(self.data.next_states, states[taken])
+            arguments = ends, kernel.points(self.data.states, samples), values[samples, None]
+            out[taken] = self.engine.kernel_sums(type(kernel).formula, *arguments, True)[:, 0]
+        return out
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,6 +7,7 @@ from typing import Any, Literal, Self
 import numpy as np
 from numpy.typing import ArrayLike
 from scipy import sparse
+from sklearn.utils.validation import check_is_fitted
 
 from kernelrl.checks import Array, Floats, as_count, as_discount, as_rows
 from kernelrl.compute.engine import Device, engine_for
@@ -24,6 +25,7 @@ from kernelrl.smoothing.base import (
     SmoothingEstimator,
     as_kernel,
     by_action,
+    check_entries,
     check_periods,
     without_forbidden,
 )
@@ -34,8 +36,6 @@ from kernelrl.streaming.log import Log
 from kernelrl.streaming.summaries import merge
 
 __all__ = ["KBSF"]
-
-MAX_DENSE_ENTRIES = 2 * 10**8
 
 
 class KBSF(SmoothingEstimator):
@@ -103,14 +103,14 @@ class KBSF(SmoothingEstimator):
         as_discount(self.discount)
         engine_for(self.device)
         first = not hasattr(self, "basis_")
-        basis = self._first_basis(data) if first else replace(self.basis_, device=self.device)
         like = data[:1] if first else self._matching(data)
+        actions, taken = by_action(data.actions)
+        basis = self._first_basis(data, len(actions)) if first else self._basis()
         statistics: dict[Any, Any] = {} if first else dict(self.statistics_)
         if self.grow is not None:
             basis = self._grown(basis, data.next_states[~data.terminated])
             statistics = {action: known.grown(len(basis)) for action, known in statistics.items()}
-        actions, taken = by_action(data.actions)
-        _check_size(basis, len({*statistics, *_keys(actions)}))
+        _check_size(len(basis), basis.neighbors, len({*statistics, *_keys(actions)}))
         if log:
             added = log.fold(partial(_summarise, basis))
         else:
@@ -128,7 +128,8 @@ class KBSF(SmoothingEstimator):
 
     def solve(self) -> Self:
         """Solve the MDP of all the transitions so far, starting from the last solution."""
-        basis, actions = replace(self.basis_, device=self.device), np.array(list(self.statistics_))
+        check_is_fitted(self, "basis_")
+        basis, actions = self._basis(), np.array(list(self.statistics_))
         transitions, rewards = _assemble(basis, list(self.statistics_.values()))
         allowed = without_forbidden(rewards, basis.representatives, actions, self._like)
         last = self.q_.max(axis=1) if hasattr(self, "q_") else np.zeros(1)
@@ -154,7 +155,11 @@ class KBSF(SmoothingEstimator):
         self._publish(solution, scores, evidence, actions, self._like, self._seen)
         return self
 
-    def _first_basis(self, data: Transitions) -> Basis:
+    def _basis(self) -> Basis:
+        """`set_params` may change the device between calls."""
+        return replace(self.basis_, device=self.device)
+
+    def _first_basis(self, data: Transitions, actions: int) -> Basis:
         kernel = as_kernel(self.kernel, "kernel")
         end_kernel = as_kernel(self.representative_kernel or kernel, "representative_kernel")
         check_periods(kernel, data)
@@ -169,7 +174,8 @@ class KBSF(SmoothingEstimator):
             neighbors = mu, mu_bar
         if np.ndim(self.representatives) == 0:
             count = as_count(self.representatives, "representatives")
-            rng = np.random.default_rng(self.seed)
+            _check_size(min(count, len(data)), neighbors, actions)  # before the work of placing
+            rng = np.random.default_rng(as_count(self.seed, "seed", 0))
             ends = np.where(data.terminated[:, None], data.states, data.next_states)
             states = choose_representatives(ends, count, self.placement, end_kernel, rng)
         else:
@@ -208,15 +214,16 @@ def _summarise(basis: Basis, data: Transitions, rows: Array) -> dict[Any, Any]:
 def _summarise_groups(
     basis: Basis, data: Transitions, actions: Array, groups: list[Array]
 ) -> dict[Any, Any]:
-    return dict(zip(_keys(actions), basis.summarise_each(data, groups), strict=True))
+    return dict(zip(_keys(actions), basis.summarise(data, groups), strict=True))
 
 
-def _check_size(basis: Basis, actions: int) -> None:
-    if basis.neighbors is None and actions * len(basis) ** 2 > MAX_DENSE_ENTRIES:
-        raise InputError(
-            f"Dense KBSF with {len(basis):,} representatives and {actions} actions would hold more "
-            f"than {MAX_DENSE_ENTRIES:.0e} numbers. Pass neighbors=(8, 6) for the sparse form."
-        )
+def _check_size(representatives: int, neighbors: tuple[int, int] | None, actions: int) -> None:
+    if neighbors is None:
+        remedy = "Use fewer representatives, or pass neighbors=(8, 6) for the sparse form."
+        check_entries(actions * representatives**2, remedy)
+    else:
+        each = neighbors[0] * min(neighbors[1], representatives)
+        check_entries(actions * representatives * each, "Use fewer representatives or neighbors.")
 
 
 def _assemble(basis: Basis, statistics: list[Any]) -> tuple[Matrix, Floats]:

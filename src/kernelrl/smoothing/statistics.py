@@ -43,24 +43,21 @@ class Basis:
     def __len__(self) -> int:
         return len(self.representatives)
 
-    def summarise(self, data: Transitions, rows: Array, known: Any = None) -> Any:
-        """Return the statistics of these rows, which share an action, merged into `known`."""
+    def summarise(self, data: Transitions, groups: list[Array]) -> list[Any]:
+        """Return the statistics of each group of rows, which share an action."""
         engine = engine_for(self.device)
         summary, row_bytes, workers = self._form(engine)
-        count = -(-len(rows) * row_bytes // engine.chunk_bytes)
-        chunks = np.array_split(rows, min(count, len(rows))) if count else []
-        for first in range(0, len(chunks), workers):
-            parts = parallel_map(partial(summary, engine, data), chunks[first : first + workers])
-            known = _merged(parts if known is None else [known, *parts])
-        return known
 
-    def summarise_each(self, data: Transitions, groups: list[Array]) -> list[Any]:
-        """Return `summarise` of each group of rows, side by side where the engine has room."""
-        summarise, (_, _, workers) = (
-            partial(self.summarise, data),
-            self._form(engine_for(self.device)),
-        )
-        return parallel_map(summarise, groups) if workers > 1 else list(map(summarise, groups))
+        def of_group(rows: Array) -> Any:
+            count = -(-len(rows) * row_bytes // engine.chunk_bytes)
+            chunks = np.array_split(rows, min(count, len(rows)))
+            known: list[Any] = []
+            for first in range(0, len(chunks), workers):
+                batch = chunks[first : first + workers]
+                known = [_merged(known + parallel_map(partial(summary, engine, data), batch))]
+            return known[0]
+
+        return parallel_map(of_group, groups) if workers > 1 else list(map(of_group, groups))
 
     def destinations(self, next_states: Floats, terminated: Array) -> tuple[Floats, Array]:
         """Return the sparse rows of D, as weights and representatives (n, mu_bar)."""
