@@ -41,6 +41,7 @@ class Simulator:
         states: (count, d), the flat state from which each copy takes its next step.
         taken: steps asked of the environment so far, those that only reset a copy included.
         recorded: transitions so far.
+        rewards: what the last step paid each copy.
         returns, lengths: of each copy's episode so far.
         finished: (copy, step at the end, return, length) of each whole episode, in order.
     """
@@ -70,7 +71,7 @@ class Simulator:
         """Take actions (count, ...), and return the copies whose episodes ended."""
         before, kept = self.states, actions.copy()  # an environment may change what it is given
         rewards, terminated, truncated, info = self._advance(actions)
-        ended = []
+        self.rewards, ended = rewards, []
         for copy in range(self.count):
             if self._resetting[copy]:  # this step only reset the copy, and ignored its action
                 self._resetting[copy] = False
