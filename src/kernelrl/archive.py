@@ -8,12 +8,11 @@ import zipfile
 import zlib
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from pathlib import Path
 from typing import IO, Any, TypeVar
 
 import numpy as np
 
-from kernelrl.checks import Array
+from kernelrl.checks import Array, as_path
 from kernelrl.errors import InputError
 
 __all__ = ["PathLike", "read_archive", "replacing", "write_archive"]
@@ -42,7 +41,7 @@ class _Eager(io.BufferedWriter):
 @contextmanager
 def replacing(path: PathLike) -> Iterator[IO[bytes]]:
     """Yield a file that replaces `path` once it is whole. After any failure the old one stands."""
-    target = Path(path).resolve()
+    target = as_path(path).resolve()
     if target.exists() and not target.is_file():  # Renaming would do away with a pipe or a device.
         raise InputError(f"Cannot write {path}: it is not a regular file.")
     draft = target.parent / f".{secrets.token_hex(8)}.partial"
@@ -80,10 +79,10 @@ def write_archive(
 
 def read_archive(path: PathLike, build: Callable[[dict[str, Any], dict[str, Array]], T]) -> T:
     """Return `build(header, arrays)`. Whatever goes wrong in either is reported as damage."""
-    if not Path(path).is_file():
+    if not (source := as_path(path)).is_file():
         raise InputError(f"There is no file {path}.")
     try:
-        with zipfile.ZipFile(path) as archive:
+        with zipfile.ZipFile(source) as archive:
             if sum(member.file_size for member in archive.infolist()) > MAX_UNPACKED_BYTES:
                 raise ValueError(f"it unpacks to more than {MAX_UNPACKED_BYTES >> 30} GiB")
             header = json.loads(archive.read(_HEADER))

@@ -1,7 +1,9 @@
 """Turn what users pass into contiguous float64 arrays and plain numbers, or say why not."""
 
+import os
 from collections.abc import Mapping, Sequence
 from numbers import Integral, Real
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,6 +17,8 @@ __all__ = [
     "as_count",
     "as_discount",
     "as_floats",
+    "as_path",
+    "as_positive",
     "as_queries",
     "as_rows",
     "by_name",
@@ -102,3 +106,17 @@ def as_discount(value: object) -> float:
     if not isinstance(value, Real) or not 0 <= float(value) < 1:
         raise InputError(f"discount must be at least 0 and below 1, such as 0.99, not {value!r}.")
     return float(value)
+
+
+def as_positive(value: object, name: str) -> float:
+    """Return a finite number above 0."""
+    if not isinstance(value, Real) or not 0 < float(value) < np.inf:
+        raise InputError(f"{name} must be a positive number, not {value!r}.")
+    return float(value)
+
+
+def as_path(value: object) -> Path:
+    """Return a file's path, with ~ standing for the home folder."""
+    if not isinstance(value, str | os.PathLike):
+        raise InputError(f"Expected the path of a file, not {type(value).__name__}.")
+    return Path(os.path.expanduser(value))  # noqa: PTH111  Path's own raises for ~draft.csv.

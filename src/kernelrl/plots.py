@@ -15,6 +15,7 @@ from typing import Any, TypedDict, Unpack
 
 from matplotlib.axes import Axes
 
+from kernelrl.errors import InputError
 from kernelrl.reporting import curves, maps
 from kernelrl.reporting.planes import Plane, as_runs
 from kernelrl.reporting.subject import as_subject, position
@@ -88,6 +89,8 @@ def learning_curve(policy: Any, ax: Axes | None = None) -> Axes:
 def returns(evaluations: Any, ax: Axes | None = None) -> Axes:
     """Plot the episodes, mean and interval of an `Evaluation`, or of several by name."""
     groups = evaluations if isinstance(evaluations, Mapping) else {"policy": evaluations}
+    if not all(hasattr(scores, "interval") for scores in groups.values()):
+        raise InputError("returns plots what kernelrl.evaluate returns, or a dictionary of those.")
     curves.returns(groups, ax := ax or _new_axes())
     return ax
 
@@ -96,7 +99,9 @@ def trajectories(policy: Any, runs: Any, name: str | int, ax: Axes | None = None
     """Plot a state, an action or a constraint's margin against time, for the first six runs."""
     subject = as_subject(policy)
     index = position(name, curves.series(subject))
-    curves.trajectories(subject, as_runs(subject, runs), index, ax := ax or _new_axes())
+    if not (paths := as_runs(subject, runs)):
+        raise InputError("trajectories needs runs: Transitions, or a Simulation.")
+    curves.trajectories(subject, paths, index, ax := ax or _new_axes())
     return ax
 
 

@@ -1,7 +1,9 @@
 """The command line against the Python calls that it stands for."""
 
+import io
 import json
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -37,6 +39,14 @@ def test_an_option_that_would_do_nothing_is_refused(run, option):
     status, _, error = run(f"evaluate p.krl CartPole-v1 {option}")
     assert status == 2
     assert option.split()[0] in error
+
+
+def test_names_that_the_terminal_cannot_show_are_escaped(run, monkeypatch):
+    Path("log.csv").write_text("obs,action,reward\n1,→,1\n2,←,1\n", "utf-8")
+    monkeypatch.setattr(sys, "stdout", terminal := io.TextIOWrapper(io.BytesIO(), "ascii"))
+    assert run("fit log.csv --dry-run")[0] == 0
+    terminal.seek(0)
+    assert r"\u2192" in terminal.read()
 
 
 def test_collect_then_fit_then_estimate(run):

@@ -3,6 +3,7 @@
 Command modules import the rest of kernelrl inside their functions, so that --help is quick.
 """
 
+import io
 import sys
 
 import typer
@@ -32,6 +33,8 @@ for _command in (train, fit, solve, collect, evaluate, report, reproduce, export
 
 def main() -> None:
     """Run a command. Bad input gives one message and exit status 2."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A log's names may not fit its encoding.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app()
     except InputError as error:

@@ -27,8 +27,8 @@ def opened(env: Any, seed: int) -> Iterator["Simulator"]:
         raise InputError(f"Expected a Gymnasium id, Env or VectorEnv, not {type(env).__name__}.")
     try:
         made = gymnasium.make(env)
-    except (gymnasium.error.Error, ImportError) as error:
-        raise InputError(f"Cannot make the environment {env!r}: {error}") from None
+    except (gymnasium.error.Error, ImportError, ValueError) as error:
+        raise InputError(f"Cannot make the environment {env!r}: {error}") from error
     with made:
         yield Simulator(made, seed)
 

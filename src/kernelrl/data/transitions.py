@@ -58,7 +58,7 @@ class Transitions:
     ) -> None:
         columns = list(getattr(states, "columns", []))
         if columns and all(isinstance(column, str) for column in columns):
-            names = names or columns
+            names = columns if names is None else names
             next_states = by_name(next_states, columns, others=True)
         self.states = as_rows(states, "states")
         n, d = self.states.shape
@@ -69,7 +69,7 @@ class Transitions:
         self.next_states = as_rows(next_states, "next_states", d)
         self.truncated = _as_flags(truncated, "truncated", n)
         self.rows = np.arange(n) if rows is None else np.ravel(rows)
-        self.episodes: Array = self.rows if episodes is None else np.ravel(episodes)
+        self.episodes: Array = self.rows if episodes is None else _as_labels(episodes)
         same_length(**{field: getattr(self, field) for field in _STEP})
         same_length(states=self.states, rows=self.rows, episodes=self.episodes)
         self.truncated &= ~self.terminated
@@ -80,6 +80,10 @@ class Transitions:
         self.action_names = _as_names(action_names, "action_names", "action", components)
         self.periods = as_periods(periods, self.names)
         self.continuous = continuous
+        if not isinstance(forbid, Mapping | None):
+            raise InputError(
+                f"forbid maps actions to conditions, as in {{1: 'x > 2'}}: {forbid!r}."
+            )
         self.forbid = dict(forbid or {})
         self.reading = dict(reading or {})
 
@@ -109,6 +113,18 @@ class Transitions:
                 return f"{source['name']}, {source['unit']} {row - source['offset']}"
         return f"row {row}"
 
+    def check_like(self, earlier: "Transitions") -> None:
+        """Refuse samples that cannot be put with earlier ones."""
+        reordered = self.names != earlier.names and set(self.names) == set(earlier.names)
+        if reordered or len(self.names) != len(earlier.names):
+            raise InputError(
+                f"The state is {list(self.names)} here, but was {list(earlier.names)} before."
+            )
+        forms = {(a.shape[1:], a.dtype.kind == "U") for a in (self.actions, earlier.actions)}
+        if len(forms) > 1:
+            now, before = self.actions[0].tolist(), earlier.actions[0].tolist()
+            raise InputError(f"Actions like {now!r} do not go with earlier ones like {before!r}.")
+
     def with_columns(self, columns: Mapping[str, Any]) -> "Transitions":
         """Return other samples, with the names, periods, rules and reading of these."""
         return Transitions(**columns, **{field: getattr(self, field) for field in _SHARED})
@@ -116,6 +132,10 @@ class Transitions:
     @staticmethod
     def concatenate(parts: Sequence["Transitions"]) -> "Transitions":
         """Join parts end to end. Episodes of different parts stay different episodes."""
+        if not parts:
+            raise InputError("There are no transitions to join.")
+        for part in parts:
+            as_transitions(part).check_like(parts[0])
         labels = [np.unique(part.episodes, return_inverse=True)[1] for part in parts]
         offsets = np.cumsum([0] + [label.max() + 1 for label in labels[:-1]])
         columns = {field: [getattr(part, field) for part in parts] for field in _PER_SAMPLE}
@@ -201,6 +221,14 @@ def _as_actions(actions: ArrayLike, continuous: bool | None) -> Array:
     return numbers.reshape(array.shape)
 
 
+def _as_labels(episodes: ArrayLike) -> Array:
+    """Return episodes' labels in a type that sorts."""
+    labels = np.ravel(episodes)
+    if labels.dtype.kind == "f":
+        as_floats(labels, "episodes")
+    return labels.astype(str) if labels.dtype == object else labels
+
+
 def _as_flags(flags: ArrayLike | None, name: str, n: int) -> Array:
     if flags is None:
         return np.zeros(n, dtype=bool)
@@ -219,4 +247,6 @@ def _as_names(names: Sequence[str] | None, option: str, stem: str, count: int) -
     result = (names,) if isinstance(names, str) else tuple(map(str, names))
     if len(result) != count:
         raise InputError(f"{option} has {len(result)} entries for {count} columns.")
+    if len(set(result)) < count:
+        raise InputError(f"{option} must all differ, but they are {list(result)}.")
     return result

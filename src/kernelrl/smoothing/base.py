@@ -51,7 +51,10 @@ class SmoothingEstimator(BaseEstimator):
         taken = policy.action_set.encode(data.actions) > 0
         ahead = np.where(data.terminated, 0.0, policy.value(data.next_states))
         errors = policy.q_values(data.states) - (data.rewards + self.discount * ahead)[:, None]
-        return -float(np.mean(errors[taken & np.isfinite(errors)] ** 2))
+        scored = errors[taken & np.isfinite(errors)]
+        if not len(scored):
+            raise InputError(f"These data take none of the actions {self.actions_.tolist()}.")
+        return -float(np.mean(scored**2))
 
     def _policy(self) -> Policy:
         check_is_fitted(self, "policy_")

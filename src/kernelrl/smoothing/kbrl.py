@@ -5,7 +5,7 @@ from typing import Self
 
 import numpy as np
 
-from kernelrl.checks import Array, Floats, as_count, as_discount
+from kernelrl.checks import Array, Floats, as_count, as_discount, as_positive
 from kernelrl.compute.engine import Device, Engine, engine_for
 from kernelrl.compute.sums import normalised_weights
 from kernelrl.compute.sweeps import SparseRows
@@ -63,7 +63,8 @@ class KBRL(SmoothingEstimator):
 
     def fit(self, data: Transitions, y: None = None) -> Self:
         data, kernel = as_transitions(data), as_kernel(self.kernel, "kernel")
-        discount, max_iter = as_discount(self.discount), as_count(self.max_iter, "max_iter")
+        discount, tol = as_discount(self.discount), as_positive(self.tol, "tol")
+        max_iter = as_count(self.max_iter, "max_iter")
         count = None if self.neighbors is None else as_count(self.neighbors, "neighbors")
         if count is None and len(data) > MAX_DENSE_SAMPLES:
             raise InputError(
@@ -83,7 +84,7 @@ class KBRL(SmoothingEstimator):
         rewards = (weights @ data.rewards).reshape(len(data), -1)
         rewards = without_forbidden(rewards, data.next_states, actions, data)
         transitions = _Continuing(weights, ~data.terminated)
-        solution = solve_mdp(transitions, rewards, discount, tol=self.tol, max_iter=max_iter)
+        solution = solve_mdp(transitions, rewards, discount, tol=tol, max_iter=max_iter)
         self.values_ = solution.values
         targets = data.rewards + discount * np.where(data.terminated, 0.0, self.values_)
         scores = sample_smoothers(kernel, data, rows, targets, count)

@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 from scipy import sparse
 from sklearn.utils.validation import check_is_fitted
 
-from kernelrl.checks import Array, Floats, as_count, as_discount, as_rows
+from kernelrl.checks import Array, Floats, as_count, as_discount, as_positive, as_rows
 from kernelrl.compute.engine import Device, engine_for
 from kernelrl.compute.neighbors import Neighbors
 from kernelrl.compute.placement import far_from_all
@@ -103,7 +103,8 @@ class KBSF(SmoothingEstimator):
         as_discount(self.discount)
         engine_for(self.device)
         first = not hasattr(self, "basis_")
-        like = data[:1] if first else self._matching(data)
+        like = data[:1] if first else self._like
+        data.check_like(like)
         actions, taken = by_action(data.actions)
         basis = self._first_basis(data, len(actions)) if first else self._basis()
         statistics: dict[Any, Any] = {} if first else dict(self.statistics_)
@@ -137,7 +138,7 @@ class KBSF(SmoothingEstimator):
             transitions,
             allowed,
             self.discount,
-            tol=self.tol,
+            tol=as_positive(self.tol, "tol"),
             max_iter=as_count(self.max_iter, "max_iter"),
             start=np.pad(last, (0, len(basis) - len(last)), "mean"),
         )
@@ -182,20 +183,10 @@ class KBSF(SmoothingEstimator):
             states = as_rows(self.representatives, "representatives", data.states.shape[1]).copy()
         return Basis(states, kernel, end_kernel, neighbors, self.additive, self.device)
 
-    def _matching(self, data: Transitions) -> Transitions:
-        def form(part: Transitions) -> tuple[Any, ...]:
-            return part.states.shape[1], part.actions.shape[1:], part.actions.dtype.kind == "U"
-
-        if form(data) != form(self._like):
-            raise InputError("These states or actions differ in form from the earlier ones.")
-        return self._like
-
     def _grown(self, basis: Basis, ends: Floats) -> Basis:
-        if self.grow is None or not self.grow > 0:
-            raise InputError(f"grow must be a positive distance or None, not {self.grow!r}.")
-        embed = basis.representative_kernel.embed
+        distance, embed = as_positive(self.grow, "grow"), basis.representative_kernel.embed
         room = as_count(self.max_representatives, "max_representatives") - len(basis)
-        added = far_from_all(embed(ends), embed(basis.representatives), self.grow, room)
+        added = far_from_all(embed(ends), embed(basis.representatives), distance, room)
         if not len(added):
             return basis
         return replace(basis, representatives=np.vstack([basis.representatives, ends[added]]))

@@ -119,7 +119,11 @@ def first_layout(
 
 
 def _given_before(like: Mapping[str, Any] | None) -> Options:
-    return normalise({name: like["options"].get(name) for name in like["given"]}) if like else {}
+    if like is not None and not isinstance(like, Mapping):
+        raise InputError("like takes an earlier reading: data.reading, or policy.info['reading'].")
+    if not like or "options" not in like:  # Transitions from a simulator were not read.
+        return {}
+    return normalise({name: like["options"].get(name) for name in like["given"]})
 
 
 def _over(below: Options, above: Options) -> Options:
@@ -143,7 +147,7 @@ def _stored(table: Table) -> Options:
 
 def _remembered(table: Table, like: Mapping[str, Any] | None, earlier: Options) -> Options:
     """Return an earlier log's options, unless this one is laid out in another way."""
-    if not like:
+    if not like or "options" not in like:
         return {}
     roles = {role: like["options"][role] for role in ("state", "action")}
     if all(locate(name, table.columns) for names in roles.values() for name in names):

@@ -11,6 +11,7 @@ from typing import Any
 import duckdb
 import numpy as np
 
+from kernelrl.checks import as_path
 from kernelrl.data.logs.arrays import ArrayTable, flatten
 from kernelrl.data.logs.datasets import d3rlpy_table, is_minari, minari_table, open_minari
 from kernelrl.data.logs.files import DelimitedTable, JsonTable, parquet_table
@@ -46,7 +47,7 @@ def expand(source: Any) -> list[Any]:
     found: dict[Any, Any] = {}
     for item in items:
         if isinstance(item, str | os.PathLike):
-            found |= {path.resolve(): path for path in _paths(Path(item).expanduser())}
+            found |= {path.resolve(): path for path in _paths(as_path(item))}
         else:
             found[len(found)] = item
     return list(found.values())

@@ -2,13 +2,12 @@
 
 import json
 import re
-from pathlib import Path
 
 import duckdb
 import numpy as np
 
 from kernelrl.archive import PathLike, replacing
-from kernelrl.checks import Array
+from kernelrl.checks import Array, as_path
 from kernelrl.data.logs.cells import is_numeric, literal
 from kernelrl.data.logs.names import key
 from kernelrl.data.logs.options import STORED, Options, normalise
@@ -24,7 +23,7 @@ _FIXED = ("reward", "terminated", "truncated", "episode", STORED)
 
 def check_suffix(path: PathLike) -> str:
     """Return the suffix of a log that is to be written, or refuse it before the work starts."""
-    suffix = Path(path).suffix.lower()
+    suffix = as_path(path).suffix.lower()
     if suffix not in _FORMATS:
         raise InputError(f"Cannot write {path}: a log's name must end in {', '.join(_FORMATS)}.")
     return suffix
