@@ -8,6 +8,8 @@ returns a function to call or the arguments of a `kernelrl` command. Each case h
 and a run in which Numba compiled is repeated. Peak memory comes from /proc, so this needs Linux.
 """
 
+import ctypes
+import gc
 import multiprocessing
 import os
 import re
@@ -40,7 +42,7 @@ class Run(NamedTuple):
     seconds: float
     cpu_seconds: float
     megabytes: float
-    compiled: bool
+    repeat: bool  # it compiled, or was the first call
 
 
 def clocks():
@@ -49,12 +51,18 @@ def clocks():
     return time.perf_counter(), time.process_time() + children.ru_utime + children.ru_stime
 
 
+def forget_peak():
+    """Hand back the memory that the set-up freed, and start the peak from what is left."""
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)
+    Path("/proc/self/clear_refs").write_text("5")
+
+
 def call(function):
     """Return the process's status after a call, and whether anything was compiled."""
     from kernelrl.compute.jit import on_compile
 
     compiled = []
-    Path("/proc/self/clear_refs").write_text("5")  # forgets the set-up's peak
     with on_compile(lambda: compiled.append(True)):
         function()
     return Path("/proc/self/status").read_text(), bool(compiled)
@@ -73,6 +81,7 @@ def command(arguments):
 def timed(prepare, size, warm_up=False):
     with tempfile.TemporaryDirectory() as folder:
         job = prepare(size, Path(folder))
+        forget_peak()
         before = clocks()
         status, compiled = call(job) if callable(job) else command(job)
         seconds = [after - start for start, after in zip(before, clocks(), strict=True)]
@@ -84,7 +93,7 @@ def measure(table, position):
     """Return a case's runs at both sizes. The first call in Python only loads the code."""
     _, _, size, prepare = import_module(f"performance_{table}").CASES[position]
     firsts = ((n, timed(prepare, n, warm_up=n == size)) for n in (size, 10 * size))
-    return [timed(prepare, n) if run.compiled else run for n, run in firsts]
+    return [timed(prepare, n) if run.repeat else run for n, run in firsts]
 
 
 def rows(table, words):

@@ -60,19 +60,20 @@ def log_file(size, folder, suffix=".csv", seed=0):
     return path
 
 
-def export_file(size, folder, suffix):
+def steps_file(size, folder, suffix):
     """Write a row for each step, as other programs do: vectors in cells, and no next state."""
     import pandas
 
     data, path = log(size), folder / f"steps{suffix}"
     columns = {"episode": data.episodes, "action": data.actions, "reward": data.rewards}
-    if suffix == ".xlsx":
+    vectors = pandas.DataFrame(columns | {"obs": data.states.tolist()})
+    if suffix == ".csv":
+        vectors.to_csv(path, index=False)
+    elif suffix == ".jsonl":
+        vectors.to_json(path, orient="records", lines=True)
+    else:
         levels = {f"obs_{j}": level for j, level in enumerate(data.states.T)}
         pandas.DataFrame(columns | levels).to_excel(path, index=False)
-    else:
-        frame = pandas.DataFrame(columns | {"obs": data.states.tolist()})
-        write = frame.to_csv if suffix == ".csv" else partial(frame.to_json, lines=True)
-        write(path, index=False, **({} if suffix == ".csv" else {"orient": "records"}))
     return path
 
 
@@ -173,11 +174,11 @@ CASES = [
     ("`KBSF.predict`, additive", "states", 100_000, predicting(additive, 20_000)),
     ("`error_bounds`, 100 representatives", "samples", 500, bounding),
     ("`read_transitions`, CSV", "rows", 100_000, reading(log_file, ".csv")),
-    ("`read_transitions`, CSV with vectors in cells", "rows", 100_000, reading(export_file, ".csv")),
-    ("`read_transitions`, JSON Lines", "rows", 100_000, reading(export_file, ".jsonl")),
+    ("`read_transitions`, CSV with vectors in cells", "rows", 100_000, reading(steps_file, ".csv")),
+    ("`read_transitions`, JSON Lines", "rows", 100_000, reading(steps_file, ".jsonl")),
     ("`read_transitions`, Parquet", "rows", 100_000, reading(log_file, ".parquet")),
     ("`read_transitions`, .npz", "rows", 100_000, reading(log_file, ".npz")),
-    ("`read_transitions`, Excel", "rows", 5000, reading(export_file, ".xlsx")),
+    ("`read_transitions`, Excel", "rows", 5000, reading(steps_file, ".xlsx")),
     ("`kernelrl fit --dry-run`, CSV", "rows", 100_000, lambda n, at: ["fit", log_file(n, at), "--dry-run"]),
     ("`write_transitions`, CSV", "rows", 100_000, writing(".csv")),
     ("`write_transitions`, Parquet", "rows", 100_000, writing(".parquet")),
