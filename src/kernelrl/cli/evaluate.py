@@ -11,7 +11,7 @@ from kernelrl.cli.logs import LogOptions, read_log, takes_log_options
 from kernelrl.cli.simulate import Duration, Starts, evaluate_controller
 from kernelrl.errors import InputError
 
-__all__ = ["Against", "evaluate", "names_logs"]
+__all__ = ["Against", "evaluate", "logs_among"]
 
 Against = Annotated[
     list[str] | None,
@@ -22,11 +22,11 @@ Against = Annotated[
 ]
 
 
-def names_logs(against: list[str] | None, log_options: LogOptions) -> bool:
-    """Tell whether a policy is to be tried on logs, and refuse log options where it is not."""
+def logs_among(against: list[str] | None, log_options: LogOptions) -> list[str]:
+    """Return the logs that a policy is to be tried on. Without any, refuse the log options."""
     from kernelrl.data.ids import is_id
 
-    logs = bool(against and (len(against) > 1 or not is_id(against[0])))
+    logs = against if against and (len(against) > 1 or not is_id(against[0])) else []
     if log_options and not logs:
         option = next(iter(log_options)).replace("_", "-")
         raise InputError(f"--{option} says how to read a log, but no log was named.")
@@ -67,8 +67,8 @@ def evaluate(
         )
     elif starts or duration is not None:
         raise InputError(f"--from and --duration are for controllers, and {file} holds a policy.")
-    elif names_logs(against, log_options) and against:
-        data = read_log(against, log_options, like=policy.info.get("reading") or None)
+    elif logs := logs_among(against, log_options):
+        data = read_log(logs, log_options, like=policy.info.get("reading") or None)
         with working("Estimating") as progress:
             estimate = krl.estimate(policy, data, seed, progress=progress)
         finish(asdict(estimate), str(estimate), as_json)

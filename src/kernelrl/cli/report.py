@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from kernelrl.cli.console import Json, Output, Seed, check_output, finish, working
-from kernelrl.cli.evaluate import Against, names_logs
+from kernelrl.cli.evaluate import Against, logs_among
 from kernelrl.cli.logs import LogOptions, read_log, takes_log_options
 from kernelrl.cli.simulate import Duration
 from kernelrl.errors import InputError
@@ -41,9 +41,9 @@ def report(
     check_output(output, file, *(against or []))
     policy = krl.load(file)
     source: Any = against[0] if against else None
-    if isinstance(policy, krl.Policy) and names_logs(against, log_options) and against:
+    if isinstance(policy, krl.Policy) and (logs := logs_among(against, log_options)):
         like = policy.info.get("reading") or None
-        source = read_log(against, log_options, like=like, output=output)
+        source = read_log(logs, log_options, like=like, output=output)
     elif against and len(against) > 1:
         raise InputError(f"A controller is run on one system file, not on {len(against)}.")
     with working("Reporting") as progress:

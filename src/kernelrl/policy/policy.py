@@ -182,8 +182,7 @@ def _is_structured(layout: Layout, states: Any) -> bool:
     if "parts" in layout:
         return isinstance(states, Mapping | tuple)
     if "classes" in layout:
-        return np.ndim(states) == 0 or (
-            np.ndim(states) == 1 and np.asarray(states).dtype.kind == "i"
-        )
+        array = np.asarray(states)
+        return array.ndim == 0 or (array.ndim == 1 and array.dtype.kind == "i")
     rank = len(layout["shape"])
     return np.ndim(states) <= 1 if rank == 0 else list(np.shape(states)[-rank:]) == layout["shape"]

@@ -65,11 +65,8 @@ class Reach(NamedTuple):
 
     @classmethod
     def of(cls, rows: Rows, chain: Chain, ends: Endings, layout: Layout) -> "Reach":
-        at = (
-            np.arange(len(rows))
-            if chain.rows is rows
-            else np.searchsorted(rows.row, chain.rows.row)
-        )
+        reordered = chain.rows is not rows
+        at = np.searchsorted(rows.row, chain.rows.row) if reordered else np.arange(len(rows))
 
         def furthest(others: Array, marked: Array) -> int:
             return int(np.abs(at - others).max(initial=0, where=marked))

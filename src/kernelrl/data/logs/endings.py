@@ -138,9 +138,8 @@ def _reset_rows(stops: Array, run: Array, closing: Array, chain: Chain, layout: 
     if "resets" in layout.findings:
         return after & idle & layout.findings["resets"]
     layout.findings["resets"] = False
-    if (opening | after).sum() < 3 or idle[~opening & ~after].sum() > 0.1 * (
-        ~opening & ~after
-    ).sum():
+    ordinary = ~opening & ~after
+    if (opening | after).sum() < 3 or idle[ordinary].sum() > 0.1 * ordinary.sum():
         return none
     if idle[opening | after].all() and not layout.next_state:
         chain.notes.append(

@@ -1,13 +1,12 @@
 """The options that describe a log, and their plain JSON form."""
 
-import math
 from collections.abc import Iterable, Mapping, Sequence
 from numbers import Real
 from typing import Any, TypedDict
 
 import numpy as np
 
-from kernelrl.checks import as_count
+from kernelrl.checks import as_count, as_positive
 from kernelrl.errors import InputError, suggestion
 from kernelrl.expressions import Expression
 
@@ -125,10 +124,8 @@ def _pairs(value: Any) -> dict[str, Any]:
 
 
 def _positive(value: Any, name: str) -> float:
-    number = float(Expression(str(value), name).evaluate({}))
-    if not 0 < number < math.inf:
-        raise InputError(f"{name} needs a positive number, not {value!r}.")
-    return number
+    """Read a number, or an expression such as 2*pi."""
+    return as_positive(float(Expression(str(value), name).evaluate({})), name)
 
 
 def _lag(value: Any) -> int:

@@ -154,14 +154,12 @@ def _in_order(chain: Chain, ends: Endings, keep: Array, layout: Layout) -> tuple
     starts = first_rows(same)[at]
     last = (ahead(starts, -1) != starts) & (count_along(ends.terminated, same)[at] == 0)
     episodes = np.unique(rows.row[starts], return_inverse=True)[1]
-    order = np.argsort(
-        rows.row[at] if layout.next_state and not chain.sorted else episodes, kind="stable"
-    )
+    as_logged = layout.next_state and not chain.sorted
+    order = np.argsort(rows.row[at] if as_logged else episodes, kind="stable")
     if len(layout.marks["episode"]) == 1:
         codes, ids = factorise(rows[layout.marks["episode"][0]][starts])
-        if len(ids) == episodes.max() + 1 and all(
-            re.fullmatch(r"0|-?[1-9]\d{0,17}", i) for i in ids
-        ):
+        whole = all(re.fullmatch(r"0|-?[1-9]\d{0,17}", i) for i in ids)
+        if whole and len(ids) == episodes.max() + 1:  # The log's own numbers can serve.
             episodes = np.array(ids, dtype=np.int64)[codes]
     return at[order], episodes[order], last[order]
 
