@@ -6,10 +6,11 @@ import pytest
 from numpy.testing import assert_allclose
 
 import kernelrl as krl
-from kernelrl.reproduce import EXPERIMENTS, run
+from kernelrl.reproduce import run
 from kernelrl.reproduce.hiv import vote
 from kernelrl.reproduce.mountain_car import car_system, drive
 from kernelrl.reproduce.pendulum import pendulum_system
+from kernelrl.reproduce.running import PROCEDURES
 
 CAR, PENDULUM = "kernelrl/ContinuousTimeMountainCar-v0", "kernelrl/ContinuousTimePendulum-v0"
 
@@ -42,7 +43,7 @@ def test_ikbsf_equals_batch(puddle):
 @pytest.mark.parametrize("name", ["one-pole", "two-poles", "three-poles", "hiv", "helicopter"])
 def test_smallest_run_reports_the_papers_method_beside_its_figure(name):
     result = run(name, samples=100, runs=1, only="paper")
-    method, figure = next(iter(EXPERIMENTS[name].published.items()))
+    method, figure = next(iter(PROCEDURES[name].published.items()))
     assert result.rows[method].published == figure
     assert np.isfinite(result.rows[method].score.mean)
     assert len(json.loads(json.dumps(result.to_json(), allow_nan=False))["curves"]) == 1
@@ -71,20 +72,26 @@ def test_a_run_does_not_depend_on_the_number_of_runs():
     assert steps(runs=1) == steps(runs=2)[:1] != steps(runs=1, seed=1)
 
 
+def test_kbsf_keeps_one_pole_up():
+    """Always pushing one way drops the pole from every start."""
+    details = run("one-pole", runs=1, only="paper").rows["KBSF"].details
+    assert details["a pole fell"].mean < 0.25
+
+
 def test_vote_takes_the_majority():
     policies = [lambda states, ballot=ballot: ballot for ballot in ([3, 0], [1, 2], [3, 2])]
     assert vote(policies, np.zeros((2, 6))).tolist() == [3, 2]
 
 
 @pytest.mark.parametrize(
-    ("task", "system"),
-    [(CAR, lambda: car_system(True)), (PENDULUM, lambda: pendulum_system(False))],
+    ("task", "system", "refund"),
+    [(CAR, lambda: car_system(True), 0), (PENDULUM, pendulum_system, 0.01 * 100)],
 )
-def test_systems_are_the_tasks_own_equations(task, system):
+def test_systems_are_the_tasks_own_equations(task, system, refund):
     task, system, rng = gym.make(task).unwrapped, system(), np.random.default_rng(0)
     states, controls = rng.uniform(0, 0.7, (20, 2)), rng.uniform(-1, 1, (20, 1))
     assert_allclose(system.rates(states, controls), task.drift(states, controls), atol=1e-12)
-    assert_allclose(system.cost(states, controls), task.cost_rate(states, controls))
+    assert_allclose(system.cost(states, controls) + refund, task.cost_rate(states, controls))
     if system.noisy:
         assert_allclose(system.covariance(states[0]), task.covariance)
     else:

@@ -1,4 +1,6 @@
 import json
+import subprocess
+import sys
 
 import pytest
 from typer.testing import CliRunner
@@ -6,7 +8,9 @@ from typer.testing import CliRunner
 import kernelrl as krl
 from kernelrl.cli import app
 from kernelrl.reproduce import EXPERIMENTS, Reproduction
-from kernelrl.reproduce.experiment import SECONDS, Curve, Outcome, Point, Size
+from kernelrl.reproduce.catalogue import Size
+from kernelrl.reproduce.experiment import SECONDS, Curve, Outcome, Point
+from kernelrl.reproduce.running import PROCEDURES
 
 
 def command(*arguments):
@@ -19,7 +23,7 @@ def test_tables_show_means_standard_errors_and_median_times():
     for value in 1, 2, 6:
         readings.append(Outcome("KBSF", value * 1e8, {SECONDS: value}))
         readings.append(Point(Curve("Growth", "samples", "return"), "KBSF", 1000, value))
-    result = Reproduction.of("hiv", EXPERIMENTS["hiv"], Size(100, 3), 0, readings)
+    result = Reproduction.of("hiv", PROCEDURES["hiv"], Size(100, 3), 0, readings)
     rows = [[cell.strip() for cell in line.split("|")[1:-1]] for line in str(result).splitlines()]
     assert ["KBSF", "3.00e8 ± 1.5e8", "4.50e8", "2"] in rows
     assert ["fitted Q iteration", "not run", "6.80e8", ""] in rows
@@ -30,6 +34,13 @@ def test_tables_show_means_standard_errors_and_median_times():
 def test_without_a_name_the_experiments_are_listed():
     assert [line.split()[0] for line in command().stdout.splitlines()[1:]] == list(EXPERIMENTS)
     assert json.loads(command("--json").stdout)["two-poles"]["full"]["samples"] == 10**6
+    assert list(PROCEDURES) == list(EXPERIMENTS)
+
+
+def test_the_list_needs_no_learner():
+    line = [sys.executable, "-X", "importtime", "-m", "kernelrl", "reproduce"]
+    imports = subprocess.run(line, capture_output=True, text=True, check=True).stderr
+    assert "typer" in imports and "sklearn" not in imports and "numba" not in imports
 
 
 def test_command_prints_json_and_saves_a_plot(tmp_path, monkeypatch):

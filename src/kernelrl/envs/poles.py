@@ -58,6 +58,10 @@ class Poles(Task):
     ) -> None:
         _simulate(states, actions, rewards, ended)
 
+    def fallen(self, states: Floats) -> Array:
+        """Return in which states (n, d) a pole is past its limit."""
+        return (np.abs(states[:, 2::2]) > _FALLEN).any(axis=1)
+
     def linearized(self) -> tuple[Floats, Floats]:
         """Return A (d, d) and B (d, 1) of s' = A s + B F about the upright, without friction."""
         masses, lengths = _MASSES[: self.poles], _HALF_LENGTHS[: self.poles]

@@ -37,6 +37,7 @@ class Score:
         returns: discounted returns.
         steps: steps taken, counting the one that ended the episode.
         terminated: whether the episode ended before the horizon cut it short.
+        ends: the last observations.
     """
 
     measure: str
@@ -44,6 +45,7 @@ class Score:
     returns: Floats
     steps: Array
     terminated: Array
+    ends: Floats
 
     @property
     def mean(self) -> float:
@@ -126,14 +128,15 @@ def score(
         horizon = protocol.horizon or task.horizon
     horizon, count = as_count(horizon, "horizon"), len(states)
     returns, steps, terminated = np.zeros(count), np.full(count, horizon), np.zeros(count, bool)
-    running = np.arange(count)
+    running, last = np.arange(count), states.copy()
     for step in range(horizon):
         rewards, ended = task.advance(states, policy(task.observe(states)), rng)
         returns[running] += protocol.discount**step * rewards
+        last[running] = states
         if ended.any():
             steps[running[ended]], terminated[running[ended]] = step + 1, True
             states, running = states[~ended], running[~ended]
             if not len(running):
                 break
     scores = _MEASURES[protocol.measure](task, returns, steps, terminated).astype(float)
-    return Score(protocol.measure, scores, returns, steps, terminated)
+    return Score(protocol.measure, scores, returns, steps, terminated, task.observe(last))

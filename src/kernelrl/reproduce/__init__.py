@@ -3,7 +3,6 @@
 `run(name)` returns a `Reproduction`, and `EXPERIMENTS` holds the names.
 """
 
-from kernelrl.reproduce.results import Reproduction
-from kernelrl.reproduce.running import EXPERIMENTS, run
+import lazy_loader
 
-__all__ = ["EXPERIMENTS", "Reproduction", "run"]
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

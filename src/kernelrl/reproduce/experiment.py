@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from kernelrl.doors.fit import fit
 from kernelrl.doors.train import train
-from kernelrl.envs.protocols import PROTOCOLS, score
+from kernelrl.envs.protocols import PROTOCOLS, as_task, score
 from kernelrl.reproduce.sampling import random_steps
 
 __all__ = [
@@ -17,7 +17,6 @@ __all__ = [
     "Outcome",
     "Point",
     "Readings",
-    "Size",
     "fitted",
     "outcome",
     "timed",
@@ -54,13 +53,6 @@ class Point(NamedTuple):
     value: float
 
 
-class Size(NamedTuple):
-    """The samples of one run, and the number of runs."""
-
-    samples: int
-    runs: int
-
-
 Readings = Iterator[Outcome | Point]
 #: Makes one run from a number of samples and a seed.
 Part = Callable[[int, int], Iterable[Outcome | Point]]
@@ -72,15 +64,11 @@ class Experiment:
 
     Attributes:
         task: the environment's id, which gives the measure.
-        default, full: the size that is run unless another is asked for, and the paper's.
         published: the paper's scores by method, which may name methods that are not run here.
         notes: where the set-up differs from the paper's.
     """
 
-    title: str
     task: str
-    default: Size
-    full: Size
     paper: Part
     defaults: Part
     published: Mapping[str, float] = field(default_factory=dict)
@@ -100,7 +88,10 @@ def timed(work: Callable[..., T], *arguments: Any, **options: Any) -> tuple[T, f
 def outcome(method: str, policy: Any, task: str, seed: int, seconds: float | None) -> Outcome:
     """Run the task's test. Its noise comes from another seed than the samples'."""
     result = score(policy, task, seed=seed + 1)
-    details = {"steps balanced": result.steps.mean()} if result.measure == "success" else {}
+    details = {}
+    if result.measure == "success":
+        fell = as_task(task)[0].fallen(result.ends).mean()
+        details = {"steps balanced": result.steps.mean(), "a pole fell": fell}
     return Outcome(method, result.mean, details | ({} if seconds is None else {SECONDS: seconds}))
 
 

@@ -5,7 +5,7 @@ from functools import partial
 import numpy as np
 
 from kernelrl.kernels import Exponential
-from kernelrl.reproduce.experiment import Curve, Experiment, Point, Readings, Size, outcome, trained
+from kernelrl.reproduce.experiment import Curve, Experiment, Point, Readings, outcome, trained
 from kernelrl.reproduce.sampling import Sampler, shares
 from kernelrl.smoothing.kbsf import KBSF
 
@@ -33,10 +33,7 @@ def _paper(samples: int, seed: int) -> Readings:
 
 
 HELICOPTER = Experiment(
-    title="Helicopter hovering",
     task=_TASK,
-    default=Size(50_000, 3),
-    full=Size(10_000_000, 50),
     paper=_paper,
     defaults=partial(trained, _TASK),
     published={"iKBSF": 98, "SARSA": 43},

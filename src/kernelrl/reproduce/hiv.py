@@ -15,7 +15,6 @@ from kernelrl.reproduce.experiment import (
     Experiment,
     Point,
     Readings,
-    Size,
     outcome,
     timed,
     trained,
@@ -71,10 +70,7 @@ def vote(policies: Sequence[Callable[[Floats], Array]], states: Floats) -> Array
 
 
 HIV = Experiment(
-    title="HIV treatment",
     task=_TASK,
-    default=Size(60_000, 3),
-    full=Size(60_000, 50),
     paper=_paper,
     defaults=partial(trained, _TASK),
     published={"KBSF": 4.5e8, _VOTE: 8.6e8, "fitted Q iteration": 6.8e8},

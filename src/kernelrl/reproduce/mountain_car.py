@@ -1,6 +1,7 @@
 """The mountain car: continuous-time methods against discrete-time ones as the interval grows.
 
-The estimators' settings are Table I.1 of Ohnishi et al.'s supplement, but for the filters' eps.
+The estimators' settings are Table I.1 of Ohnishi et al.'s supplement, but for the filters' eps
+and passes. One pass over an update's samples leaves a filter far from its fixed point.
 """
 
 from functools import cache, partial
@@ -20,7 +21,6 @@ from kernelrl.reproduce.experiment import (
     Outcome,
     Point,
     Readings,
-    Size,
     timed,
 )
 from kernelrl.rkhs.estimator import ValueEstimator
@@ -32,7 +32,7 @@ from kernelrl.systems.system import System
 __all__ = ["MOUNTAIN_CAR", "car_system", "drive"]
 
 _TASK = "kernelrl/ContinuousTimeMountainCar-v0"
-_INTERVALS, _UPDATES = (1, 5, 20), 2
+_INTERVALS, _UPDATES, _PASSES = (1, 5, 20), 2, 100
 _DURATION, _USUAL_DURATION = 300, 100  # of an episode, in seconds
 _UNSAFE = "episodes past the barrier"
 _SUFFIX = {False: "", True: ", barrier"}
@@ -80,9 +80,9 @@ def _evaluators(interval: float) -> dict[str, ValueEstimator]:
     kernel = Gaussian(0.2)
     return {
         "CTGP": CTGP(kernel, noise=0.1, coherence=0.7),
-        "CTKF": CTKF(kernel, step=1.8, coherence=0.7, eps=0.01),
+        "CTKF": CTKF(kernel, step=1.8, coherence=0.7, eps=0.01, passes=_PASSES),
         "GPTD": GPTD(kernel, noise=0.1 * interval**2, coherence=0.7),
-        "DTKF": DTKF(kernel, step=0.4, coherence=0.7),
+        "DTKF": DTKF(kernel, step=0.4, coherence=0.7, passes=_PASSES),
     }
 
 
@@ -105,9 +105,7 @@ def _paper(samples: int, seed: int) -> Readings:
         for name, evaluator in _evaluators(interval).items():
             search = PolicyIteration(evaluator, interval=interval, barrier=guard, seed=seed)
             search.set_params(duration=_DURATION, iterations=_UPDATES, tol=0)
-            # A filter cannot hold a known value, so CTKF gets none for the goal.
-            anchors = (np.empty((0, 2)), np.empty(0)) if isinstance(evaluator, CTKF) else None
-            _, seconds = timed(search.fit, guard.system, _timid, starts, anchors)
+            _, seconds = timed(search.fit, guard.system, _timid, starts)
             method, (cost, unsafe) = name + _SUFFIX[barrier], drive(search.policy_, seed)
             yield Point(_FIRST, method, interval, drive(search.policies_[1], seed)[0])
             yield Point(_LAST, method, interval, cost)
@@ -123,15 +121,13 @@ def _defaults(samples: int, seed: int) -> Readings:
 
 
 MOUNTAIN_CAR = Experiment(
-    title="Mountain car in continuous time",
     task=_TASK,
-    default=Size(2000, 5),
-    full=Size(2000, 50),
     paper=_paper,
     defaults=_defaults,
     notes=(
         "Only the estimators' settings are the paper's. The costs, the barrier, the first policy "
-        "and the sizes are ours, and no published figure is quoted.",
+        f"and the sizes are ours, as are the filters' {_PASSES} passes. No published figure is "
+        "quoted.",
         f"Lower is better, and about {_DURATION} means that the goal was never reached. The first "
         f"table is after {_UPDATES} updates at an interval of 1 s. Samples count for each update.",
         "Every method has the model, and krl.solve needs no samples.",

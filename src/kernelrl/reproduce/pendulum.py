@@ -15,7 +15,6 @@ from kernelrl.reproduce.experiment import (
     Experiment,
     Point,
     Readings,
-    Size,
     outcome,
     timed,
 )
@@ -35,13 +34,13 @@ _LEARNING = Curve("After each update", "updates", "seconds upright")
 
 
 @cache
-def pendulum_system(falls: bool) -> System:
-    """Return the task's equations, with or without the fall that ends an episode.
+def pendulum_system() -> System:
+    """Return the task's equations, with the fall that ends an episode as the goal.
 
     A system has no terminal cost. But C at the end is worth as much as C at the start and a cost
     rate of -β C until the end, and the first of those changes no decision.
     """
-    refund = _DISCOUNT_RATE * _FALL_COST if falls else 0
+    refund = _DISCOUNT_RATE * _FALL_COST
     return System(
         states={
             "angle": {"range": [-0.8, 0.8], "rate": "rate", "noise": 0.1},
@@ -49,7 +48,7 @@ def pendulum_system(falls: bool) -> System:
         },
         controls={"u": [-6, 6]},
         cost=f"angle**2 + 0.1*rate**2 + 0.1*u**2 / 2 - {refund}",
-        goal="abs(angle) >= pi/4" if falls else None,
+        goal="abs(angle) >= pi/4",
         sample_time=_INTERVALS[0],
         discount_rate=_DISCOUNT_RATE,
     )
@@ -57,7 +56,7 @@ def pendulum_system(falls: bool) -> System:
 
 def _paper(samples: int, seed: int) -> Readings:
     """A longer interval gets more episodes, so that all have about as many observations."""
-    task, guard = as_task(_TASK)[0], SafetyFilter(pendulum_system(falls=True))
+    task, guard = as_task(_TASK)[0], SafetyFilter(pendulum_system())
     for interval, evaluator in product(_INTERVALS, _EVALUATORS):
         name = f"{type(evaluator).__name__} at {interval:g} s"
         search = PolicyIteration(evaluator, interval=interval, barrier=guard, seed=seed)
@@ -71,22 +70,18 @@ def _paper(samples: int, seed: int) -> Readings:
 
 
 def _defaults(samples: int, seed: int) -> Readings:
-    controller, seconds = timed(solve, pendulum_system(falls=False), seed=seed)
+    controller, seconds = timed(solve, pendulum_system(), seed=seed)
     yield outcome("krl.solve", controller, _TASK, seed, seconds)
 
 
 PENDULUM = Experiment(
-    title="Pendulum in continuous time",
     task=_TASK,
-    default=Size(1000, 5),
-    full=Size(1000, 50),
     paper=_paper,
     defaults=_defaults,
     notes=(
         "The estimators' settings and the budget of 10 s for each update, at 0.01 s, are the "
         "paper's. The costs, the episodes and the second interval are ours, and no published "
         "figure is quoted.",
-        "The best score is 10. Every method has the model. krl.solve needs no samples, and is not "
-        "told of the fall.",
+        "The best score is 10. Every method has the model. krl.solve needs no samples.",
     ),
 )

@@ -13,7 +13,6 @@ from kernelrl.reproduce.experiment import (
     Outcome,
     Point,
     Readings,
-    Size,
     fitted,
     outcome,
     timed,
@@ -26,14 +25,14 @@ __all__ = ["ONE_POLE", "THREE_POLES", "TWO_POLES"]
 
 _ONE, _TWO, _THREE = (f"kernelrl/{name}-v0" for name in ("OnePole", "TwoPoles", "ThreePoles"))
 
-# The paper does not give its scaling of the states. For one and two poles, these widths come from
-# a search on other seeds; the third pole's lie between those of the other two.
+# The paper does not give its scaling of the states. One pole's widths are about a tenth of their
+# limits. Two poles' come from a search on other seeds, and the third pole's lie between those.
 _WIDTHS = {
-    _ONE: np.array([0.22, 0.21, 0.023, 0.1]),
+    _ONE: np.array([0.24, 0.24, 0.063, 0.26]),
     _TWO: np.array([0.39, 0.27, 0.085, 0.074, 0.024, 0.34]),
     _THREE: np.array([0.39, 0.27, 0.085, 0.074, 0.024, 0.34, 0.06, 0.12]),
 }
-_END_WIDTHS = {_ONE: 1.5, _TWO: 1.0}  # kbar's, in units of k's
+_END_WIDTHS = {_ONE: 0.1, _TWO: 1.0}  # kbar's, in units of k's
 
 _ROUNDS, _EPSILON, _NEIGHBORS = 10, 0.3, (50, 10)
 _FIRST_COUNT, _LAST_COUNT = 1000, 4350
@@ -46,7 +45,6 @@ _GRID_NOTE = (
     "The training starts, the forces and the widths are ours. Not every test start can be saved, "
     "so read success beside the sign of LQR, which knows the model and is tuned on the test."
 )
-_SHORT_NOTE = "No widths that we tried bring KBSF near the published success."
 
 
 def _batch(task: str, counts: tuple[int, ...], samples: int, seed: int) -> Readings:
@@ -88,32 +86,31 @@ def _yardstick(task: str) -> Outcome:
 
 
 ONE_POLE = Experiment(
-    title="One pole",
     task=_ONE,
-    default=Size(50_000, 5),
-    full=Size(50_000, 50),
     paper=partial(_batch, _ONE, (10, 30, 50, 70)),
     defaults=partial(fitted, _ONE),
     published={"KBSF": 0.95, "LSPI": 0.60},
-    notes=(_SHORT_NOTE, _GRID_NOTE),
+    notes=(
+        "KBSF holds the pole up, but lets the cart drift off the track. Random steps almost never "
+        "reach the track's ends.",
+        _GRID_NOTE,
+    ),
 )
 
 TWO_POLES = Experiment(
-    title="Two poles",
     task=_TWO,
-    default=Size(1_000_000, 3),
-    full=Size(1_000_000, 50),
     paper=partial(_batch, _TWO, (20, 50, 100, 200)),
     defaults=partial(fitted, _TWO),
     published={"KBSF": 0.86, "LSPI": 0.15},
-    notes=(_SHORT_NOTE, _GRID_NOTE, "The test starts are the corners of the paper's box."),
+    notes=(
+        "No widths that we tried bring KBSF near the published success.",
+        _GRID_NOTE,
+        "The test starts are the corners of the paper's box.",
+    ),
 )
 
 THREE_POLES = Experiment(
-    title="Three poles",
     task=_THREE,
-    default=Size(100_000, 3),
-    full=Size(10_000_000, 50),
     paper=_online,
     defaults=partial(trained, _THREE),
     published={"iKBSF": 0.82, "fitted Q iteration": 0.65},

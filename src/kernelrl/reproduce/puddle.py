@@ -12,7 +12,6 @@ from kernelrl.reproduce.experiment import (
     Experiment,
     Point,
     Readings,
-    Size,
     fitted,
     outcome,
     timed,
@@ -70,10 +69,7 @@ def _return(model: KBSF, seed: int) -> float:
 
 
 PUDDLE_WORLD = Experiment(
-    title="Puddle world",
     task=_TASK,
-    default=Size(8000, 5),
-    full=Size(8000, 50),
     paper=_paper,
     defaults=partial(fitted, _TASK),
     published={"KBSF": 2.98, "KBRL": 3.01},

@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from kernelrl.archive import PathLike
-from kernelrl.reproduce.experiment import SECONDS, Curve, Experiment, Outcome, Point, Size
+from kernelrl.reproduce.catalogue import EXPERIMENTS, Size
+from kernelrl.reproduce.experiment import SECONDS, Curve, Experiment, Outcome, Point
 
 __all__ = ["Quantity", "Reproduction", "Row"]
 
@@ -76,15 +77,14 @@ class Reproduction:
         readings: Iterable[Outcome | Point],
     ) -> "Reproduction":
         """Gather the readings of all runs."""
-        notes = list(experiment.notes)
+        notes, (title, _, full) = list(experiment.notes), EXPERIMENTS[name]
         if experiment.published:
-            full = experiment.full
             notes.insert(
                 0,
                 f"Published figures are means of {full.runs} runs at the full size of "
                 f"{full.samples:,} samples, and most are read off plots.",
             )
-        result = cls(name, experiment.title, experiment.measure, *size, seed, notes)
+        result = cls(name, title, experiment.measure, *size, seed, notes)
         for reading in readings:
             result._add(reading)
         for method, value in experiment.published.items():

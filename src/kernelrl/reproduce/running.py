@@ -8,7 +8,8 @@ import numpy as np
 
 from kernelrl.checks import as_count
 from kernelrl.errors import InputError, suggestion
-from kernelrl.reproduce.experiment import Outcome, Point, Size
+from kernelrl.reproduce.catalogue import EXPERIMENTS, Size
+from kernelrl.reproduce.experiment import Outcome, Point
 from kernelrl.reproduce.helicopter import HELICOPTER
 from kernelrl.reproduce.hiv import HIV
 from kernelrl.reproduce.mountain_car import MOUNTAIN_CAR
@@ -17,9 +18,10 @@ from kernelrl.reproduce.poles import ONE_POLE, THREE_POLES, TWO_POLES
 from kernelrl.reproduce.puddle import PUDDLE_WORLD
 from kernelrl.reproduce.results import Reproduction
 
-__all__ = ["EXPERIMENTS", "run"]
+__all__ = ["PROCEDURES", "run"]
 
-EXPERIMENTS = {
+#: How each of the catalogue's experiments is run.
+PROCEDURES = {
     "puddle-world": PUDDLE_WORLD,
     "one-pole": ONE_POLE,
     "two-poles": TWO_POLES,
@@ -57,16 +59,16 @@ def run(
             f"There is no experiment {name!r}.{suggestion(str(name), EXPERIMENTS)} The experiments "
             f"are {', '.join(EXPERIMENTS)}."
         )
-    experiment, seed = EXPERIMENTS[name], as_count(seed, "seed", 0)
+    entry, experiment, seed = EXPERIMENTS[name], PROCEDURES[name], as_count(seed, "seed", 0)
     parts = {"paper": experiment.paper, "defaults": experiment.defaults}
     if only not in (None, *parts):
         raise InputError(f"only must be 'paper' or 'defaults', not {only!r}.")
-    usual = experiment.full if full else experiment.default
+    usual = entry.full if full else entry.default
     size = Size(
         as_count(usual.samples if samples is None else samples, "samples", MIN_SAMPLES),
         as_count(usual.runs if runs is None else runs, "runs"),
     )
-    if size.samples > (most := MAX_GROWTH * experiment.full.samples):
+    if size.samples > (most := MAX_GROWTH * entry.full.samples):
         raise InputError(
             f"{name} takes at most {most:,} samples, not {size.samples:,}. For more, call the "
             "learners yourself, and score them with krl.envs.score."

@@ -1,0 +1,3 @@
+from .catalogue import EXPERIMENTS as EXPERIMENTS
+from .results import Reproduction as Reproduction
+from .running import run as run
