@@ -71,3 +71,9 @@ def test_any_text_has_a_value_or_is_refused(text):
     except krl.InputError:
         return
     assert np.shape(value) in ((), (2,))
+
+
+def test_names_and_spaces_that_python_would_not_keep():
+    values = {"lambda": 2.0, "\N{MICRO SIGN}": 3.0, "\N{SCRIPT SMALL L}": 5.0}
+    text = "lambda\N{NO-BREAK SPACE}* \N{MICRO SIGN} + \N{SCRIPT SMALL L}"
+    assert Expression(text).evaluate(values) == 11

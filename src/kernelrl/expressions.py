@@ -6,6 +6,7 @@ functions, so the same tree can yield arrays, symbols or C.
 """
 
 import ast
+import keyword
 import math
 import re
 from collections.abc import Callable, Iterator, Mapping
@@ -50,6 +51,9 @@ _OPERATORS: dict[type, str] = {
     ast.Eq: "equal",
     ast.NotEq: "not_equal",
 }
+_TOKEN = re.compile(r"""'[^']*'|"[^"]*"|`(?P<quoted>[^`]+)`|(?P<word>\b[^\W\d]\w*)|\s""")
+_SYNTAX = {"and", "or", "not", "if", "else", "for", "in", "is", "True", "False"}
+_RESERVED = set(keyword.kwlist) - _SYNTAX
 _INSTEAD: dict[type, str] = {ast.BitXor: "**", ast.BitAnd: "and", ast.BitOr: "or"}
 
 
@@ -94,9 +98,12 @@ class Expression:
     def __init__(self, text: str, place: str = "expression") -> None:
         self.text, self.place = text, place
         if len(text) > MAX_LENGTH:
-            raise InputError(f"{place}: an expression may have at most {MAX_LENGTH} characters.")
+            raise InputError(
+                f"{place}: an expression may have at most {MAX_LENGTH:,} characters. Give its "
+                "parts names, as parameters of a system or columns of a log."
+            )
         self._quoted: dict[str, str] = {}
-        source = re.sub(r"""("[^"]*"|'[^']*')|`([^`]+)`""", self._hide_quoted_name, text)
+        source = _TOKEN.sub(self._for_python, text)
         try:
             tree = ast.parse(source.replace("\n", " ").strip(), mode="eval")
         except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
@@ -151,16 +158,21 @@ class Expression:
         shown = self.text if len(self.text) <= 200 else self.text[:200] + "..."
         return InputError(f"{self.place}: in {shown!r}, {cause}")
 
-    def _hide_quoted_name(self, match: re.Match[str]) -> str:
-        if match[1]:
-            return match[1]
+    def _for_python(self, token: re.Match[str]) -> str:
+        """Hide a name that Python would refuse, as `lambda`, or respell, as `µ`."""
+        name = token["quoted"] or token["word"]
+        if not name or (token["word"] and name.isascii() and name not in _RESERVED):
+            return " " if token[0].isspace() else token[0]
         stand_in = f"__quoted_{len(self._quoted)}__"
-        self._quoted[stand_in] = match[2]
+        self._quoted[stand_in] = name
         return f" {stand_in} "
 
     def _convert(self, node: ast.AST, depth: int) -> Node:
         if depth > MAX_DEPTH:
-            raise self.error(f"operations are nested more than {MAX_DEPTH} deep.")
+            raise self.error(
+                f"operations are nested more than {MAX_DEPTH} deep. Group a long sum's terms in "
+                "parentheses."
+            )
 
         def below(*nodes: ast.AST) -> tuple[Node, ...]:
             return tuple(self._convert(child, depth + len(nodes)) for child in nodes)
