@@ -114,6 +114,9 @@ def test_a_seed_repeats_and_a_file_restores_the_controller(tmp_path):
     for copy in krl.load(tmp_path / "c.krl"), pickle.loads(pickle.dumps(controller)), again:
         assert_array_equal(copy.step(states).control, step.control)
         assert_array_equal(copy.cost_to_go(states, return_std=True), value)
+        assert_array_equal(copy.step(states).margin, step.margin)
+        assert_array_equal(copy.certifies(states), controller.certifies(states))
+        assert_array_equal(copy.support(states), controller.support(states))
         assert copy.info == controller.info
 
 
@@ -144,6 +147,16 @@ def test_using_interface():
         controller([np.nan, 0])
     with pytest.raises(krl.InputError, match="The controller is for"):
         krl.simulate(EXAMPLES / "pendulum.toml", controller, [0, 0])
+
+
+def test_explain_names_the_constraint_that_overrules_the_law():
+    controller = solved("docking")
+    assert controller.explain([-4, 1.5]).constraint == "speed <= 1.5"
+    late = controller.explain({"position": -0.2, "speed": 1})
+    assert (late.constraint, late.step.status) == ("position <= 0.05", "infeasible")
+    assert late.step.control == -1
+    assert "most at risk is 'position <= 0.05'" in str(late)
+    assert solved("pendulum").explain([0, 0]).constraint is None
 
 
 def test_command_line(tmp_path, monkeypatch, capsys):

@@ -45,6 +45,14 @@ def test_controls_and_statuses_agree(name, tmp_path, run_c, near_and_far):
     assert len(set(statuses)) == 1 + bool(controller.system.constraints)
 
 
+def test_hopeless_states_far_away_agree(tmp_path, run_c):
+    """There a rollout is chaotic, so the two would differ if rollouts picked the control."""
+    controller = made_up(krl.read_system(SYSTEMS / "cartpole.toml"), count=1)
+    states = controller.system.sample(120) * np.geomspace(20, 2000, 120)[:, None]
+    controls, _, _ = run_c(controller.export(tmp_path / "c.c"), states, flags="-O1")
+    assert_allclose(controls, controller.step(states).control, rtol=0, atol=1e-6)
+
+
 def test_the_filter_alone_agrees_under_a_disturbance(cart, tmp_path, run_c, compiled_size):
     controller = made_up(cart, count=1, disturbance={"v": 0.1})
     rows = np.hstack([cart.sample(2000), 1.5 * cart.sample_controls(2000, seed=1)])

@@ -1,6 +1,7 @@
 """What every pair of an operator and a learner promises. The oracle is a scalar linear system."""
 
 import pickle
+from functools import partial
 
 import numpy as np
 import pytest
@@ -181,3 +182,22 @@ def test_size_limits_name_the_alternative_and_keep_the_fit(model, n, remedy):
     with pytest.raises(krl.InputError, match=remedy):
         model.partial_fit(states, costs, **dynamics)
     assert_allclose(model.predict(X), before, rtol=0)
+
+
+@pytest.mark.parametrize("method", [*METHODS, partial(krl.CTGP, coherence=0.9)])
+def test_units_and_the_order_of_states_change_only_rounding(method):
+    """The default kernel follows the states' spread, so it needs no new settings."""
+    units, order = np.array([1e-6, 1.0, 1e7]), [2, 0, 1]
+    X, costs, dynamics = samples(method(), d=3)
+    changed = {name: (value * units)[:, order] for name, value in dynamics.items()}
+    if "drift" in dynamics:
+        A = 0.05 * (np.eye(3) + 0.5)
+        dynamics["covariance"] = A
+        changed["covariance"] = (A * np.outer(units, units))[order][:, order]
+    plain, queries = method().fit(X, costs, **dynamics), 0.9 * X[:20]
+    other = method().fit((X * units)[:, order], costs, **changed)
+    moved = (queries * units)[:, order]
+    assert_allclose(other.predict(moved), plain.predict(queries), atol=1e-8)
+    assert_allclose(
+        other.gradient(moved) * units[order], plain.gradient(queries)[:, order], atol=1e-8
+    )

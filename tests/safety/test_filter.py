@@ -39,6 +39,12 @@ OTHERS = {
         ["abs(a) <= 0.6"],
         0.02,
     ),
+    "boat": lambda: built(  # a current carries every circle away
+        {"x": (-6, 6, "cos(a)"), "y": (-6, 6, "sin(a) + 0.2"), "a": (-9, 9, "w")},
+        {"w": (-1, 1)},
+        ["x**2 + y**2 >= 4"],
+        0.1,
+    ),
     "tank": lambda: built({"h": (0, 1, "q - 0.3*sqrt(h)")}, {"q": (0, 1)}, ["h <= 0.8"], 0.2),
     "corner": lambda: built(
         {"x": (-2, 2, "u"), "y": (-2, 2, "v")}, {"u": (-1, 1), "v": (-1, 1)}, ["x <= 0 or y <= 0"]
@@ -84,6 +90,24 @@ def test_certified_starts_stay_safe_between_samples(name):
     assert run.infeasible.sum() == 0
     barriers = system.barriers(run.states.reshape(-1, len(system.low)))
     assert (barriers.min(axis=0) < 0.1 * barriers.std(axis=0)).any()  # the limits were tested
+
+
+@pytest.mark.parametrize("name", ["obstacle", "quadrotor", "jerk", "boat", "corner"])
+def test_every_answer_keeps_its_promise(name):
+    """Whatever the state and the wish, "ok" means that a finer plant stays within the limits."""
+    guard, rng = guard_for(name), np.random.default_rng(1)
+    system, states = guard.system, guard.system.sample(300, rng)
+    nominal = system.sample_controls(300, rng) * rng.choice([1, 1, 1e6], (300, 1))
+    control, status, margin = guard(states, nominal)
+    assert ((system.control_low <= control) & (control <= system.control_high)).all()
+    assert_array_equal(status == "ok", margin >= 0)
+    ok = status == "ok"
+    assert ok[guard.certifies(states)].all()
+    after, _, lowest = Plant(system, 16)(states[ok], control[ok])
+    assert (lowest.min(axis=1) >= margin[ok] - 1e-9).all()
+    assert (guard(after, control[ok]).status == "ok").all()
+    for i in range(0, 300, 10):
+        assert_array_equal(guard(states[i], nominal[i]).control, control[i])
 
 
 def test_docking_certifies_just_what_braking_saves():

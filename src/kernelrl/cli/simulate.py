@@ -13,6 +13,8 @@ if TYPE_CHECKING:
 
 __all__ = ["Duration", "Starts", "evaluate_controller"]
 
+MAX_EPISODES = 10_000
+
 Starts = Annotated[
     list[str] | None,
     typer.Option(
@@ -42,19 +44,13 @@ def evaluate_controller(
     import numpy as np
 
     import kernelrl as krl
-    from kernelrl.checks import as_count
-    from kernelrl.safety.selection import allowed_states
 
     with working("Simulating"):
         system = controller.system if source is None else krl.read_system(source)
         if starts:
             states = np.array([_state(text, controller.system.state_names) for text in starts])
         else:
-            states = allowed_states(controller.system, 20 * as_count(episodes, "episodes"), seed)
-            order = np.argsort(
-                controller.system.at_goal(states) | ~controller.certifies(states), kind="stable"
-            )
-            states = states[order[:episodes]]
+            states = _random_starts(controller, episodes, seed)
         duration = 3 * controller.info["duration"] if duration is None else duration
         runs = krl.simulate(system, controller, states, duration, seed=seed)
     result: dict[str, Any] = {
@@ -80,6 +76,18 @@ def evaluate_controller(
             f"{result['infeasible_runs']}."
         )
     finish(result, "\n".join(lines), as_json)
+
+
+def _random_starts(controller: "Controller", count: int, seed: int) -> Any:
+    """Return allowed states, those first that are certified and short of the goal."""
+    from kernelrl.checks import as_count
+    from kernelrl.safety.selection import allowed_states
+
+    if as_count(count, "episodes") > MAX_EPISODES:
+        raise InputError(f"--episodes may be at most {MAX_EPISODES:,}; repeat with other seeds.")
+    states = allowed_states(controller.system, 20 * count, as_count(seed, "seed", 0))
+    unfit = controller.system.at_goal(states) | ~controller.certifies(states)
+    return states[unfit.argsort(kind="stable")[:count]]
 
 
 def _state(text: str, names: list[str]) -> list[float]:

@@ -9,8 +9,9 @@ import numpy as np
 
 from kernelrl.archive import PathLike, write_archive
 from kernelrl.checks import Array, Floats, as_queries, by_name
+from kernelrl.control.explanation import Explanation, tightest_constraint
 from kernelrl.control.laws import LocalLaws
-from kernelrl.errors import InfeasibleWarning
+from kernelrl.errors import InfeasibleWarning, InputError
 from kernelrl.safety.filter import SafetyFilter, Step
 from kernelrl.systems.system import System
 
@@ -76,6 +77,17 @@ class Controller:
         rows, single = self._rows(states)
         support = np.exp(-0.5 * (self.laws.blend(rows)[:, -1] / self.reach) ** 2)
         return support[0] if single else support
+
+    def explain(self, state: Any) -> Explanation:
+        """Return what the law asks for in one state, and what the filter makes of it and why."""
+        rows, _ = self._rows(state)
+        if len(rows) != 1:
+            raise InputError(f"explain takes one state at a time, not {len(rows)}.")
+        x, nominal = rows[0].copy(), self.laws(rows)[0]
+        step = self.guard(x, nominal)
+        constraint = tightest_constraint(self.guard, x, step.control)
+        figures = float(self.cost_to_go(x)), float(self.support(x))
+        return Explanation(self.system, x, nominal, step, constraint, *figures)
 
     def certifies(self, states: Any) -> Any:
         """Return whether the controller keeps the constraints for ever from each state."""

@@ -27,6 +27,7 @@ __all__ = ["Smoothing"]
 _PENALTY = 20.0  # cost rates per unit of the cost's scale, for being beyond a constraint or a range
 _SHARPNESS = 4.0  # the squared distance to the last neighbour, in squared kernel widths
 _MOST_ACTIONS = 27
+_FEWEST, _FINEST = 256, 2000  # representatives in all, and along one state
 _BASIN = 0.15  # the regulator takes over below this share of the usual cost-to-go
 
 
@@ -36,7 +37,8 @@ class Smoothing:
     def __init__(self, problem: Problem, work: int) -> None:
         self.problem, system = problem, problem.system
         d, self.actions = len(system.low), _actions(problem)
-        count = max(work // (len(self.actions) * max(2 * len(system.equations.noise[0]), 1)), 256)
+        outcomes = len(self.actions) * max(2 * len(system.equations.noise[0]), 1)
+        count = min(max(work // outcomes, _FEWEST), _FINEST**d)
         self.states = system.low + system.span * _even_points(count, d, problem.rng)
         self._index = Neighbors(embed(system, self.states))
         # A step must outrun the blur, which is about the spacing of the representatives.

@@ -96,9 +96,8 @@ class ExactGP:
         lower = extended(previous.lower if previous else np.empty((0, 0)), cross, corner, priors)
         targets = np.concatenate([previous.targets if previous else [], batch.targets])
         white = forward(lower, targets)
-        likelihood = -0.5 * float(white @ white) / amplitude**2 - _log_scale(
-            lower.diagonal(), amplitude
-        )
+        misfit = float(white @ white) / amplitude**2
+        likelihood = -0.5 * misfit - _log_scale(lower.diagonal(), amplitude)
         basis, coefficients = old.followed_by(new), backward(lower, white)
         return _ExactPosterior(kernel, basis, coefficients, lower, amplitude, likelihood, targets)
 
@@ -132,7 +131,7 @@ class SparseGP:
             table = np.ascontiguousarray(np.column_stack([features, batch.targets[rows]]))
             scales = noise_floor(np.einsum("ij,ij->i", features, features), noise.variances[rows])
             _whiten(table, scales, noise.links[rows], batch.known - rows.start, last)
-            triangle = dtpqrt(0, min(32, len(triangle)), triangle, table)[0]
+            triangle = dtpqrt(0, min(64, len(triangle)), triangle, table)[0]
             log_scale += _log_scale(scales, amplitude)
         coefficients = backward(lower, backward(triangle[:-1, :-1].T, triangle[:-1, -1]))
         likelihood = -0.5 * (triangle[-1, -1] / amplitude) ** 2 - log_scale
@@ -147,11 +146,8 @@ class SparseGP:
         """Return the dictionary and its factor, and the triangle and last sample widened to it."""
         old = previous.basis if previous else batch.functionals[:0]
         basis, _ = admit(kernel, old, batch, self.coherence)
-        lower, new, m = (
-            previous.lower if previous else np.empty((0, 0)),
-            basis[len(old) :],
-            len(basis),
-        )
+        lower = previous.lower if previous else np.empty((0, 0))
+        new, m = basis[len(old) :], len(basis)
         if len(new):
             corner = gram(kernel, new, new)
             priors = corner.diagonal().copy()

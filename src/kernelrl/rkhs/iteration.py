@@ -27,7 +27,7 @@ from kernelrl.kernels import Gaussian, Kernel
 from kernelrl.rkhs.estimator import Anchors, ValueEstimator
 from kernelrl.rkhs.experience import Feedback, advance, as_rates, as_steps, trajectories
 from kernelrl.rkhs.greedy import GuardedPolicy, as_guard
-from kernelrl.rkhs.learning import as_number
+from kernelrl.rkhs.learning import as_number, check_size
 from kernelrl.rkhs.methods import CTGP
 from kernelrl.rkhs.operators import Generator
 from kernelrl.safety.filter import SafetyFilter
@@ -40,6 +40,7 @@ __all__ = ["PolicyIteration"]
 Starts = ArrayLike | Callable[[np.random.Generator], ArrayLike]
 
 MAX_STEPS = 2_000_000  # of the plant, in one round
+MAX_SCATTERED = 100_000
 _TRAJECTORIES = 10
 _DIP = 0.02  # how far values may lie below the value at rest, as a share of their range
 
@@ -195,6 +196,7 @@ def _adapted(given: ValueEstimator | None, system: System, interval: float) -> V
 def _scatter(guard: SafetyFilter, count: int, rng: np.random.Generator) -> Floats:
     """Return up to `count` states short of the goal, drawn uniformly from the safe ones."""
     system, count = guard.system, as_count(count, "samples")
+    check_size(count, MAX_SCATTERED, "A round", "Give starts to learn on more.")
     for draws in 2 * count, max(20 * count, 10_000):
         states = system.sample(draws, rng)
         states = states[guard.certifies(states) & ~system.at_goal(states)][:count]

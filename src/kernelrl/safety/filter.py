@@ -258,7 +258,10 @@ def _bounds(system: System, disturbance: Any) -> Floats:
     if bounds.shape != (len(names),) or (bounds < 0).any():
         raise InputError(f"disturbance needs a bound of at least 0 for each of {', '.join(names)}.")
     if np.count_nonzero(bounds) > MAX_DISTURBED:
-        raise InputError(f"disturbance may act on at most {MAX_DISTURBED} states.")
+        raise InputError(
+            f"disturbance may act on at most {MAX_DISTURBED} states. Keep the largest, and tighten "
+            "the constraints for the rest."
+        )
     return bounds
 
 

@@ -1,6 +1,7 @@
 """Check the tables that describe a system, and reduce them to its `Equations`."""
 
 import math
+from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import reduce
@@ -17,7 +18,7 @@ from kernelrl.systems.terms import OPERATIONS, Term, apply, as_term, rewrite, su
 
 __all__ = ["Equations", "check_keys", "define"]
 
-MAX_STATES, MAX_CONTROLS, MAX_BARRIERS = 24, 7, 64
+MAX_STATES, MAX_CONTROLS, MAX_BARRIERS, MAX_PROCESSES = 24, 7, 64, 48
 
 
 @dataclass(frozen=True, eq=False)
@@ -93,8 +94,8 @@ def define(given: Mapping[str, Any]) -> Equations:
     states = _variables(given["states"], "states", MAX_STATES)
     controls = _variables(given["controls"], "controls", MAX_CONTROLS)
     parameters = _table(given["parameters"], "parameters")
-    names = [*states, *controls, *parameters]
-    if twice := [name for name in names if names.count(name) > 1]:
+    names = Counter([*states, *controls, *parameters])
+    if twice := [name for name, count in names.items() if count > 1]:
         raise InputError(f"{twice[0]!r} names more than one state, control or parameter.")
     rate_key = [] if given["dynamics"] else ["rate"]
     for name, table in states.items():
@@ -138,7 +139,8 @@ def _table(table: Any, place: str) -> Mapping[str, Any]:
 def _variables(tables: Any, place: str, most: int) -> dict[str, Any]:
     """Return the tables by name. A bare pair stands for a table that has only a range."""
     if not 0 < len(_table(tables, place)) <= most:
-        raise InputError(f"{place}: there must be between 1 and {most}, not {len(tables)}.")
+        remedy = " Reduce the model, or split it into parts." if tables else ""
+        raise InputError(f"{place}: there must be between 1 and {most}, not {len(tables)}.{remedy}")
     return {
         str(name): {"range": table} if isinstance(table, list | tuple | np.ndarray) else table
         for name, table in tables.items()
@@ -181,6 +183,11 @@ def _noise(scope: Scope, states: Mapping[str, Any], u: list[Term]) -> list[list[
             term = _polynomial(scope.term(entry, place), place, u, 0)
             if not term.equals(0):
                 columns.setdefault(key, [as_term(0)] * len(states))[i] = term
+    if len(columns) > MAX_PROCESSES:
+        raise InputError(
+            f"The noise may have at most {MAX_PROCESSES} Wiener processes. A factor of its "
+            "covariance needs only one for each state."
+        )
     return [[column[i] for column in columns.values()] for i in range(len(states))]
 
 
@@ -196,7 +203,10 @@ def _barriers(scope: Scope, constraints: Any, u: list[Term]) -> tuple[list[Term]
         barriers += [_polynomial(barrier, place, u, 0) for barrier in found]
         labels += [label] * len(found)
     if len(barriers) > MAX_BARRIERS:
-        raise InputError(f"constraints: there may be at most {MAX_BARRIERS} inequalities.")
+        raise InputError(
+            f"constraints: there may be at most {MAX_BARRIERS} inequalities. Leave out those that "
+            "others imply, or merge several with min()."
+        )
     return barriers, labels
 
 

@@ -19,6 +19,7 @@ from kernelrl.systems.terms import OPERATIONS, Term, apply, as_term, in_order
 
 __all__ = ["Scope", "margins"]
 
+MAX_OPERATIONS = 10_000  # in all of a system's formulas, with equal parts counted once
 _SYMPY_NAMES = {"Mul": "multiply", "Pow": "power", "And": "logical_and", "Or": "logical_or"}
 _SYMPY_NAMES |= {"LessThan": "less_equal", "StrictLessThan": "less", "ceiling": "ceil"}
 _SYMPY_NAMES |= {"GreaterThan": "greater_equal", "StrictGreaterThan": "greater"}
@@ -32,6 +33,7 @@ class Scope:
         self.names: dict[str, Term] = {
             variable.value: variable for variable in [*states, *controls]
         }
+        self._checked: set[Term] = set()
 
     def term(self, entry: Any, place: str) -> Term:
         """Return an entry as a term."""
@@ -48,8 +50,15 @@ class Scope:
             raise
         except (TypeError, ValueError, OverflowError) as error:
             raise InputError(f"{place}: {entry!r} is not plain mathematics: {error}.") from None
-        if any(t.operation == "number" and not math.isfinite(t.value) for t in in_order([term])):
+        new = in_order([term], self._checked)
+        if any(part.operation == "number" and not math.isfinite(part.value) for part in new):
             raise InputError(f"{place}: {entry!r} holds a constant that is infinite or undefined.")
+        self._checked.update(new)
+        if len(self._checked) > MAX_OPERATIONS:
+            raise InputError(
+                f"{place}: a system's formulas may have at most {MAX_OPERATIONS:,} operations and "
+                "numbers in all. Simplify the model, or wrap it as an environment for train."
+            )
         return term
 
     def number(self, entry: Any, place: str) -> float:

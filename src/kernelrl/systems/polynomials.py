@@ -4,10 +4,11 @@ Each is within a few times 1e-16 of the true value; for tanh, sin and cos that e
 """
 
 import math
-from functools import partial
+from functools import cache
+from typing import Any
 
 from kernelrl.systems.program import Program
-from kernelrl.systems.terms import Term, apply, as_term, rewrite, variables
+from kernelrl.systems.terms import Term, apply, as_term, variables
 
 __all__ = ["with_polynomials"]
 
@@ -18,9 +19,29 @@ _LOG_2 = 0.693145751953125, 1.42860682030941723212e-6
 
 def with_polynomials(program: Program) -> Program:
     """Return a program without sin, cos, exp and tanh. It may use "two_to": 2^n for whole n."""
-    inputs = variables(program.inputs)
-    table = {"sin": partial(_wave, odd=True), "cos": partial(_wave, odd=False)}
-    return Program.of(inputs, rewrite(program(*inputs), {**table, "exp": _exp, "tanh": _tanh}))
+    steps: dict[tuple[Any, ...], int] = {}  # each step's register, so that equal ones are shared
+
+    def splice(part: Program, registers: list[int]) -> list[int]:
+        for operation, *operands in part.steps:
+            if operation != "number":
+                operands = [registers[i] for i in operands]
+            if operation in _expansions():
+                registers += splice(_expansions()[operation], operands)
+            else:
+                step = operation, *operands
+                registers.append(steps.setdefault(step, program.inputs + len(steps)))
+        return [registers[i] for i in part.outputs]
+
+    outputs = splice(program, list(range(program.inputs)))
+    return Program(program.inputs, tuple(steps), tuple(outputs))
+
+
+@cache
+def _expansions() -> dict[str, Program]:
+    [x] = variables(1)
+    terms = {"sin": _wave(x, odd=True), "cos": _wave(x, odd=False), "exp": _exp(x)}
+    terms["tanh"] = 1 - 2 / (_exp(2 * x) + 1)
+    return {name: Program.of([x], [term]) for name, term in terms.items()}
 
 
 def _wave(angle: Term, odd: bool) -> Term:
@@ -39,10 +60,6 @@ def _exp(x: Term) -> Term:
     r, half = x - n * _LOG_2[0] - n * _LOG_2[1], apply("floor", n / 2)
     series = _polynomial([1 / math.factorial(k) for k in range(14)], r)
     return series * apply("two_to", half) * apply("two_to", n - half)
-
-
-def _tanh(x: Term) -> Term:
-    return 1 - 2 / (_exp(2 * x) + 1)
 
 
 def _bounded(x: Term, most: float) -> Term:

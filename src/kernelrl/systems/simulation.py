@@ -94,9 +94,8 @@ def simulate(
         infeasible += failed & ~system.at_goal(x) if system.has_goal else failed
         moved, paid, dips = plant(x, controls[:, k], rng)
         sound = (np.abs(moved) < far).all(axis=1) & np.isfinite(paid)
-        costs += (
-            weight * paid if sound.all() else np.where(sound, weight * np.nan_to_num(paid), np.inf)
-        )
+        costs[sound] += weight * paid[sound]
+        costs[~sound] = np.inf
         x, lowest = system.wrap(np.where(sound[:, None], moved, x)), np.minimum(lowest, dips)
     states[:, length] = x
     violations = np.nan_to_num(-lowest, nan=np.inf, posinf=np.inf).max(axis=1, initial=0.0)
@@ -122,9 +121,8 @@ def _decider(
     """Return a function from states to their controls, and to which of them are infeasible."""
     if not callable(controller):
         raise InputError(f"controller must be a Controller or a function, not {controller!r}.")
-    if isinstance(own := getattr(controller, "system", None), System) and hasattr(
-        controller, "step"
-    ):
+    own = getattr(controller, "system", None)
+    if isinstance(own, System) and hasattr(controller, "step"):
         if (own.state_names, own.control_names) != (system.state_names, system.control_names):
             raise InputError(f"The controller is for {own!r}, but the system is {system!r}.")
         controller, batched = controller.step, True

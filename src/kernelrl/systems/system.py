@@ -25,6 +25,7 @@ from kernelrl.systems.terms import Term, dot, substitute
 
 __all__ = ["System", "as_system", "read_system"]
 
+MAX_FILE = 1_000_000
 _CHECKED_STATES = 512
 
 
@@ -272,11 +273,18 @@ class System:
 def read_system(path: PathLike) -> System:
     """Read a system from a TOML file. Nothing in the file is executed."""
     try:
-        tables = tomllib.loads(Path(path).read_text(encoding="utf-8-sig"))
+        with Path(path).open(encoding="utf-8-sig") as file:
+            text = file.read(MAX_FILE + 1)
+        tables = tomllib.loads(text) if len(text) <= MAX_FILE else None
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from None
     except (ValueError, RecursionError) as error:
         raise InputError(f"{path} is not a TOML file: {error}.") from None
+    if tables is None:
+        raise InputError(
+            f"{path} is too long for a system file, which has at most {MAX_FILE:,} characters. "
+            "For a log of decisions, use fit."
+        )
     required = ["states", "controls", "cost", "sample_time"]
     check_keys(tables, str(path), required, ["discount_rate", "constraints", "parameters", "goal"])
     try:

@@ -5,7 +5,7 @@ would grow exponentially. Constants fold as terms are built. Truth values are 0.
 """
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from functools import partial
 from numbers import Real
 from typing import Any
@@ -198,12 +198,12 @@ def dot(left: Iterable[Any], right: Iterable[Any]) -> Term:
     return sum((as_term(a) * b for a, b in zip(left, right, strict=True)), as_term(0))
 
 
-def in_order(terms: Sequence[Term]) -> list[Term]:
-    """Return these terms and all below them, each once and after its arguments."""
+def in_order(terms: Sequence[Term], known: Container[Term] = ()) -> list[Term]:
+    """Return these terms and all below them down to `known` ones, each after its arguments."""
     ordered: dict[Term, None] = {}
     waiting = list(terms)[::-1]
     while waiting:
-        missing = [argument for argument in waiting[-1].arguments if argument not in ordered]
+        missing = [a for a in waiting[-1].arguments if a not in ordered and a not in known]
         if missing:
             waiting += missing[::-1]
         else:
