@@ -45,3 +45,19 @@ def test_a_lander_that_burns_fuel_comes_down_safely():
     assert guard.certifies([[80, -10, 950], [10, -10, 950]]).tolist() == [True, False]
     run = krl.simulate(system, lambda x: guard(x, [0.0]), [80, -10, 950], 20)
     assert run.reached.all() and run.violation == run.infeasible.sum() == 0
+
+
+def test_a_state_that_costs_nothing_need_not_rest():
+    """For v' = u and the cost (v - 1)² + u², the cost-to-go is (v - 1)², however far x has come."""
+    states = {"x": {"range": [0, 5], "rate": "v"}, "v": {"range": [-1, 2], "rate": "u"}}
+    system = krl.System(states, {"u": (-5, 5)}, "(v - 1)**2 + u**2", sample_time=0.01)
+    controller = krl.solve(system, effort=0.1)
+    assert_allclose(controller.cost_to_go([[1, 0], [1000, 1.5]]), [1, 0.25], rtol=0.01)
+
+
+def test_a_cost_with_a_corner_in_closed_form():
+    """For x' = u and the cost |x| + u², V'² = 4 |x|, so V = 4 |x|^1.5 / 3."""
+    states = {"x": {"range": [-2, 2], "rate": "u"}}
+    system = krl.System(states, {"u": (-5, 5)}, "abs(x) + u**2", sample_time=0.02)
+    run = krl.simulate(system, krl.solve(system), [[1], [-1.5]], 20)
+    assert_allclose(run.costs, 4 / 3 * np.array([1, 1.5]) ** 1.5, rtol=0.02)

@@ -10,7 +10,7 @@ import numpy as np
 from kernelrl.archive import PathLike, write_archive
 from kernelrl.checks import Array, Floats, as_queries, by_name
 from kernelrl.control.explanation import Explanation, tightest_constraint
-from kernelrl.control.laws import LocalLaws
+from kernelrl.control.laws import COST, DISTANCE, SPREAD, LocalLaws
 from kernelrl.errors import InfeasibleWarning, InputError
 from kernelrl.safety.filter import SafetyFilter, Step
 from kernelrl.systems.system import System
@@ -68,14 +68,14 @@ class Controller:
         estimate is rough; it is not a confidence interval.
         """
         rows, single = self._rows(states)
-        table = self.laws.blend(rows)[:, -3:-1] * ~self.system.at_goal(rows)[:, None]
+        table = self.laws.blend(rows)[:, [COST, SPREAD]] * ~self.system.at_goal(rows)[:, None]
         value, spread = table[0] if single else table.T
         return (value, spread) if return_std else value
 
     def support(self, states: Any) -> Any:
         """Return 0 far from every state that the solve looked at, up to 1 at those states."""
         rows, single = self._rows(states)
-        support = np.exp(-0.5 * (self.laws.blend(rows)[:, -1] / self.reach) ** 2)
+        support = np.exp(-0.5 * (self.laws.blend(rows)[:, DISTANCE] / self.reach) ** 2)
         return support[0] if single else support
 
     def explain(self, state: Any) -> Explanation:
@@ -98,7 +98,7 @@ class Controller:
     def reach(self) -> float:
         """The distance at which `support` is 0.61: twice what nine in ten allowed states have."""
         states = self.system.sample(1024)
-        distances = self.laws.blend(states)[:, -1]
+        distances = self.laws.blend(states)[:, DISTANCE]
         allowed = self.system.allows(states)
         return 2 * float(np.quantile(distances[allowed] if allowed.any() else distances, 0.9))
 

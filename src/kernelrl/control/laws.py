@@ -23,8 +23,9 @@ from kernelrl.compute.neighbors import Neighbors, Tree, search
 from kernelrl.compute.threads import over_rows
 from kernelrl.systems.system import System
 
-__all__ = ["NEIGHBORS", "LocalLaws", "embed", "spread"]
+__all__ = ["COST", "DISTANCE", "NEIGHBORS", "SPREAD", "LocalLaws", "embed", "spread"]
 
+COST, SPREAD, DISTANCE = -3, -2, -1  # the columns of a blend that follow its controls
 NEIGHBORS = 10
 NEAREST = 1e-9  # distances are at least this
 FARTHEST = 1e6  # in ranges; a state is brought this near before it is looked up
@@ -76,7 +77,7 @@ class LocalLaws:
 
     def __call__(self, states: Floats) -> Floats:
         """Return the controls (n, m), within their limits."""
-        return self.blend(states)[:, :-3]
+        return self.blend(states)[:, :COST]
 
     def blend(self, states: Floats) -> Floats:
         """Return rows of the controls, the cost-to-go, its spread and the nearest distance."""

@@ -2,15 +2,19 @@
 
 import numpy as np
 
-from kernelrl.checks import Floats
+from kernelrl.checks import Array, Floats
 from kernelrl.control.laws import embed, spread
 from kernelrl.control.paths import Paths, Planner
+from kernelrl.control.problem import Problem
+from kernelrl.control.regulator import rounded_cost
+from kernelrl.control.rest import states_that_matter
 from kernelrl.safety.judging import SIZE
 
 __all__ = ["models"]
 
 _BREACH = 0.01  # of a barrier's size; steps that lead further beyond it are left out
 _AGREED = 0.02  # of a control's range
+_CORNER = 0.03  # of the ranges
 _ASTRAY = 10  # ranges away
 _DOUBT = 0.2  # a step is left out if more of its cost-to-go than this is a guess
 
@@ -39,6 +43,8 @@ def models(planner: Planner, paths: Paths, most: int) -> tuple[Floats, ...]:
     going = table[path, step, first] != problem.forfeit if system.has_goal else slice(None)
     path, step = path[going], step[going]
     centres = system.wrap((states[path, step] + states[path, step + 1]) / 2)
+    kept = ~_in_corner(problem, centres)
+    path, step, centres = path[kept], step[kept], centres[kept]
     chosen = spread(embed(system, centres), problem.rng.permutation(len(path)), most)
     path, step, centres = path[chosen], step[chosen], centres[chosen]
     here, value = table[path, step], (table[path, step, first:] + table[path, step + 1, first:]) / 2
@@ -52,3 +58,12 @@ def models(planner: Planner, paths: Paths, most: int) -> tuple[Floats, ...]:
     )
     law = np.where(agreed, wanted, held), here[:, m:first].reshape(-1, m, d)
     return centres, value[:, 0], value[:, 1 : 1 + d], hessians, *law
+
+
+def _in_corner(problem: Problem, states: Floats) -> Array:
+    """Return which states to leave to the regulator: paths stall near a corner of the cost."""
+    system = problem.system
+    if problem.regulator is None or rounded_cost(system) is system.equations.cost:
+        return np.zeros(len(states), bool)
+    gaps = system.difference(states, problem.regulator.centres[0]) / system.span
+    return np.linalg.norm(gaps[:, states_that_matter(system)], axis=1) < _CORNER

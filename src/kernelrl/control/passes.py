@@ -13,6 +13,8 @@ import numpy as np
 
 from kernelrl.checks import Array, Floats
 from kernelrl.control.problem import Problem
+from kernelrl.control.regulator import rounded_cost
+from kernelrl.control.rest import states_that_matter
 from kernelrl.systems.calculus import jacobian
 from kernelrl.systems.native import Native, compile_terms
 from kernelrl.systems.stepping import advance, at, difference
@@ -48,7 +50,7 @@ def compile_passes(problem: Problem, steps: int) -> Passes:
     settings = h, _, _ = variables(3)
     moved = advance(system, e.x, e.u, h, steps)[0]
     cost, curvature = _stage_cost(problem, moved, *settings)
-    onward = 1 / (1 + problem.rate * h * (1 + problem.rate * h / 2))
+    onward = 1 / (1 + problem.rate * h * (1 + problem.rate * h / 2))  # the discount of a step
     for before in problem.aim():
         [after] = at(system, [before], moved)
         over = (before >= 0) | (after >= 0)
@@ -56,9 +58,8 @@ def compile_passes(problem: Problem, steps: int) -> Passes:
         ending = share * cost + problem.forfeit * (1 - problem.rate * h * share)
         cost, onward = apply("where", over, ending, cost), onward * ~over
     forward = _forward(problem, settings, moved, cost, onward)
-    return Passes(
-        forward, _backward(problem, settings, moved, cost, curvature, onward), _final(problem)
-    )
+    backward = _backward(problem, settings, moved, cost, curvature, onward)
+    return Passes(forward, backward, _final(problem))
 
 
 def _array(terms: Any) -> Array:
@@ -73,7 +74,7 @@ def _stage_cost(
     z = [*e.x, *e.u]
     middle = [x + h / 2 * rate for x, rate in zip(e.x, e.rates, strict=True)]
     to_middle = _array(jacobian([*middle, *e.u], z))
-    hessian = _convex(_array(jacobian(jacobian([e.cost], z)[0], z)))
+    hessian = _convex(_array(jacobian(jacobian([rounded_cost(system)], z)[0], z)))
     hessian = _array(at(system, list(hessian.flat), middle)).reshape(hessian.shape)
     cost, curvature = at(system, [e.cost], middle)[0], to_middle.T @ hessian @ to_middle
     intrusions = problem.intrusions(at(system, e.barriers, moved), berth)
@@ -122,6 +123,7 @@ def _backward(
     curvature: Array,
     onward: Term,
 ) -> Native:
+    """F is the step's Jacobian in z = (x, u), and Q the Hessian of its cost with what follows."""
     system, e = problem.system, problem.system.equations
     d, z, upper = len(e.x), [*e.x, *e.u], np.triu_indices(len(e.x))
     carried = variables(1 + d + len(upper[0]))
@@ -131,15 +133,13 @@ def _backward(
     F = _array(jacobian(moved, z))
     slope, Q = jacobian([cost], z)[0] + F.T @ Vx, curvature + F.T @ (Vxx @ F)
     Q.T[np.triu_indices(len(z))] = Q[np.triu_indices(len(z))]
-    Q[d:, d:] += (
-        np.diag(_RIDGE * problem.cost_scale / np.diff(problem.useful.T)[:, 0] ** 2) * settings[0]
-    )
+    h, reach = settings[0], np.ptp(problem.useful, axis=0)
+    Q[d:, d:] += np.diag(_RIDGE * problem.cost_scale / reach**2) * h
     Qu, Quu, Qux = slope[d:], Q[d:, d:], Q[d:, :d]
-    k, K, free_k, free_K = _limited_step(
-        Qu, Quu, Qux, system.control_low - _array(e.u), system.control_high - _array(e.u)
-    )
+    down, up = system.control_low - _array(e.u), system.control_high - _array(e.u)
+    k, K, free_k, free_K = _limited_step(Qu, Quu, Qux, down, up)
     noise = _array(e.noise).reshape(d, -1)
-    value = cost + later[0] + settings[0] / 2 * sum((noise * (Vxx @ noise)).flat)
+    value = cost + later[0] + h / 2 * sum((noise * (Vxx @ noise)).flat)
     new = [value, *(slope[:d] + Qux.T @ k + K.T @ (Qu + Quu @ k)), *(Q[:d, :d] + Qux.T @ K)[upper]]
     row = [*z, *k, *K.flat, *(e.u + free_k), *free_K.flat, *new]
     return compile_terms([*carried, *settings, *z], [*new, *row])
@@ -190,7 +190,8 @@ def _final(problem: Problem) -> Native:
     doubt = bowl * level
     usual = problem.cost_scale * problem.fastest
     if system.span**2 @ P.diagonal() < _FLAT * usual:  # as under a cost that is linear
-        doubt += usual * (gap / system.span) @ (gap / system.span)
+        shares = (gap / system.span)[states_that_matter(system)]
+        doubt += usual * sum(shares**2)
     if system.has_goal:  # the regulator knows nothing of the forfeit, which may be far ahead
         doubt += problem.forfeit * _nearness(system, regulator.centres[0])
     return compile_terms(x, [value, *jacobian([value], x)[0], *hessian, doubt])

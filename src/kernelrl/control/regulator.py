@@ -4,15 +4,18 @@ import numpy as np
 
 from kernelrl.checks import Floats
 from kernelrl.control.laws import LocalLaws
+from kernelrl.control.rest import states_that_matter
 from kernelrl.systems.calculus import jacobian
 from kernelrl.systems.equilibria import linearise, riccati
 from kernelrl.systems.native import compile_terms
 from kernelrl.systems.plant import steps_per_sample
 from kernelrl.systems.system import System
+from kernelrl.systems.terms import Term, rewrite
 
-__all__ = ["regulator"]
+__all__ = ["regulator", "rounded_cost"]
 
 _ROUNDS = 30
+_ROUNDING = 0.1  # of the spread of what is inside abs()
 
 
 def regulator(system: System, point: Floats, rate: float) -> LocalLaws | None:
@@ -25,6 +28,7 @@ def regulator(system: System, point: Floats, rate: float) -> LocalLaws | None:
     cost, gradient, hessian = _quadratic_cost(system, point, span)
     step = np.eye(len(span))
     step[:d] = np.hstack(linearise(system, point, steps_per_sample(system))) * span / span[:d, None]
+    step[:d][~states_that_matter(system)] = 0.0  # there is no need to hold them
     middle, discount = (np.eye(len(span)) + step) / 2, np.exp(-rate * dt)
     weight, A, B = dt * np.sqrt(discount), step[:d, :d], step[:d, d:]
     W, w = weight * middle.T @ hessian @ middle, weight * middle.T @ gradient
@@ -50,6 +54,17 @@ def regulator(system: System, point: Floats, rate: float) -> LocalLaws | None:
     return LocalLaws(system, *(np.array([part]) for part in (point[:d], value, p, P, *law)))
 
 
+def rounded_cost(system: System) -> Term:
+    """Return the cost rate with the corner of each abs() rounded, so that it has a curvature."""
+    e, points = system.equations, (system.sample(256), system.sample_controls(256, seed=1))
+
+    def rounded(inside: Term) -> Term:
+        spread = np.nanstd(compile_terms([*e.x, *e.u], [inside])(*points))
+        return (inside**2 + (_ROUNDING * spread) ** 2) ** 0.5
+
+    return rewrite([e.cost], {"abs": rounded})[0]
+
+
 def _noise_slopes(system: System, state: Floats) -> Floats:
     """Return the derivative (processes, d, d) of each Wiener process's coefficients."""
     nudges = np.diag(1e-6 * system.span)
@@ -67,7 +82,7 @@ def _quadratic_cost(system: System, point: Floats, span: Floats) -> tuple[float,
     """Return the cost rate's value, gradient and a positive definite Hessian."""
     e = system.equations
     z = [*e.x, *e.u]
-    [slope] = jacobian([e.cost], z)
+    [slope] = jacobian([rounded_cost(system)], z)
     terms = [e.cost, *slope, *(entry for row in jacobian(slope, z) for entry in row)]
     values = np.nan_to_num(compile_terms(z, terms)(point[None])[0], posinf=0.0, neginf=0.0)
     gradient, hessian = values[1 : 1 + len(z)], values[1 + len(z) :].reshape(len(z), -1)

@@ -2,13 +2,13 @@
 
 import numpy as np
 
-from kernelrl.checks import Floats
+from kernelrl.checks import Array, Floats
 from kernelrl.systems.calculus import depends
 from kernelrl.systems.equilibria import equilibria
 from kernelrl.systems.system import System
 from kernelrl.systems.terms import Term
 
-__all__ = ["GOAL_BERTH", "destination", "goal_depths"]
+__all__ = ["GOAL_BERTH", "destination", "goal_depths", "states_that_matter"]
 
 GOAL_BERTH = 0.01  # how far to keep from a goal that is avoided, in the units of `goal_depths`
 _ZERO = 1e-12  # of the cost rate's spread
@@ -18,6 +18,12 @@ def goal_depths(system: System) -> list[Term]:
     """Return the goal's margin, if there is one, as a share of its spread over the ranges."""
     spreads = system.goal_margins(system.sample(512)).std(axis=0)
     return [margin / (s or 1.0) for margin, s in zip(system.equations.goal, spreads, strict=True)]
+
+
+def states_that_matter(system: System) -> Array:
+    """Return which states must stand still at rest. The others, such as a mileage, may drift."""
+    e = system.equations
+    return system.affecting([e.cost, *e.barriers, *e.goal])
 
 
 def destination(system: System) -> tuple[Floats | None, float, bool]:
@@ -30,7 +36,7 @@ def destination(system: System) -> tuple[Floats | None, float, bool]:
     e, d = system.equations, len(system.low)
     costs = system.cost(system.sample(512), system.sample_controls(512, seed=1))
     clear = [-depth - GOAL_BERTH for depth in goal_depths(system)]
-    points = equilibria(system, e.cost, limits=clear)
+    points = equilibria(system, e.cost, states_that_matter(system), clear)
     if not len(points):
         return None, 0.0, system.has_goal and not (system.discount_rate and costs.min() < 0)
     rest, rate = points[0], float(system.cost(points[0, :d], points[0, d:]))

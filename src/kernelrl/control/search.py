@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from kernelrl.checks import Floats
-from kernelrl.control.laws import LocalLaws
+from kernelrl.control.laws import COST, LocalLaws
 from kernelrl.control.library import models
 from kernelrl.control.paths import Paths, Planner, Policy
 from kernelrl.control.problem import Problem
@@ -24,7 +24,6 @@ _SHORTEST, _TRIAL, _LONGEST = 64, 128, 512  # steps of a path
 _STEPS_PER_CROSSING = 15  # of the fastest state's range
 _SETTLED = 2e-3  # of the cost still to come
 _DETOURS = 0, 4, 0, 8, 0  # steps, in each round
-
 _CLEAR = 0.01  # a gain that is more than rounding and convergence explain
 _NEWS = 0.02  # rounds end when fewer paths than this share gain clearly
 _JITTER = 0.02  # of the ranges
@@ -39,7 +38,7 @@ def best_paths(planner: Planner, starts: Floats, guesses: Sequence[Policy]) -> P
 
 
 def fitted_planner(problem: Problem, guesses: Sequence[Policy]) -> Planner:
-    """Return a planner whose paths last until nine in ten pilot paths have settled."""
+    """Return a planner whose paths last until nearly all pilot paths have settled."""
     sample, starts = problem.system.sample_time, problem.starts(_PILOTS)
     step = max(problem.fastest / _STEPS_PER_CROSSING, sample)
     planner = Planner(problem, step, _TRIAL)
@@ -63,9 +62,8 @@ def _settling_time(planner: Planner, paths: Paths) -> float:
         left = left.reshape(n, length) * np.exp(-planner.problem.rate * times)
         size = np.abs(paths.costs - planner.problem.floor)
         usual = np.median(size) if np.isfinite(size).all() else 0.0
-        unsettled = ~(
-            left <= _SETTLED * np.clip(size, usual, None).clip(0, planner.problem.ceiling)[:, None]
-        )
+        negligible = _SETTLED * np.minimum(np.maximum(size, usual), planner.problem.ceiling)
+        unsettled = ~(left <= negligible[:, None])
     ends = np.where(unsettled[:, -1] | ~np.isfinite(size), np.inf, (unsettled * times).max(axis=1))
     settled = ends[ends < np.inf]  # the others may only have had a bad first guess
     if system.has_goal and not planner.problem.seeks_goal:  # a slow path may yet end at the goal
@@ -129,25 +127,19 @@ def _stumbles(planner: Planner, laws: LocalLaws, earlier: Paths, count: int) -> 
     problem, system, rng = planner.problem, planner.problem.system, planner.problem.rng
     starts = problem.starts(count)
     if len(earlier.costs):
-        picks = (
-            rng.integers(len(earlier.costs), size=count),
-            rng.integers(planner.length // 8, size=count),
-        )
-        near = earlier.rows[*picks, : planner.d] + _JITTER * system.span * rng.normal(
-            size=(count, planner.d)
-        )
+        path = rng.integers(len(earlier.costs), size=count)
+        step = rng.integers(planner.length // 8, size=count)
+        near = earlier.rows[path, step, : planner.d]
+        near += _JITTER * system.span * rng.normal(size=near.shape)
         near = near[np.isfinite(near).all(axis=1)]
         starts = np.vstack([near[problem.guard.certifies(near)][: count // 2], starts])[:count]
     paths = planner.follow(starts, laws)
     followed = paths.costs.copy()
     planner.improve(paths, _ITERATIONS)
-    predicted = laws.blend(starts)[:, -3]
-    suspects = np.flatnonzero(
-        np.maximum(
-            _excess(problem, followed, paths.costs), _excess(problem, paths.costs, predicted)
-        )
-        > _CLEAR
-    )
+    predicted = laws.blend(starts)[:, COST]
+    wasteful = _excess(problem, followed, paths.costs) > _CLEAR
+    deluded = _excess(problem, paths.costs, predicted) > _CLEAR
+    suspects = np.flatnonzero(wasteful | deluded)
     hard = paths[suspects]
     if len(suspects):
         _challenge(planner, hard, laws, _DETOURS[1])

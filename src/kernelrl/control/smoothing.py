@@ -14,7 +14,7 @@ from kernelrl.checks import Floats
 from kernelrl.compute.neighbors import Neighbors
 from kernelrl.compute.sums import normalised_weights
 from kernelrl.compute.sweeps import SparseRows
-from kernelrl.control.laws import LocalLaws, embed
+from kernelrl.control.laws import COST, LocalLaws, embed
 from kernelrl.control.problem import Problem
 from kernelrl.kernels import Gaussian
 from kernelrl.mdp import solve_mdp
@@ -56,7 +56,7 @@ class Smoothing:
         controls, far = np.empty((len(states), self.actions.shape[1])), np.ones(len(states), bool)
         if self.problem.regulator is not None:
             local = self.problem.regulator.blend(states)
-            controls[:], far = local[:, :-3], ~(local[:, -3] - self.problem.floor < self._basin)
+            controls[:], far = local[:, :COST], ~(local[:, COST] - self.problem.floor < self._basin)
         if far.any():
             costs, transitions = self._outcomes(states[far])
             costs += self.discount * (transitions @ self.values).reshape(costs.shape)

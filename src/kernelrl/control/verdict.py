@@ -7,6 +7,7 @@ import numpy as np
 
 from kernelrl.checks import Floats
 from kernelrl.control.controller import Controller
+from kernelrl.control.laws import COST
 from kernelrl.control.paths import Planner, Policy
 from kernelrl.control.search import best_paths
 from kernelrl.safety.judging import SIZE
@@ -19,6 +20,7 @@ _STARTS, _NOISY_STARTS = 64, 256
 _MOST_SAMPLES = 20_000
 _GAP, _NOISY_GAP = 0.05, 0.25  # a controller that is wary of noise pays for it in calm runs
 _LOST = 30  # times the cost of never getting anywhere
+_TRIFLE = 1e-4  # of the cost of crossing the ranges
 _RESTLESS = 0.2  # of the cost at the starts
 _FAILURES = 0.1  # the share of runs that may miss the goal or the rest point
 
@@ -60,7 +62,8 @@ class Trial:
         if not saved.any():
             return 0.0, 0.0
         floor, discounted = self.problem.floor, self.problem.system.discount_rate > 0
-        size = max(np.abs(best[saved] - floor).mean(), abs(best[saved].mean()) * discounted, 1e-100)
+        least = _TRIFLE * self.problem.cost_scale * self.problem.fastest
+        size = max(np.abs(best[saved] - floor).mean(), abs(best[saved].mean()) * discounted, least)
         excess = (costs - best)[saved] / size
         return float(excess.mean()), float(excess.std() / np.sqrt(len(excess)))
 
@@ -129,7 +132,7 @@ def _failures(trial: Trial, runs: Simulation, costs: Floats) -> float:
     if problem.regulator is not None:
         first, last = (trial.planner.passes.final(runs.states[:, k])[:, -1] for k in (0, -1))
         restless &= last > _RESTLESS * first.mean()
-        foretold = problem.regulator.blend(trial.starts)[:, -3]
+        foretold = problem.regulator.blend(trial.starts)[:, COST]
         restless &= np.abs(costs - foretold) > _GAP * np.abs(foretold - problem.floor)
     return float(restless.mean())
 

@@ -60,7 +60,7 @@ class Poles(Task):
 
     def fallen(self, states: Floats) -> Array:
         """Return in which states (n, d) a pole is past its limit."""
-        return (np.abs(states[:, 2::2]) > _FALLEN).any(axis=1)
+        return np.abs(states[:, 2::2]).max(axis=1) > _FALLEN
 
     def linearized(self) -> tuple[Floats, Floats]:
         """Return A (d, d) and B (d, 1) of s' = A s + B F about the upright, without friction."""

@@ -43,12 +43,10 @@ class Shrinking:
 
     def __str__(self) -> str:
         before, after = self.centres
-        change = (
-            "Rounded its tables" if after == before else f"{after:,} centres replace {before:,}"
-        )
-        return f"{change}. The action agrees in {self.agreement:.1%} of typical states.\n" + _BASES[
-            self.basis
-        ].format(f"{self.value_lost:.3g} of a value of {self.value:.4g}")
+        fewer = f"{after:,} centres replace {before:,}"
+        change = "Rounded its tables" if after == before else fewer
+        loss = _BASES[self.basis].format(f"{self.value_lost:.3g} of a value of {self.value:.4g}")
+        return f"{change}. The action agrees in {self.agreement:.1%} of typical states.\n{loss}"
 
 
 @dataclass(frozen=True)

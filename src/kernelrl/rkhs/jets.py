@@ -111,11 +111,8 @@ def _matrix_tiles(kernel: Any) -> Loop:
     ) -> None:
         # Helpers that take arrays must not call each other: Numba would count references here.
         (n, terms, width), m = left.shape, out.shape[1]
-        rows, z, others = (
-            left.reshape(n * terms, width),
-            np.empty(d * LANES),
-            blocks.shape[1] // width,
-        )
+        rows, others = left.reshape(n * terms, width), blocks.shape[1] // width
+        z = np.empty(d * LANES)
         for first in range(start * LANES, stop * LANES, _ROWS):
             for block in range(first // LANES * upper, len(blocks)):
                 for i in range(first, min(first + _ROWS, n)):

@@ -15,7 +15,7 @@ from kernelrl.systems.stepping import difference, time_scale
 from kernelrl.systems.system import System
 from kernelrl.systems.terms import OPERATIONS, Term, apply, as_term, dot, substitute
 
-__all__ = ["MOST_SAMPLES", "Backup", "braking_law", "candidates", "relevant_states"]
+__all__ = ["MOST_SAMPLES", "Backup", "braking_law", "candidates"]
 
 MOST_SAMPLES = 40_000  # in one rollout
 _REGULATORS = 12  # for each rest point, with and without a pull towards its position
@@ -97,15 +97,6 @@ class Backup:
         return replace(backup, reserve=reserve, recedes=recedes)
 
 
-def relevant_states(system: System) -> Array:
-    """Return which states can ever affect a barrier."""
-    e = system.equations
-    relevant = np.array(depends(e.barriers, e.x))
-    for _ in e.x:
-        relevant |= depends([e.rates[i] for i in np.flatnonzero(relevant)], e.x)
-    return relevant
-
-
 def braking_law(system: System) -> list[Term]:
     """Return the controls that stop the states named in the constraints as fast as possible.
 
@@ -152,7 +143,7 @@ def candidates(system: System, sizes: Floats, steps: int, best: Floats) -> Itera
     `best` holds the rest point of least cost, if there is one, and `sizes` the barriers' sizes.
     """
     e, d, m = system.equations, len(system.low), len(system.control_low)
-    relevant = relevant_states(system)
+    relevant = system.affecting(e.barriers)
     envelope = np.where(relevant, 1e-6, 1e100) * system.span
     middle = (system.control_low + system.control_high) / 2
 

@@ -16,7 +16,7 @@ from kernelrl.errors import ConvergenceWarning, InputError, suggestion
 from kernelrl.safety.allowances import allowances, backup_limits
 from kernelrl.safety.backups import Backup
 from kernelrl.safety.barriers import Rollouts
-from kernelrl.safety.correction import correct_many, correct_one, feasible_widths
+from kernelrl.safety.correction import correct_many, correct_one
 from kernelrl.safety.judging import (
     CLEARANCE,
     ENDLESS,
@@ -30,6 +30,7 @@ from kernelrl.safety.judging import (
     Tables,
 )
 from kernelrl.safety.selection import choose_backups
+from kernelrl.safety.widths import feasible_widths
 from kernelrl.systems.native import WIDTH
 from kernelrl.systems.system import System, as_system
 

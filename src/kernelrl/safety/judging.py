@@ -1,7 +1,7 @@
 """Judge controls: hold each for one sample, then roll a backup out from where it leads.
 
 WIDTH controls cost as much to judge as one, so a control comes with the neighbours that give its
-barriers' derivatives. These functions serve the loops of `correction`.
+barriers' derivatives. These functions serve the loops of `search`.
 """
 
 from typing import NamedTuple

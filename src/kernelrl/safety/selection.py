@@ -7,7 +7,7 @@ import numpy as np
 
 from kernelrl.checks import Array, Floats
 from kernelrl.compute.threads import serial_blas
-from kernelrl.safety.backups import MOST_SAMPLES, Backup, candidates, relevant_states
+from kernelrl.safety.backups import MOST_SAMPLES, Backup, candidates
 from kernelrl.safety.barriers import LOST, Rollouts
 from kernelrl.systems.equilibria import equilibria
 from kernelrl.systems.stepping import time_scale
@@ -121,7 +121,8 @@ def _endings(rollouts: Rollouts, backup: Backup, states: Floats) -> Iterator[Bac
     yield backup
     if backup.gain.any():
         return
-    system, relevant = rollouts.system, relevant_states(rollouts.system)
+    system = rollouts.system
+    relevant = system.affecting(system.equations.barriers)
     ends, _, lowest, samples = rollouts.run(backup, states[:64])
     inside = np.abs(system.wrap(ends) - (system.low + system.high) / 2) <= 1.5 * system.span
     moving = (

@@ -16,17 +16,17 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from kernelrl.archive import PathLike
-from kernelrl.checks import Floats, as_floats, as_queries, same_length
+from kernelrl.checks import Array, Floats, as_floats, as_queries, same_length
 from kernelrl.errors import InputError
-from kernelrl.systems.calculus import along, degree, jacobian
+from kernelrl.systems.calculus import along, degree, depends, jacobian
 from kernelrl.systems.definition import Equations, check_keys, define
 from kernelrl.systems.native import Native, compile_terms
+from kernelrl.systems.soundness import check_soundness
 from kernelrl.systems.terms import Term, dot, substitute
 
 __all__ = ["System", "as_system", "read_system"]
 
 MAX_FILE = 1_000_000
-_CHECKED_STATES = 512
 
 
 class System:
@@ -66,7 +66,7 @@ class System:
         task = {"cost": cost, "constraints": constraints, "goal": goal, "dynamics": dynamics}
         times = {"sample_time": sample_time, "discount_rate": discount_rate}
         self._adopt(define({**tables, **task, **times}))
-        self._check()
+        check_soundness(self)
         self._adopt(self.equations.with_floored_roots())
 
     def _adopt(self, equations: Equations) -> None:
@@ -189,6 +189,15 @@ class System:
                 return chain
         return [output]
 
+    def affecting(self, terms: Sequence[Term]) -> Array:
+        """Return which states can ever affect these terms, at once or through other states."""
+        e = self.equations
+        found = np.array(depends(terms, e.x))
+        for _ in e.x:
+            used = [term for i in np.flatnonzero(found) for term in (e.rates[i], *e.noise[i])]
+            found |= depends(used, e.x)
+        return found
+
     def wrap(self, states: Floats) -> Floats:
         """Return the states with every periodic one brought into its range."""
         return states - self.periods * np.floor((states - self.low) / self.span)
@@ -234,40 +243,6 @@ class System:
         native, shape = self._compiled[name]
         values = native(*blocks).reshape(len(rows), *shape)
         return values[0] if single else values
-
-    def _check(self) -> None:
-        """Refuse a model that is undefined, not periodic or not convex where it will be used."""
-        e, rng = self.equations, np.random.default_rng(0)
-        formulas = [(f"states.{n}.rate", t) for n, t in zip(self.state_names, e.rates, strict=True)]
-        for name, row in zip(self.state_names, e.noise, strict=True):
-            formulas += [(f"states.{name}.noise", term) for term in row]
-        physical = len(formulas)
-        formulas += [("cost", e.cost), *(("goal", term) for term in e.goal)]
-        formulas += [(f"constraint {c!r}", h) for c, h in zip(e.labels, e.barriers, strict=True)]
-        evaluate = compile_terms([*e.x, *e.u], [term for _, term in formulas])
-        states = self.sample(_CHECKED_STATES, rng)
-        controls = self.sample_controls(_CHECKED_STATES, rng)
-        values = evaluate(states, controls)
-        for i, j in np.argwhere(~np.isfinite(values))[:1]:
-            raise InputError(
-                f"{formulas[j][0]} is not a finite number at {self.describe(states[i])}. Narrow "
-                "the ranges, or guard the formula with max() or where()."
-            )
-        for k in np.flatnonzero(self.periods):
-            turned = evaluate(states + np.diag(self.periods)[k], controls)[:, :physical]
-            change = np.abs(turned - values[:, :physical]).max(axis=0)
-            for j in np.flatnonzero(~(change <= 1e-2 * np.abs(turned).max(axis=0)))[:1]:
-                raise InputError(
-                    f"{formulas[j][0]} does not repeat over the range of {self.state_names[k]}, "
-                    'which is periodic. Make that range one whole period, such as ["-pi", "pi"].'
-                )
-        curvature = np.linalg.eigvalsh(self.cost_terms(states)[2])
-        if (curvature < -1e-9 * np.abs(curvature).max()).any():
-            raise InputError(
-                "cost must be convex in the controls; check its quadratic terms' signs."
-            )
-        if e.barriers and not (self.allows(states).any() or self.allows(self.sample(2**18)).any()):
-            raise InputError("constraints: no state within the ranges meets them all.")
 
 
 def read_system(path: PathLike) -> System:
