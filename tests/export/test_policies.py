@@ -34,8 +34,9 @@ def made_up(action_set=THREE, kernel=Gaussian, neighbors=None, size=150, **field
     states = rng.normal(size=(size, 3)) * [1, 3, 400] + [0, 0, 9000]
     matrix = rng.normal(size=(4, 4)) / np.array([[1], [1], [400], [1]])
     projection = Projection(np.array([0, 2 * np.pi, 0]), np.array([0, 0, 9000.0, 0]), matrix)
-    table, linear = (rng.normal(size=(rows, action_set.width)) for rows in (size, 4))
-    scores = Smoother(kernel, projection, projection(states), table, 0.1 * linear, neighbors)
+    table, *terms = (rng.normal(size=(rows, action_set.width)) for rows in (size, 4, 10))
+    linear, quadratic = 0.1 * terms[0], 0.002 * terms[1]
+    scores = Smoother(kernel, projection, projection(states), table, linear, neighbors, quadratic)
     marks = 1 + sum(len(component.values) for component in action_set.components)
     critic = Smoother(Gaussian, projection, scores.centres, rng.normal(size=(size, marks)))
     return krl.Policy(

@@ -1,10 +1,10 @@
 """Kernel expansions in single precision, on one pack of 64 points at a time.
 
-An expansion is a tuple (affine, pairs, centres, normalised, weights). A point x goes to
-p = affine @ (x, 1). Its features are 1, then p, then the products p[i] p[j] for the rows (i, j) of
-`pairs`, then one Gaussian exp(centre @ (p, |p|², 1)) for each row of `centres`. If `normalised`,
-the Gaussians are scaled to sum to 1. The outputs are features @ weights, whose columns come in
-fours. Arrays of points have one pack in each row.
+An expansion is a tuple (affine, pairs, centres, normalised, weights). A point x is centred,
+z = x - affine[0], and goes to p = affine[1:] @ z. Its features are 1, then z, then the products
+z[i] z[j] for the rows (i, j) of `pairs`, then one Gaussian exp(centre @ (p, |p|², 1)) for each row
+of `centres`. If `normalised`, the Gaussians are scaled to sum to 1. The outputs are
+features @ weights, whose columns come in fours. Arrays of points have one pack in each row.
 """
 
 import numpy as np
@@ -13,7 +13,17 @@ from kernelrl.checks import Array
 from kernelrl.compute.jit import compiled, scalar
 from kernelrl.compute.lanes import LANES32, exp, greater, lesser, load, splat, store
 
-__all__ = ["Arrays", "evaluate", "evaluate_blocks", "feature_blocks", "row", "set_row", "workspace"]
+__all__ = [
+    "Arrays",
+    "evaluate",
+    "evaluate_blocks",
+    "feature_blocks",
+    "largest_exponent",
+    "room",
+    "row",
+    "set_row",
+    "workspace",
+]
 
 Arrays = tuple[Array, Array, Array, bool, Array]
 ZERO, ONE = np.float32(0), np.float32(1)
@@ -37,32 +47,54 @@ def workspace(rows: int) -> Array:
     return raw[start : start + rows * LANES32]
 
 
+@scalar
+def room(expansion: Arrays) -> int:
+    """Return how many rows of workspace an evaluation needs."""
+    return len(expansion[4]) + len(expansion[0])
+
+
 @compiled
-def _features(expansion: Arrays, x: Array, out: Array) -> None:
-    """Write the features, and after them the largest exponent of a Gaussian."""
-    affine, pairs, centres, normalised, _ = expansion
-    d = len(affine)
+def _exponents(expansion: Arrays, x: Array, out: Array) -> None:
+    """Write the polynomial's features, the Gaussians' exponents, and then the largest of those."""
+    affine, pairs, centres, _, weights = expansion
+    n, d, spare = affine.shape[1], len(affine) - 1, len(weights) + 1
     set_row(out, 0, splat(ONE))
+    for k in range(n):
+        set_row(out, 1 + k, row(x, k) - affine[0, k])
+    for j in range(len(pairs)):
+        set_row(out, 1 + n + j, row(out, 1 + pairs[j, 0]) * row(out, 1 + pairs[j, 1]))
     square = splat(ZERO)
     for i in range(d):
-        p = splat(affine[i, -1])
-        for k in range(affine.shape[1] - 1):
-            p += row(x, k) * affine[i, k]
-        set_row(out, 1 + i, p)
+        p = splat(ZERO)
+        for k in range(n):
+            p += row(out, 1 + k) * affine[1 + i, k]
+        set_row(out, spare + i, p)
         square += p * p
-    for j in range(len(pairs)):
-        set_row(out, 1 + d + j, row(out, 1 + pairs[j, 0]) * row(out, 1 + pairs[j, 1]))
-    first, largest = 1 + d + len(pairs), splat(np.float32(-1e30))
+    first, largest = 1 + n + len(pairs), splat(np.float32(-1e30))
     for j in range(0, len(centres), 2):
         a = square * centres[j, d] + centres[j, d + 1]
         b = square * centres[j + 1, d] + centres[j + 1, d + 1]
         for k in range(d):
-            p = row(out, 1 + k)
+            p = row(out, spare + k)
             a += p * centres[j, k]
             b += p * centres[j + 1, k]
         largest = greater(greater(a, b), largest)
         set_row(out, first + j, a)
         set_row(out, first + j + 1, b)
+    set_row(out, len(weights), largest)
+
+
+@scalar
+def largest_exponent(expansion: Arrays, x: Array, work: Array) -> Array:
+    _exponents(expansion, x, work)
+    return row(work, len(expansion[4]))
+
+
+@compiled
+def _features(expansion: Arrays, x: Array, out: Array) -> None:
+    """Write the features, and after them the largest exponent of a Gaussian."""
+    largest, (_, _, centres, normalised, weights) = largest_exponent(expansion, x, out), expansion
+    first = len(weights) - len(centres)
     shift, mass = largest if normalised else splat(ZERO), splat(ZERO)
     for j in range(first, first + len(centres)):
         gaussian = exp(lesser(row(out, j) - shift, ZERO))  # rounding can make it positive
@@ -72,12 +104,11 @@ def _features(expansion: Arrays, x: Array, out: Array) -> None:
         scale = 1.0 / mass
         for j in range(first, first + len(centres)):
             set_row(out, j, row(out, j) * scale)
-    set_row(out, first + len(centres), largest)
 
 
 @compiled
 def evaluate(expansion: Arrays, x: Array, work: Array, out: Array) -> None:
-    """Write the outputs at x. `work` has a row for each feature, and one more."""
+    """Write the outputs at x."""
     _features(expansion, x, work)
     weights = expansion[4]
     for column in range(0, weights.shape[1], 4):
@@ -97,7 +128,7 @@ def evaluate(expansion: Arrays, x: Array, work: Array, out: Array) -> None:
 @compiled
 def evaluate_blocks(start: int, stop: int, expansion: Arrays, points: Array, out: Array) -> None:
     """Write the outputs of `packed` points (blocks, inputs * 64) to (blocks, outputs * 64)."""
-    work = workspace(len(expansion[4]) + 1)
+    work = workspace(room(expansion))
     for block in range(start, stop):
         evaluate(expansion, points[block], work, out[block])
 
@@ -105,7 +136,7 @@ def evaluate_blocks(start: int, stop: int, expansion: Arrays, points: Array, out
 @compiled
 def feature_blocks(start: int, stop: int, expansion: Arrays, points: Array, out: Array) -> None:
     """Write the features of `packed` points, and the largest exponents, to (F + 1, blocks * 64)."""
-    work = workspace(len(out))
+    work = workspace(room(expansion))
     for block in range(start, stop):
         _features(expansion, points[block], work)
         for j in range(len(out)):

@@ -9,7 +9,17 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from kernelrl.checks import Array
-from kernelrl.compute.expansions import ONE, ZERO, Arrays, evaluate, row, set_row, workspace
+from kernelrl.compute.expansions import (
+    ONE,
+    ZERO,
+    Arrays,
+    evaluate,
+    largest_exponent,
+    room,
+    row,
+    set_row,
+    workspace,
+)
 from kernelrl.compute.jit import compiled, scalar
 from kernelrl.compute.lanes import LANES32, exp, greater, lesser, load, splat, total, where_below
 
@@ -25,9 +35,11 @@ class ModelArrays(NamedTuple):
     """A model of d states and k action scores, in single precision.
 
     Attributes:
-        dynamics: maps (state, action, flips) to the move (d), the reward, the logarithm of the
-            noise's size, and `PROBES` outputs whose squares sum to the doubt.
+        dynamics: maps (state, action, flips) to the move (d), the logarithm of the noise's size,
+            and `PROBES` outputs whose squares sum to the doubt.
+        payment: maps (state, action, flips, move) to the reward.
         ending: maps (next state, action) to the log-odds of termination and the reward then.
+        extent: Gaussians that cover the (next state, action) of the samples.
         switching: maps (state, action) to the log-odds that each switch is on next.
         limits: the lowest and highest move (d), reward, log noise size, final reward and state (d).
         noise: (d + 1, many) residuals, each divided by its predicted size, and last logistic noise.
@@ -41,7 +53,9 @@ class ModelArrays(NamedTuple):
     """
 
     dynamics: Arrays
+    payment: Arrays
     ending: Arrays
+    extent: Arrays
     switching: Arrays
     limits: Array
     noise: Array
@@ -81,10 +95,14 @@ def advance(
     steps: tuple[int, int],
 ) -> None:
     """Take a range of steps in place, in the blocks whose seed is member[0] modulo member[1]."""
-    dynamics, ending, switching, limits, noise, switches, bounds, surfaces, hazards = model
+    dynamics, payment, ending, extent, switching = model[:5]
+    limits, noise, switches, bounds, surfaces, hazards = model[5:]
     d, k = len(noise) - 1, spans[-1, 1]
-    x, out = workspace(2 * d + k), workspace(d + k + PROBES + 8)
-    work = workspace(max(len(dynamics[4]), len(ending[4]), len(switching[4]), len(actor[4])) + 1)
+    first_move = d + k + len(switches)
+    x, out = workspace(first_move + d), workspace(d + k + PROBES + 8)
+    work = workspace(
+        max(room(dynamics), room(payment), room(ending), room(extent), room(switching), room(actor))
+    )
     for block in range(start, stop):
         seed = trajectories.seeds[block]
         if seed % member[1] != member[0]:
@@ -108,17 +126,17 @@ def advance(
                     set_row(x, d + k + s, on - _level(switches, s, x))
 
             evaluate(dynamics, x, work, out)
-            reward, spread = (
-                _within(row(out, d), limits, d),
-                _within(row(out, d + 1), limits, d + 1),
-            )
+            spread = _within(row(out, d), limits, d + 1)
             doubt = splat(ZERO)
-            for j in range(d + 2, d + 2 + PROBES):
+            for j in range(d + 1, d + 1 + PROBES):
                 doubt += row(out, j) * row(out, j)
             spread = exp(spread)
             for i in range(d):
-                moved = row(x, i) + _within(row(out, i), limits, i)
-                moved += spread * _noise(noise, i, draw)
+                set_row(x, first_move + i, _within(row(out, i), limits, i))
+            evaluate(payment, x, work, out)
+            reward = _within(row(out, 0), limits, d)
+            for i in range(d):
+                moved = row(x, i) + row(x, first_move + i) + spread * _noise(noise, i, draw)
                 set_row(x, i, _within(moved, limits, d + 3 + i))
             _settle_switches(switches, x)
             outside = _meet_bounds(bounds, x)
@@ -127,7 +145,7 @@ def advance(
             evaluate(ending, x, work, out)
             ends = 1.0 / (1.0 + exp(0.0 - lesser(greater(row(out, 0), -30.0), 30.0)))
             final = _within(row(out, 1), limits, d + 2)
-            remoteness = _RANGE_WEIGHT * outside - row(work, len(ending[4]))
+            remoteness = _RANGE_WEIGHT * outside - largest_exponent(extent, x, work)
             odds = lesser(greater(doubt - hazards[0], ZERO), 1e12) * hazards[1]
             odds += lesser(greater(remoteness - hazards[2], ZERO), 1e12) * hazards[3]
 

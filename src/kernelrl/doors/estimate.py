@@ -16,6 +16,7 @@ from kernelrl.errors import InputError
 from kernelrl.planning.appraisal import Appraisal, appraise
 from kernelrl.planning.delays import DELAY_ADVICE, shows_delay
 from kernelrl.planning.offline import cautious_policy
+from kernelrl.planning.runaways import within_reach
 from kernelrl.policy.policy import Policy
 
 __all__ = ["Estimate", "estimate"]
@@ -23,6 +24,7 @@ __all__ = ["Estimate", "estimate"]
 _RESAMPLES = 8
 _LEAST_TRANSITIONS = 200
 _LEAST_COVERAGE = 0.7
+_LEAST_ENDINGS = 2  # in each half of a log that has any
 _PIECES = 16
 _MOST_REFITTED = 40_000
 _MODEL_ERROR = 0.01  # of the values' scale: error that all the resamples' models share
@@ -78,7 +80,7 @@ def estimate(
 
     if seen and policy.info.get("method") != "fit":
         return declined("it was learnt from these rows, and cannot be refitted. Use another log.")
-    usable = _encodable(policy, data)
+    usable = np.intersect1d(_encodable(policy, data), within_reach(data))
     if len(usable) < _LEAST_TRANSITIONS:
         return declined(
             f"the log has {len(usable)} usable transitions; {_LEAST_TRANSITIONS} are needed."
@@ -88,6 +90,11 @@ def estimate(
     groups = pieces(data, _PIECES)
     groups = [groups[i] for i in rng.permutation(len(groups))]
     folds = [(groups[::2], groups[1::2]), (groups[1::2], groups[::2])] if seen else [(groups, [])]
+    endings = [data.terminated[np.concatenate(scored)].sum() for scored, _ in folds]
+    if seen and sum(endings) and min(endings) < _LEAST_ENDINGS:
+        return declined(
+            f"only {sum(endings)} episodes terminate, too few to split. Use another log."
+        )
     parts: list[Appraisal] = []
     with serial_blas():
         if shows_delay(data, policy.action_set, rng.spawn(1)[0]):

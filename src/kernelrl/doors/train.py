@@ -16,8 +16,10 @@ from kernelrl.data.simulator import Simulator, opened
 from kernelrl.data.transitions import Transitions
 from kernelrl.errors import InputError, SimulatorError
 from kernelrl.loading import load
+from kernelrl.planning.actors import as_actor, as_scores
 from kernelrl.planning.exploration import Behaviour
 from kernelrl.planning.model import Caution
+from kernelrl.planning.runaways import lowest_decent_reward
 from kernelrl.planning.samples import Samples, check_dimensions
 from kernelrl.planning.study import Study
 from kernelrl.planning.tables import Table
@@ -33,7 +35,7 @@ _DRESS_REHEARSAL = 0.87  # of the steps: the last plan is tried out, and mended,
 _SAMPLES_PER_ITERATION, _ITERATIONS = 3000, (6, 16)
 _CAUTION = Caution(0.005)
 _REMEMBERED = 3
-_AIMLESS, _SEARCHING, _SETTLED = 0.9, 0.6, 0.1  # the explorers' share of the episodes
+_AIMLESS, _SEARCHING, _SETTLED = 0.9, 0.45, 0.1  # the explorers' share of the episodes
 
 
 @dataclass(frozen=True, eq=False)
@@ -97,6 +99,10 @@ def train(
             assert run.latest is not None
             return run.latest.policy
         except KeyboardInterrupt:
+            if (
+                run.latest is None
+            ):  # Nothing has been worth a plan yet, but the steps can be resumed.
+                run.plan(1)
             if run.latest is None:
                 raise
             warnings.warn(f"Interrupted; the policy is from step {run.latest.steps}.", stacklevel=2)
@@ -138,8 +144,7 @@ class _Run:
                 ended = simulator.step(actions)
             except Exception as error:
                 raise self._failure(error) from error
-            for copy in ended:
-                behaviour.restart(copy)
+            behaviour.notice(simulator.rewards, ended)
             if simulator.taken % 128 < simulator.count:
                 report()
 
@@ -160,16 +165,18 @@ class _Run:
 
     def _plan_on_models(self, data: Transitions, rounds_left: int) -> None:
         late = rounds_left <= 2
-        study = Study(data, self.action_set, self.discount, _CAUTION, self.rng, 1 + late)
+        limit = np.bincount(data.episodes).max() if data.truncated.any() else np.inf
+        task = data, self.action_set, self.discount, _CAUTION, self.rng
+        study = Study(*task, members=1 + late, time_limit=limit)
         self.study, self.scores = study, None
         if late or _has_aim(study.simulation.samples):
-            known = [study.simulation.assess(study.actor(scores)) for scores in self.past]
+            known = [study.simulation.assess(as_actor(scores, study.frame)) for scores in self.past]
+            known.sort(key=lambda assessment: -assessment.score)
             if rounds_left > 1 or not known:
                 known = study.proposals(known, search=rounds_left % 2 == 0 or not known)
-            ranked = sorted(known, key=lambda assessment: -assessment.score)
             iterations = _iterations(len(data), late or not self.past)
-            best = study.improved(ranked[: 1 + (rounds_left == 2)], iterations)
-            self.scores = study.scores(best.actor)
+            best = study.improved(known[: 1 + (rounds_left == 2)], iterations)
+            self.scores = as_scores(best.actor, study.frame)
             self.past = [self.scores, *self.past[: _REMEMBERED - 1]]
             self.latest = self._round(data, partial(study.policy, best.actor))
 
@@ -182,7 +189,9 @@ class _Run:
         searching = rounds_left > 2 and (counting or not self.study.data.terminated.any())
         share = _AIMLESS if self.scores is None else _SEARCHING if searching else _SETTLED
         with serial_blas():
-            self.behaviour.adopt(self.scores, self.study.explorers(), share)
+            self.behaviour.adopt(
+                self.scores, self.study.explorers(), share, lowest_decent_reward(self.study.data)
+            )
 
     def _round(self, data: Transitions, make: Callable[..., Policy]) -> Round:
         before: Any = self.earlier.info if self.earlier else {"steps": 0, "episodes": []}

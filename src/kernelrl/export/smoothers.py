@@ -60,7 +60,7 @@ def nearest_function(source: Source, centres: Floats, count: int) -> str:
 def smoother_function(source: Source, smoother: Smoother) -> str:
     """Define `void name(const real *state, real *out)`."""
     (size, width), outputs = smoother.centres.shape, smoother.table.shape[1]
-    search = linear = ""
+    search = polynomial = ""
     if smoother.neighbors in (None, size):
         count, centre = size, "j"
         squared = f"{_distance_function(source, smoother.centres)}(point, j)"
@@ -70,7 +70,10 @@ def smoother_function(source: Source, smoother: Smoother) -> str:
         search = filled("search.c", nearest=nearest, count=count)
     if smoother.linear is not None:
         slopes = source.table("slopes", smoother.linear, unrolled=True)
-        linear = filled("linear.c", slopes=slopes, width=width, outputs=outputs)
+        polynomial = filled("linear.c", slopes=slopes, width=width, outputs=outputs)
+    if smoother.quadratic is not None:
+        weights = source.table("curvatures", smoother.quadratic)
+        polynomial += filled("quadratic.c", weights=weights, width=width, outputs=outputs)
     text = filled(
         "average.c",
         project=projection_function(source, smoother.projection),
@@ -84,7 +87,7 @@ def smoother_function(source: Source, smoother: Smoother) -> str:
         centre=centre,
         squared=squared,
         search=search,
-        linear=linear,
+        polynomial=polynomial,
     )
     return source.function("average", text)
 

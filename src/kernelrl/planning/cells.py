@@ -18,7 +18,8 @@ from kernelrl.compute.jit import compiled, scalar
 from kernelrl.compute.neighbors import Neighbors
 from kernelrl.compute.placement import k_centres, random_distinct
 from kernelrl.data.transitions import Transitions
-from kernelrl.planning.expansion import Expansion, draw
+from kernelrl.planning.expansion import draw
+from kernelrl.planning.model import Model
 from kernelrl.planning.samples import Frame, Samples
 
 __all__ = ["Cells", "Means"]
@@ -39,7 +40,7 @@ class Means(NamedTuple):
         inputs: the mean of `Samples.causes` (n, p).
         deviations: the standard deviation (n, q) along each of the `directions` (q, p).
         residuals: for each model, the mean residual (n, d + 1) in its `Cells.units`.
-        variances: for each model, the residuals' variance (n,), averaged over the outputs.
+        variances: for each model, the residuals' variance (n,), averaged over the moves.
     """
 
     counts: Floats
@@ -54,14 +55,14 @@ class Means(NamedTuple):
 class Cells:
     """Representatives at `centres`, in the coordinates causes @ axes, with `classes` cells each.
 
-    `functions` give the models' means (d + 1), and `units` are the sizes of their residuals.
+    `units` are the sizes of the models' residuals (models, d + 1).
     """
 
     frame: Frame
     axes: Floats
     centres: Floats
     classes: int
-    functions: list[Expansion]
+    models: Sequence[Model]
     units: Floats
 
     @classmethod
@@ -69,7 +70,7 @@ class Cells:
         cls,
         frame: Frame,
         samples: Samples,
-        models: Sequence[Expansion],
+        models: Sequence[Model],
         representatives: int | Floats,
         rng: np.random.Generator,
     ) -> "Cells":
@@ -80,19 +81,20 @@ class Cells:
         apart = frame.action_set.is_list and k <= _MOST_CLASSES and sums <= _MOST_SUMS
         causes = samples.causes()
         searched = np.delete(np.arange(causes.shape[1]), slice(d, d + k * apart))
-        turn, lengths, _ = np.linalg.svd(models[0].metric[searched], full_matrices=False)
+        metric = models[0].dynamics.function.metric[searched]
+        squares, turn = np.linalg.eigh(metric @ metric.T)
+        lengths = np.sqrt(np.maximum(squares, 0))
         axes = np.zeros((causes.shape[1], len(searched)))
-        axes[searched] = turn * (lengths / lengths[0] + _METRIC_FLOOR)
+        axes[searched] = turn * (lengths / (lengths[-1] or 1.0) + _METRIC_FLOOR)
         if isinstance(representatives, int):
             centres = _placed(causes @ axes, count, rng)
         else:  # Each state gets the action of the sample nearest to it.
             points = frame.projection(representatives)
             nearest = Neighbors(samples.points.astype(float)).query(points, 1)[1][:, 0]
             centres = np.hstack([points, causes[nearest, d:]]) @ axes
-        functions = [model.with_weights(model.weights[:, : d + 1]) for model in models]
         some = samples[draw(np.flatnonzero(~samples.terminated), _BLOCK, rng)]
-        units = np.maximum(_residuals(functions, some).std(axis=0, dtype=float), 1e-6)
-        return cls(frame, axes, centres, k if apart else 1, functions, units)
+        units = np.maximum(_residuals(models, some).std(axis=0, dtype=float), 1e-6)
+        return cls(frame, axes, centres, k if apart else 1, models, units)
 
     def summarise(self, data: Transitions, rows: Array) -> Array:
         """Return the sums over these rows, which add to those of other rows."""
@@ -106,7 +108,7 @@ class Cells:
             cells = self._index.query(points, 1)[1][:, 0] * self.classes
             if self.classes > 1:
                 cells += samples.actions.argmax(axis=1)
-            _add(sums, cells, points, _residuals(self.functions, samples) / self.units)
+            _add(sums, cells, points, _residuals(self.models, samples) / self.units)
         return sums
 
     def means(self, sums: Array) -> Means:
@@ -122,7 +124,7 @@ class Cells:
             inputs[:, d : d + self.classes] = np.eye(self.classes)[filled % self.classes]
         errors = rest.reshape(len(filled), len(self.units), -1).transpose(1, 0, 2)
         residuals = errors[..., :-1]
-        variances = np.maximum(errors[..., -1] - (residuals**2).mean(axis=2), 0)
+        variances = np.maximum(errors[..., -1] - (residuals[..., :-1] ** 2).mean(axis=2), 0)
         deviations = np.sqrt(np.maximum(squares - points**2, 0))
         return Means(counts, inputs, deviations, back, residuals, variances)
 
@@ -139,10 +141,10 @@ def _placed(points: Floats, count: int, rng: np.random.Generator) -> Floats:
     return candidates[np.concatenate([even, others])]
 
 
-def _residuals(functions: Sequence[Expansion], samples: Samples) -> Array:
+def _residuals(models: Sequence[Model], samples: Samples) -> Array:
     """Return each sample's residuals (n, models, d + 1)."""
     causes, outcomes = samples.causes(), np.column_stack([samples.moves, samples.rewards])
-    return np.stack([outcomes - function(causes) for function in functions], axis=1)
+    return np.stack([outcomes - model.expected(causes) for model in models], axis=1)
 
 
 @scalar
@@ -165,5 +167,5 @@ def _add(sums: Array, cells: Array, points: Floats, residuals: Floats) -> None:
             for j in range(outputs):
                 r = _clipped(residuals[i, model, j])
                 row[first + j] += np.int64(np.rint(_UNIT * r))
-                square += r * r
-            row[first + outputs] += np.int64(np.rint(_UNIT * square / outputs))
+                square += r * r * (j < outputs - 1)
+            row[first + outputs] += np.int64(np.rint(_UNIT * square / (outputs - 1)))

@@ -6,6 +6,7 @@ the cell times the error in the weights. A ridge regression over the cells finds
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,8 @@ from kernelrl.planning.model import Model, learn_model
 from kernelrl.planning.samples import Frame, Samples
 
 __all__ = ["corrected_models"]
+
+Features = Callable[[Array], Array]  # from causes (n, p) to features (F, n)
 
 _PENALTIES = np.logspace(-4, 12, 33)
 _LINEAR_PENALTY = 1e-3
@@ -42,38 +45,56 @@ def corrected_models(
     models = [learn_model(replace(samples, weights=weights), rng) for _ in range(members)]
     if samples.terminated.all():
         return models
-    functions = [model.dynamics.function for model in models]
-    cells = Cells.among(frame, samples, functions, representatives, rng)
+    cells = Cells.among(frame, samples, models, representatives, rng)
     means, anchors = cells.means(fold(cells.summarise)), draw(samples.causes(), _ANCHORS, rng)
     trust = max(_TRUST_IN_PILOT * len(samples) / means.counts.sum(), _LEAST_TRUST)
 
     def corrected(i: int) -> Model:
-        change = _correction(functions[i], means, i, anchors, trust) * cells.units[i]
-        table = functions[i].weights.copy()
-        table[:, : change.shape[1]] += change
-        dynamics = models[i].dynamics._replace(function=functions[i].with_weights(table))
-        return replace(models[i], dynamics=dynamics)
+        model, residuals, units = models[i], means.residuals[i], cells.units[i]
+        moving, paying, variances = model.dynamics.function, model.payment, means.variances[i]
+        # For the moves, noisier cells count for less. For the reward that would hide rare losses.
+        noisiness = np.minimum(variances / (np.median(variances) + 1e-3), 100)
+        steady = means.counts / (1 + _ROBUSTNESS * noisiness)
+        fit = partial(_correction, means=means, anchors=anchors, trust=trust)
+        move = fit(moving, moving.features, residuals[:, :-1], steady) * units[:-1]
+        pay = fit(
+            paying, lambda x: paying.features(model.extended(x)), residuals[:, -1:], means.counts
+        )
+        weights = moving.weights + np.pad(
+            move, [(0, 0), (0, moving.weights.shape[1] - len(move.T))]
+        )
+        return replace(
+            model,
+            dynamics=model.dynamics._replace(function=moving.with_weights(weights)),
+            payment=paying.with_weights(paying.weights + pay * units[-1]),
+        )
 
     return parallel_map(corrected, range(members))
 
 
-def _correction(basis: Expansion, means: Means, model: int, anchors: Array, trust: float) -> Floats:
+def _correction(
+    basis: Expansion,
+    features_at: Features,
+    residuals: Floats,
+    emphasis: Floats,
+    *,
+    means: Means,
+    anchors: Array,
+    trust: float,
+) -> Floats:
     """Return the change of weights, with a penalty for each output by generalised cross-validation.
 
     Means say nothing of what varies within the cells, so the change is also held small at the
-    `anchors`, which stand for the pilot and weigh `trust` times all the cells. Noisier cells count
-    for less.
+    `anchors`, which stand for the pilot and weigh `trust` times all the cells.
     """
-    size, variances = len(basis.weights), means.variances[model]
-    typical = np.median(variances) + 1e-3
-    emphasis = means.counts / (1 + _ROBUSTNESS * np.minimum(variances / typical, 100))
-    products = np.zeros((size + means.residuals.shape[2],) * 2)
+    size = len(basis.weights)
+    products = np.zeros((size + residuals.shape[1],) * 2)
     for start in range(0, len(emphasis), _BLOCK):
         rows = slice(start, start + _BLOCK)
-        both = np.vstack([_mean_features(basis, means, rows), means.residuals[model, rows].T])
+        both = np.vstack([_mean_features(features_at, means, rows), residuals[rows].T])
         both *= np.sqrt(emphasis[rows])
         products += both @ both.T
-    features = basis.features(anchors).astype(float)
+    features = features_at(anchors).astype(float)
     gram = products[:size, :size]
     held = gram + trust * emphasis.sum() / len(anchors) * (features @ features.T)
     values, vectors = eigh(held, np.diag(basis.penalties(_LINEAR_PENALTY)))
@@ -89,11 +110,11 @@ def _correction(basis: Expansion, means: Means, model: int, anchors: Array, trus
     return vectors @ np.column_stack([trials[i][:, output] for output, i in enumerate(best)])
 
 
-def _mean_features(basis: Expansion, means: Means, rows: slice) -> Floats:
+def _mean_features(features_at: Features, means: Means, rows: slice) -> Floats:
     """Return the features' means (F, n) over some cells, to second order in the cells' size."""
     centres = means.inputs[rows]
-    total = (1.0 - len(means.directions)) * basis.features(centres).astype(float)
+    total = (1.0 - len(means.directions)) * features_at(centres).astype(float)
     for deviations, direction in zip(means.deviations[rows].T, means.directions, strict=True):
         step = deviations[:, None] * direction
-        total += (basis.features(centres + step) + basis.features(centres - step)) / 2
+        total += (features_at(centres + step) + features_at(centres - step)) / 2
     return total

@@ -6,7 +6,7 @@ The state then lacks something that matters, and a plan on the model would be gr
 import numpy as np
 
 from kernelrl.data.transitions import Transitions
-from kernelrl.planning.expansion import Expansion, draw
+from kernelrl.planning.expansion import Expansion, draw, products
 from kernelrl.planning.regression import least_squares
 from kernelrl.planning.samples import Frame
 from kernelrl.policy.actions import ActionSet
@@ -30,7 +30,9 @@ def shows_delay(data: Transitions, action_set: ActionSet, rng: np.random.Generat
     if len(rows) < _LEAST_SAMPLES:
         return False
     causes, k = samples[rows].causes(), samples.actions.shape[1]
-    basis = Expansion.over(causes, np.eye(causes.shape[1]), 64, rng, overlap=1.6, quadratic=d)
+    basis = Expansion.over(
+        causes, np.eye(causes.shape[1]), 64, rng, overlap=1.6, pairs=products(d, causes.shape[1])
+    )
     model = least_squares(basis, causes, samples.moves[rows], 1e-6)
     predicted = model(causes)
     misses, known = samples.moves[rows] - predicted, np.column_stack([causes, np.ones(len(rows))])

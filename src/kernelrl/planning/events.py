@@ -10,31 +10,35 @@ import numpy as np
 from kernelrl.checks import Array
 from kernelrl.compute.neighbors import Neighbors
 from kernelrl.planning.choices import Examples, fit_choices
-from kernelrl.planning.expansion import Expansion, draw
-from kernelrl.planning.regression import Ridge
+from kernelrl.planning.dynamics import Dynamics
+from kernelrl.planning.expansion import Expansion, draw, products
+from kernelrl.planning.metrics import pilot
+from kernelrl.planning.regression import Regression
 from kernelrl.planning.samples import Samples, at_most
 
-__all__ = ["learn_endings", "learn_switching"]
+__all__ = ["extent", "learn_endings", "learn_switching"]
 
 _CENTRES, _OVERLAP = 64, 1.2
 _ACTION_SCALE = 0.2
 _MOST_EVENTS, _MOST_OTHERS = 1500, 3000
 # Products are held back most: beyond the data they would invent events.
-_LINEAR_PENALTY, _PRODUCT_PENALTY, _GAUSSIAN_PENALTY = 0.001, 0.5, 0.005
+_LINEAR_PENALTY, _PRODUCT_PENALTY, _GAUSSIAN_PENALTY = 0.5, 250.0, 0.002  # the last scales all
 _INVENTED, _INVENTED_MASS = 1500, 0.1
 _TWO_CLASSES = np.array([[0, 2, 0]])
+_ENDINGS_TO_LEARN_METRIC, _METRIC_FLOOR = 6, 0.1
+_PULL_OF_ENDINGS = 1.5  # on the centres, against that of all the steps
 _CERTAIN = 30.0
 
 
 def learn_endings(
-    samples: Samples, dynamics: Expansion, rng: np.random.Generator
+    samples: Samples, dynamics: Dynamics, rng: np.random.Generator
 ) -> tuple[Expansion, Array]:
     """Return the function (log-odds, final reward), and the inputs that it was fitted on."""
     rows, mass = _telling_rows(samples.terminated, rng, samples.weights)
     chosen, d = samples[rows], samples.moves.shape[1]
     inputs, ended = chosen.inputs, chosen.terminated
-    inputs[:, :d] += _moves(chosen.moves, dynamics(chosen.causes())[:, :d], ended)
-    basis = _basis(inputs, d, ended.any(), rng)
+    inputs[:, :d] += _moves(chosen.moves, dynamics.moves(chosen.causes()), ended)
+    basis = _ending_basis(inputs, ended, d, rng)
     finals = _final_rewards(basis, inputs[ended], chosen.rewards[ended])
     invented = _elsewhere(inputs, ended, d, rng)
     outcomes = np.append(ended, np.zeros(len(invented), dtype=bool))
@@ -47,11 +51,18 @@ def learn_switching(samples: Samples, rng: np.random.Generator) -> Expansion:
     """Return the log-odds that each switch is on after a step, given the state and the action."""
     rows, mass = _telling_rows(np.abs(samples.flips()).sum(axis=1) > 0, rng)
     chosen, d = samples[rows], samples.moves.shape[1]
-    basis, reads = _basis(chosen.inputs, d, True, rng), samples.switches[:, 0]
+    pairs, reads = products(d, chosen.inputs.shape[1]), samples.switches[:, 0]
+    metric = _plain_metric(chosen.inputs, d)
+    basis = Expansion.over(chosen.inputs, metric, _CENTRES, rng, overlap=_OVERLAP, pairs=pairs)
     on = (chosen.points + chosen.moves) @ reads[:, :d].T + reads[:, d] > 0.5
     return basis.with_weights(
         np.transpose([_log_odds(basis, chosen.inputs, o, mass) for o in on.T])
     )
+
+
+def extent(inputs: Array, d: int, rng: np.random.Generator) -> Expansion:
+    """Return Gaussians that cover the inputs of `learn_endings`, to measure remoteness from."""
+    return Expansion.over(inputs, _plain_metric(inputs, d), _CENTRES, rng, overlap=_OVERLAP)
 
 
 def _telling_rows(
@@ -97,15 +108,31 @@ def _elsewhere(inputs: Array, ended: Array, d: int, rng: np.random.Generator) ->
     return points[to_ending > np.maximum(2 * to_other, 2 * spacing)]
 
 
-def _basis(inputs: Array, d: int, products: object, rng: np.random.Generator) -> Expansion:
-    metric = np.diag(np.where(np.arange(inputs.shape[1]) < d, 1.0, _ACTION_SCALE))
-    quadratic = d if products else 0
-    return Expansion.over(inputs, metric, _CENTRES, rng, overlap=_OVERLAP, quadratic=quadratic)
+def _plain_metric(inputs: Array, d: int) -> Array:
+    return np.diag(np.where(np.arange(inputs.shape[1]) < d, 1.0, _ACTION_SCALE))
+
+
+def _ending_basis(inputs: Array, ended: Array, d: int, rng: np.random.Generator) -> Expansion:
+    """Return features that are finest around the endings, since a goal may be small."""
+    metric, pairs, count = _plain_metric(inputs, d), products(d, inputs.shape[1]), int(ended.sum())
+    if not count:
+        return Expansion.over(inputs, metric[:, :1], 2, rng, overlap=_OVERLAP)
+    chances = np.where(ended, _PULL_OF_ENDINGS / count, 1 / len(inputs))
+    if count >= _ENDINGS_TO_LEARN_METRIC:
+        rows = draw(np.arange(len(inputs)), min(len(inputs), _MOST_EVENTS), rng, chances)
+        labels = ended[rows, None].astype(float)
+        learnt = pilot(inputs[rows], labels, metric, rng, overlap=_OVERLAP, pairs=pairs).metric
+        # No direction is dropped, since a rare kind of ending may lie along it.
+        metric = np.linalg.cholesky(learnt @ learnt.T + (_METRIC_FLOOR * metric) ** 2)
+    centres = _CENTRES + min(count // 3, _CENTRES)
+    return Expansion.over(
+        inputs, metric, centres, rng, overlap=_OVERLAP, pairs=pairs, chances=chances
+    )
 
 
 def _log_odds(basis: Expansion, inputs: Array, outcomes: Array, mass: Array) -> Array:
-    counts = 1, basis.metric.shape[1], len(basis.pairs), len(basis.centres)
-    penalties = np.repeat([1e-6, _LINEAR_PENALTY, _PRODUCT_PENALTY, _GAUSSIAN_PENALTY], counts)
+    penalties = basis.penalties(_LINEAR_PENALTY, _PRODUCT_PENALTY) * _GAUSSIAN_PENALTY
+    penalties[0] = 1e-6
     weights = np.zeros((len(penalties), 2))
     if outcomes.all() or not outcomes.any():
         weights[0, int(outcomes[0])] = _CERTAIN
@@ -124,7 +151,7 @@ def _final_rewards(basis: Expansion, inputs: Array, rewards: Array) -> Array:
         return weights
     mean, unit = rewards.mean(dtype=float), rewards.std(dtype=float)
     if unit > 0:
-        ridge = Ridge.of(basis, inputs, (rewards - mean)[:, None] / unit)
+        ridge = Regression(basis, inputs, (rewards - mean)[:, None] / unit).ridge()
         weights = unit * ridge.function().weights[:, 0]
     weights[0] += mean
     return weights

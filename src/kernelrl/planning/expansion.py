@@ -12,10 +12,11 @@ from kernelrl.compute.neighbors import Neighbors
 from kernelrl.compute.placement import k_centres
 from kernelrl.compute.threads import over_rows
 
-__all__ = ["Expansion", "draw", "from_blocks", "metric_from", "to_blocks"]
+__all__ = ["Expansion", "draw", "from_blocks", "metric_from", "products", "to_blocks"]
 
 _MOST_PAIRS, _FEW_OTHERS = 300, 8
 _CANDIDATES_PER_CENTRE = 8
+_NO_PAIRS = np.zeros((0, 2), int)
 
 
 def to_blocks(rows: Array) -> Array:
@@ -39,10 +40,10 @@ def draw(rows: Array, count: int, rng: np.random.Generator, chances: Array | Non
 
 @dataclass(frozen=True, eq=False)
 class Expansion:
-    """f(x) = features(p) @ weights at p = (x - offset) @ metric.
+    """f(x) = features(z) @ weights at z = x - offset.
 
-    The features are 1, p, the products that `pairs` lists, and exp(-|p - c|² / (2 w²)) for each
-    of `centres` and `widths`. If `normalised`, those Gaussians are scaled to sum to 1.
+    The features are 1, z, the products that `pairs` lists, and exp(-|z @ metric - c|² / (2 w²))
+    for each of `centres` and `widths`. If `normalised`, those Gaussians are scaled to sum to 1.
     """
 
     offset: Floats
@@ -62,7 +63,7 @@ class Expansion:
         rng: np.random.Generator,
         *,
         overlap: float,
-        quadratic: int = 0,
+        pairs: Array = _NO_PAIRS,
         normalised: bool = False,
         chances: Array | None = None,
     ) -> "Expansion":
@@ -70,7 +71,7 @@ class Expansion:
 
         Half the centres cover the points evenly, and half follow their density, weighted by
         `chances`. A Gaussian's width is `overlap` times the distance to the centres around it;
-        normalised ones share one width. The first `quadratic` coordinates get products.
+        normalised ones share one width.
         """
         drawn = draw(points, _CANDIDATES_PER_CENTRE * count, rng, chances)
         offset = drawn.mean(axis=0, dtype=float)
@@ -85,8 +86,7 @@ class Expansion:
         typical = np.median(gaps) or 1.0
         local = np.sqrt(np.maximum(gaps, typical / 100) * typical)
         widths = overlap * (np.full(len(gaps), typical) if normalised else local)
-        pairs = _pairs(quadratic, metric.shape[1])
-        weights = np.zeros((1 + metric.shape[1] + len(pairs) + len(centres), 1))
+        weights = np.zeros((1 + len(metric) + len(pairs) + len(centres), 1))
         return cls(offset, metric, pairs, centres, widths, normalised, weights)
 
     def __call__(self, points: Array) -> Array:
@@ -114,9 +114,11 @@ class Expansion:
         values = self((points[:, None, None] + moves).reshape(-1, d)).reshape(n, 2, d, -1)
         return (values[:, 0] - values[:, 1]).transpose(0, 2, 1) / (2 * step)
 
-    def penalties(self, linear: float) -> Floats:
-        """Return each weight's ridge penalty: `linear` for the linear part, and 1 for the rest."""
-        return np.where(np.arange(len(self.weights)) <= self.metric.shape[1], linear, 1.0)
+    def penalties(self, linear: float, quadratic: float = 1.0) -> Floats:
+        """Return each weight's ridge penalty, which is 1 for a Gaussian."""
+        return np.repeat(
+            [linear, quadratic, 1.0], [1 + len(self.metric), len(self.pairs), len(self.centres)]
+        )
 
     @property
     def cost(self) -> float:
@@ -126,7 +128,7 @@ class Expansion:
     @cached_property
     def arrays(self) -> Arrays:
         """The form that `compute.expansions` takes."""
-        affine = np.column_stack([self.metric.T, -self.offset @ self.metric])
+        affine = np.vstack([self.offset, self.metric.T])
         ones = np.ones(len(self.centres))
         terms = np.column_stack([self.centres, -ones / 2, -(self.centres**2).sum(axis=1) / 2])
         weights = np.zeros((len(self.weights), -(-self.weights.shape[1] // 4) * 4), np.float32)
@@ -155,7 +157,7 @@ def metric_from(gradients: Array, floor: float, power: float) -> Floats:
     return (vectors * lengths) @ vectors.T
 
 
-def _pairs(quadratic: int, dimensions: int) -> Array:
+def products(quadratic: int, dimensions: int) -> Array:
     """Return the first coordinates' products with all, or as many as are affordable."""
     if quadratic and dimensions - quadratic <= _FEW_OTHERS:  # such as a price on an action's square
         quadratic = dimensions if dimensions * (dimensions + 1) <= 2 * _MOST_PAIRS else quadratic

@@ -1,8 +1,9 @@
 """How `train` acts while it gathers data.
 
-Each episode has one mood. Most follow the latest policy, with random actions mixed in at one of
-a few rates; the rest follow an explorer, which the model expects to reach new states.
- A random action is held for a heavy-tailed number of steps, since brief ones cancel out.
+A copy of the task keeps one mood for an episode or a few hundred steps. Most moods follow the
+latest policy, with random actions mixed in at one of a few rates; the rest follow an explorer,
+which the model expects to reach new states. A random action is held for a heavy-tailed number of
+steps, since brief ones cancel out.
 """
 
 from collections.abc import Callable, Sequence
@@ -18,17 +19,22 @@ __all__ = ["Behaviour"]
 Scores = Callable[[Floats], Floats]
 
 _RATES = 0.0, 0.02, 0.1, 0.3
+_LEAST_VIGOUR = 0.1
 _LONGEST_HOLD = 50
-_LONGEST_EXCURSION = 200
-_LONGEST_MOOD = 1000  # for tasks whose episodes never end
+_LONGEST_MOOD = 200
 
 
 @dataclass
 class _Mood:
-    """`rate` is the chance that a random action starts at a step."""
+    """`rate` is the chance that a random action starts at a step.
+
+    A continuous action goes the share `vigour` of the way from the policy's to the exploring one,
+    since the useful actions may be far smaller than their bounds.
+    """
 
     rate: float
-    explorer: Scores | None
+    explorer: Scores | None = None
+    vigour: float = _LEAST_VIGOUR
     steps_left: int = _LONGEST_MOOD
     held: Floats | None = None
     hold_left: int = 0
@@ -39,45 +45,65 @@ class Behaviour:
 
     def __init__(self, action_set: ActionSet, count: int, rng: np.random.Generator) -> None:
         self._action_set, self._rng = action_set, rng
+        self._ranged = action_set.ranged.any()  # A space has one kind of component.
         self._policy: Scores | None = None
-        self._share = 0.0
+        self._share, self._floor = 0.0, -np.inf
         self._explorers: Sequence[Scores] = ()
         self._moods = [self._mood() for _ in range(count)]
 
     def adopt(
-        self, policy: Scores | None, explorers: Sequence[Scores] = (), share: float = 0.0
+        self,
+        policy: Scores | None,
+        explorers: Sequence[Scores] = (),
+        share: float = 0.0,
+        floor: float = -np.inf,
     ) -> None:
-        """Switch to a new policy, and to explorers that get this share of the episodes."""
+        """Switch to a new policy, and to explorers that get this share of the moods.
+
+        Once a reward falls below `floor`, exploring stops and the policy takes over.
+        """
         self._policy, self._explorers, self._share = policy, explorers, share
+        self._floor = floor if policy else -np.inf
         self._moods = [self._mood() for _ in self._moods]
 
-    def restart(self, copy: int) -> None:
-        self._moods[copy] = self._mood()
+    def notice(self, rewards: Floats, ended: Sequence[int]) -> None:
+        """Take in what a step paid each copy, and which copies' episodes it ended."""
+        for copy, mood in enumerate(self._moods):
+            mood.steps_left -= 1
+            if copy in ended or not mood.steps_left:
+                self._moods[copy] = self._mood()
+            elif rewards[copy] < self._floor:
+                self._moods[copy] = _Mood(0.0)
 
     def __call__(self, states: Floats) -> Floats:
-        rng, width = self._rng, self._action_set.width
+        rng, width, ranged = self._rng, self._action_set.width, self._ranged
         scores = self._policy(states) if self._policy else np.zeros((len(states), width))
         for copy, mood in enumerate(self._moods):
-            if not mood.hold_left and rng.random() < mood.rate:
-                mood.held = self._action_set.random(1, rng)[0]
-                mood.hold_left = min(rng.zipf(1.6 if mood.rate == 1 else 2.5), _LONGEST_HOLD)
-            if mood.hold_left:
-                scores[copy], mood.hold_left = mood.held, mood.hold_left - 1
-            elif mood.explorer:
-                scores[copy] = mood.explorer(states[copy : copy + 1])[0]
-            elif not self._action_set.is_list:  # or the model could not tell action from state
-                scores[copy] += self._action_set.ranged * rng.normal(0, mood.rate + 0.05, width)
-            mood.steps_left -= 1
-            if not mood.steps_left:
-                self.restart(copy)
+            wish = self._wish(mood, states[copy : copy + 1])
+            if wish is not None and ranged:
+                own = scores[copy].clip(-1, 1)
+                scores[copy] = own + mood.vigour * (wish.clip(-1, 1) - own)
+            elif wish is not None:
+                scores[copy] = wish
+            elif ranged:  # or the model could not tell the action from the state
+                scores[copy] += rng.normal(0, mood.vigour * (mood.rate + 0.05), width)
         return scores
+
+    def _wish(self, mood: _Mood, state: Floats) -> Floats | None:
+        """Return the scores of an exploring action, if one is due."""
+        if not mood.hold_left and self._rng.random() < mood.rate:
+            mood.held = self._action_set.random(1, self._rng)[0]
+            mood.hold_left = min(self._rng.zipf(1.6 if mood.rate == 1 else 2.5), _LONGEST_HOLD)
+        if mood.hold_left:
+            mood.hold_left -= 1
+            return mood.held
+        return mood.explorer(state)[0] if mood.explorer else None
 
     def _mood(self) -> _Mood:
         rng = self._rng
+        vigour = min(1.0, _LEAST_VIGOUR ** rng.uniform(-0.3, 1)) if self._policy else 1.0
         if self._explorers and rng.random() < self._share:
             return _Mood(
-                _RATES[1],
-                self._explorers[int(rng.integers(len(self._explorers)))],
-                _LONGEST_EXCURSION,
+                _RATES[1], self._explorers[int(rng.integers(len(self._explorers)))], vigour
             )
-        return _Mood(_RATES[rng.integers(len(_RATES))] if self._policy else 1.0, None)
+        return _Mood(_RATES[rng.integers(len(_RATES))] if self._policy else 1.0, None, vigour)

@@ -11,17 +11,18 @@ from collections import deque
 import numpy as np
 
 from kernelrl.checks import Array
+from kernelrl.planning.actors import actor_basis
 from kernelrl.planning.choices import Examples, expected, fit_choices
-from kernelrl.planning.expansion import Expansion, draw, metric_from
+from kernelrl.planning.expansion import Expansion, draw, metric_from, products
 from kernelrl.planning.regression import least_squares
-from kernelrl.planning.simulation import Assessment, Batch, Simulation, actor_basis
+from kernelrl.planning.simulation import Assessment, Batch, Simulation
 
 __all__ = ["examples_from", "improve", "rebuilt", "teach"]
 
 _LOOK_AHEAD = 0.1  # of the horizon
 _LONGEST_HOLD = 8
 _MOST_BRANCHES = 4
-_LEAST_NUDGE = 0.15  # changes to a continuous action, whose range is 2, go from this up to 1
+_LEAST_NUDGE = 0.07  # changes to a continuous action, whose range is 2, go from this up to 1
 _MASS_POWER = 0.5  # below 1, so that a few states with much at stake do not drown the rest
 _MEMORY, _FADE = 6, 0.8
 _INERTIA = 1.2
@@ -30,8 +31,9 @@ _TOLERANCE = 2.0  # standard errors
 _SETTLED = 4
 _PATIENCE = 0.6  # the share of the iterations that may pass without a gain
 _NOTICEABLE = 0.02  # a gain in return, where a typical step pays 1
-_CRITIC_CENTRES = 96
+_CRITIC_CENTRES, _SAMPLES_PER_CENTRE = 256, 24
 _PENALTY, _CONTINUOUS_PENALTY = 1e-6, 3e-5
+_PRODUCT_PENALTY = 300.0  # against a Gaussian's, which is far smaller than a product at most states
 
 
 def improve(
@@ -39,7 +41,7 @@ def improve(
 ) -> Assessment:
     """Return the best actor met in up to `iterations`, each comparing at `states` states."""
     best = current = start
-    critic = _Critic(simulation, start)
+    critic = _Critic(simulation, start, 2 * states)
     memory: deque[Examples] = deque(maxlen=_MEMORY)
     mark, waited = start, 0
     stride, spans = 1.0, simulation.action_set.table
@@ -75,7 +77,11 @@ def teach(actor: Expansion, spans: Array, examples: Examples, rounds: int) -> Ex
     """Move an actor towards the examples."""
     penalty = _CONTINUOUS_PENALTY if spans[:, 2].all() else _PENALTY
     return fit_choices(
-        actor, spans, examples, penalty * examples.mass.sum() * actor.penalties(0.1), rounds
+        actor,
+        spans,
+        examples,
+        penalty * examples.mass.sum() * actor.penalties(0.1, _PRODUCT_PENALTY),
+        rounds,
     )
 
 
@@ -93,10 +99,10 @@ def examples_from(points: Array, tried: Array, returns: Array, holds: Array | in
 class _Critic:
     """The actor's value function, refitted to each batch of returns."""
 
-    def __init__(self, simulation: Simulation, start: Assessment) -> None:
+    def __init__(self, simulation: Simulation, start: Assessment, count: int) -> None:
         self._rng = simulation.rng
         self._metric = np.eye(start.visited.shape[1])
-        rows = draw(np.arange(len(start.values)), 2048, self._rng, start.chances)
+        rows = draw(np.arange(len(start.values)), count, self._rng, start.chances)
         self.fit(start.visited[rows], start.values[rows])
 
     def __call__(self, points: Array) -> Array:
@@ -106,7 +112,12 @@ class _Critic:
     def fit(self, points: Array, values: Array) -> None:
         d = points.shape[1]
         basis = Expansion.over(
-            points, self._metric, _CRITIC_CENTRES, self._rng, overlap=1.0, quadratic=d
+            points,
+            self._metric,
+            min(_CRITIC_CENTRES, 2 + len(points) // _SAMPLES_PER_CENTRE),
+            self._rng,
+            overlap=1.0,
+            pairs=products(d, d),
         )
         self._function = least_squares(basis, points, values[:, None], 1e-5)
         self._range = values.min(), values.max()
@@ -158,5 +169,5 @@ def rebuilt(simulation: Simulation, actor: Expansion, examples: Examples, count:
     points, rng = examples.points, simulation.rng
     chances = examples.mass + examples.mass.mean()
     metric = metric_from(actor.gradients(draw(points, 256, rng, chances)), 0.1, 0.25)
-    basis = actor_basis(points, metric, count, simulation.action_set, rng, chances)
+    basis = actor_basis(points, metric, count, simulation.action_set.width, rng, chances)
     return least_squares(basis, points, actor(points), 1e-6)

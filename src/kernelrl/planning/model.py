@@ -13,8 +13,9 @@ import numpy as np
 from kernelrl.checks import Array
 from kernelrl.compute.rollouts import ModelArrays
 from kernelrl.planning.dynamics import LOG_SPREADS, Dynamics, find_surfaces, learn_dynamics
-from kernelrl.planning.events import learn_endings, learn_switching
+from kernelrl.planning.events import extent, learn_endings, learn_switching
 from kernelrl.planning.expansion import Expansion, draw
+from kernelrl.planning.rewards import learn_payment
 from kernelrl.planning.samples import Samples, at_most
 
 __all__ = ["Caution", "Model", "learn_model"]
@@ -36,7 +37,9 @@ class Model:
     """The parts of `compute.rollouts.ModelArrays`, and the worst reward that a step may pay."""
 
     dynamics: Dynamics
+    payment: Expansion
     ending: Expansion
+    extent: Expansion
     switching: Expansion
     limits: Array
     switches: Array
@@ -45,6 +48,15 @@ class Model:
     usual_doubt: float
     usual_remoteness: float
     worst_reward: float
+
+    def extended(self, causes: Array) -> Array:
+        """Return the inputs of `payment`: the causes, and then the mean moves."""
+        return np.hstack([causes, self.dynamics.moves(causes)])
+
+    def expected(self, causes: Array) -> Array:
+        """Return the mean move and the mean reward (n, d + 1)."""
+        inputs = self.extended(causes)
+        return np.hstack([inputs[:, causes.shape[1] :], self.payment(inputs)])
 
     def arrays(self, discount: float, caution: Caution) -> ModelArrays:
         doubt = max(self.usual_doubt, caution.harmless_doubt)
@@ -56,7 +68,9 @@ class Model:
         ]
         return ModelArrays(
             self.dynamics.function.arrays,
+            self.payment.arrays,
             self.ending.arrays,
+            self.extent.arrays,
             self.switching.arrays,
             self.limits,
             self.dynamics.noise,
@@ -72,15 +86,16 @@ def learn_model(samples: Samples, rng: np.random.Generator) -> Model:
     ended, d = samples.terminated, samples.moves.shape[1]
     going = np.flatnonzero(ended if ended.all() else ~ended)
     rows = at_most(_MOST_SAMPLES, going, rng)
-    outputs = np.column_stack([samples.moves[rows], samples.rewards[rows]])
     causes = samples[rows].causes()
     surfaces = find_surfaces(at_most(4000, samples.points, rng))
-    dynamics = learn_dynamics(causes, outputs, surfaces, rng)
-    ending, seen = learn_endings(samples, dynamics.function, rng)
-    doubts = (dynamics.function(draw(causes, 4096, rng))[:, d + 2 :] ** 2).sum(axis=1)
+    dynamics = learn_dynamics(samples[rows], rng)
+    payment = learn_payment(causes, dynamics.moves(causes), samples.rewards[rows], rng)
+    ending, seen = learn_endings(samples, dynamics, rng)
+    covered = extent(seen, d, rng)
+    doubts = dynamics.doubts(draw(causes, 4096, rng))
 
     def extremes(pick: np.ufunc, side: int) -> list[float]:
-        moves = 1.2 * pick(pick.reduce(outputs[:, :d]), 0)
+        moves = 1.2 * pick(pick.reduce(samples.moves[rows]), 0)
         reach = pick(pick.reduce(samples.points), pick.reduce(seen[:, :d]))
         reward = pick.reduce(samples.rewards[going])
         final = pick.reduce(samples.rewards[ended]) if ended.any() else 0.0
@@ -88,13 +103,15 @@ def learn_model(samples: Samples, rng: np.random.Generator) -> Model:
 
     return Model(
         dynamics,
+        payment,
         ending,
+        covered,
         learn_switching(samples[going], rng) if len(samples.switches) else ending,
         np.array([extremes(np.minimum, 0), extremes(np.maximum, 1)], np.float32),
         samples.switches,
         samples.bounds,
         surfaces,
         max(_DOUBT_MARGIN * float(np.quantile(doubts, 0.99)), _LEVERAGE * dynamics.error),
-        max(float(np.quantile(ending.remoteness(seen), 0.99)), _LEAST_REMOTENESS),
+        max(float(np.quantile(covered.remoteness(seen), 0.99)), _LEAST_REMOTENESS),
         min(float(np.quantile(samples.rewards[going], 0.05)), 0.0),
     )

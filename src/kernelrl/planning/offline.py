@@ -54,8 +54,17 @@ def cautious_policy(
         scores = table.cautious()
         return partial(table.policy, scores), table.improves(scores)
     report = progress or (lambda _: None)
-    members = 4 if len(data) <= _SMALL_LOG else 2  # small logs need more opinions, and afford them
-    study = Study(data, action_set, discount, CAUTION, rng, members=members, learn=learn)
+    small = len(data) <= _SMALL_LOG  # Small logs need more opinions, and afford them.
+    study = Study(
+        data,
+        action_set,
+        discount,
+        CAUTION,
+        rng,
+        members=4 if small else 2,
+        careful=small,
+        learn=learn,
+    )
     report(0.3)
     imitation = study.simulation.assess(study.imitation())
     if shows_delay(data, action_set, rng.spawn(1)[0]):

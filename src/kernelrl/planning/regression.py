@@ -10,7 +10,7 @@ from kernelrl.checks import Array, Floats
 from kernelrl.compute.threads import parallel_map
 from kernelrl.planning.expansion import Expansion
 
-__all__ = ["Ridge", "least_squares", "moments", "rough_factor"]
+__all__ = ["Regression", "Ridge", "least_squares", "moments", "rough_factor"]
 
 _CHUNK = 1024
 _SHARES = 4  # fixed, so that sums do not depend on the number of threads
@@ -21,14 +21,15 @@ _MOST_HELD = 4000
 _SLACK = 1.1
 
 
-def moments(basis: Expansion, points: Array, targets: Array) -> Floats:
-    """Return Σ v v' in double precision, where v is a point's features and targets."""
+def moments(basis: Expansion, points: Array, targets: Array, emphasis: Array) -> Floats:
+    """Return Σ emphasis v v' in double precision, where v is a point's features and targets."""
 
     def share(first: int) -> Floats:
         total = np.zeros((len(basis.weights) + targets.shape[1],) * 2)
         for start in range(first * _CHUNK, len(points), _SHARES * _CHUNK):
             rows = slice(start, start + _CHUNK)
             both = np.vstack([basis.features(points[rows]), targets[rows].T], dtype=float)
+            both *= np.sqrt(emphasis[rows])
             total += both @ both.T
         return total
 
@@ -63,6 +64,41 @@ def least_squares(basis: Expansion, points: Array, targets: Array, penalty: floa
     return basis.with_weights(weights)
 
 
+class Regression:
+    """Samples to fit on one basis, of which some runs are held out to choose the penalties."""
+
+    def __init__(self, basis: Expansion, points: Array, targets: Array) -> None:
+        self._basis, self._points, self._targets = basis, points, targets
+        n = len(points)
+        runs = np.arange(n) // np.clip(n // 40, 1, _RUN)
+        self._held = runs % max(5, n // _MOST_HELD) == min(2, n - 1)
+        self._moments = self._split_moments(np.ones(n))
+
+    def ridge(self, emphasis: Array | None = None) -> "Ridge":
+        """Fit the standardised targets. `emphasis` is what each sample counts for, up to 1."""
+        basis, held, (fitting, checking) = self._basis, self._held, self._moments
+        if emphasis is None:
+            emphasis = np.ones(len(held))
+        else:  # Most count in full, so it is quicker to take the rest away.
+            fitting, checking = self._moments - self._split_moments(1 - emphasis)
+        grid = _PENALTIES * len(held) ** 0.5
+        trials = np.hstack(parallel_map(lambda penalty: _solve(basis, fitting, penalty), grid))
+        guesses = basis.with_weights(trials)(self._points[held]).reshape(held.sum(), len(grid), -1)
+        # One wild extrapolation must not decide the penalty, so misses are capped.
+        misses = np.minimum(np.abs(guesses - self._targets[held, None]), 2.0)
+        losses = np.average(misses**1.5, axis=0, weights=emphasis[held]) ** (1 / 1.5)
+        # The heaviest penalty that does nearly as well as the best extrapolates most calmly.
+        good = losses <= _SLACK * losses.min(axis=0) + 1e-6
+        best = len(grid) - 1 - good[::-1].argmax(axis=0)
+        return Ridge(basis, fitting + checking, grid[best], losses[best, np.arange(len(best))] ** 2)
+
+    def _split_moments(self, emphasis: Array) -> Floats:
+        parts = (np.flatnonzero(part * emphasis) for part in (~self._held, self._held))
+        return np.array(
+            [moments(self._basis, self._points[i], self._targets[i], emphasis[i]) for i in parts]
+        )
+
+
 @dataclass(frozen=True, eq=False)
 class Ridge:
     """A ridge regression of standardised targets, with a penalty for each output.
@@ -74,24 +110,6 @@ class Ridge:
     products: Floats
     penalties: Floats
     errors: Floats
-
-    @classmethod
-    def of(cls, basis: Expansion, points: Array, targets: Array) -> "Ridge":
-        """Choose the penalties on runs of held-out samples."""
-        n = len(points)
-        held = np.arange(n) // np.clip(n // 40, 1, _RUN) % max(5, n // _MOST_HELD) == min(2, n - 1)
-        fitting = moments(basis, points[~held], targets[~held])
-        grid = _PENALTIES * n**0.5
-        trials = np.hstack(parallel_map(lambda penalty: _solve(basis, fitting, penalty), grid))
-        guesses = basis.with_weights(trials)(points[held]).reshape(held.sum(), len(grid), -1)
-        # One wild extrapolation must not decide the penalty, so misses are capped.
-        misses = np.minimum(np.abs(guesses - targets[held, None]), 2.0)
-        losses = (misses**1.5).mean(axis=0) ** (1 / 1.5)
-        # The heaviest penalty that does nearly as well as the best extrapolates most calmly.
-        good = losses <= _SLACK * losses.min(axis=0) + 1e-5
-        best = len(grid) - 1 - good[::-1].argmax(axis=0)
-        products = fitting + moments(basis, points[held], targets[held])
-        return cls(basis, products, grid[best], losses[best, np.arange(len(best))] ** 2)
 
     def function(self) -> Expansion:
         """Return the fit to all the samples."""

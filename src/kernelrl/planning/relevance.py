@@ -11,8 +11,8 @@ import numpy as np
 
 from kernelrl.checks import Array, Floats
 from kernelrl.data.transitions import Transitions
-from kernelrl.planning.expansion import Expansion
-from kernelrl.planning.regression import Ridge
+from kernelrl.planning.expansion import Expansion, products
+from kernelrl.planning.regression import Regression
 from kernelrl.planning.samples import Frame, at_most
 
 __all__ = ["without_noise"]
@@ -50,5 +50,12 @@ def without_noise(frame: Frame, data: Transitions, rng: np.random.Generator) -> 
 
 
 def _errors(inputs: Array, outcomes: Floats, d: int, rng: np.random.Generator) -> Floats:
-    basis = Expansion.over(inputs, np.eye(inputs.shape[1]), _CENTRES, rng, overlap=1.6, quadratic=d)
-    return Ridge.of(basis, inputs, outcomes).errors
+    basis = Expansion.over(
+        inputs,
+        np.eye(inputs.shape[1]),
+        _CENTRES,
+        rng,
+        overlap=1.6,
+        pairs=products(d, inputs.shape[1]),
+    )
+    return Regression(basis, inputs, outcomes).ridge().errors

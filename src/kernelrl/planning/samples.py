@@ -65,6 +65,12 @@ class Samples:
         """Return 1 where a switch turned on, -1 where it turned off, and otherwise 0."""
         return np.clip(np.round(self.moves @ self.switches[:, 0, :-1].T), -1, 1)
 
+    def regimes(self) -> Array:
+        """Number the steps by which switches were on before and after them."""
+        on = self.points @ self.switches[:, 0, :-1].T + self.switches[:, 0, -1] > 0.5
+        codes = (on + 2 * np.abs(self.flips())) @ 4.0 ** np.arange(len(self.switches))
+        return np.unique(codes, return_inverse=True)[1]
+
     def causes(self) -> Array:
         """Return what the dynamics depend on: the inputs and the flips."""
         return np.hstack([self.inputs, self.flips()])

@@ -1,55 +1,44 @@
-"""Search among linear policies on the model: for return, or for what the model does not know."""
+"""Search among linear policies on the model: for return, or for what the model does not know.
+
+A linear policy is a matrix of gains (k, d + 1), whose scores are gains @ (point, 1).
+"""
 
 import numpy as np
 
-from kernelrl.checks import Floats
+from kernelrl.checks import Array, Floats
 from kernelrl.planning.expansion import Expansion, draw
 from kernelrl.planning.model import Caution
 from kernelrl.planning.regulators import regulators
-from kernelrl.planning.simulation import Batch, Simulation
+from kernelrl.planning.simulation import Assessment, Batch, Simulation
 
-__all__ = ["explorers", "linear_actor"]
+__all__ = ["explorers", "linear_actor", "tilted"]
 
 _POPULATION = 64
 _STARTS = 8
 _GENERATIONS = 6
+_TILT, _TILTING_EFFORT = 0.3, 2.0  # the first is against the spread of the actor's scores
 _EXPLORING_CAUTION = Caution(5e-4)
 
 
 def linear_actor(simulation: Simulation, centres: int, effort: float) -> Expansion:
-    """Refine the best of the regulators and some random policies by natural evolution strategies.
-
-    The search distribution is a Gaussian with a full covariance (Glasmachers et al. 2010).
-    `effort` multiplies both the generations and the starts from which each policy is tried.
-    """
-    rng = simulation.rng
-    starts, generations = round(_STARTS * effort), round(_GENERATIONS * effort)
+    """Refine the best of the regulators and some random policies."""
     first = np.vstack([regulators(simulation), _random(simulation, _POPULATION)])[:_POPULATION]
-    means = [first[_returns(simulation, first, 2 * starts).argmax()]]
-    size = means[0].size
-    # Among very many gains, a few dozen samples can only search a subspace.
-    factor = rng.standard_normal((size, 256)) / 16 if size > 256 else np.eye(size)
-    factor *= 0.4 * np.sqrt((means[0] ** 2).mean())
-    utilities = np.maximum(np.log((_POPULATION / 2 + 1) / np.arange(1, _POPULATION + 1)), 0)
-    utilities = utilities / utilities.sum() - 1 / _POPULATION
-    for _ in range(generations):
-        half = rng.standard_normal((_POPULATION // 2, factor.shape[1]))
-        draws = np.vstack([half, -half])
-        population = means[-1] + (draws @ factor.T).reshape(-1, *means[0].shape)
-        ranked = draws[np.argsort(-_returns(simulation, population, starts), kind="stable")]
-        means.append(means[-1] + (factor @ (utilities @ ranked)).reshape(means[0].shape))
-        values, vectors = np.linalg.eigh((ranked.T * utilities) @ ranked)
-        factor = (
-            0.9 ** (1 / effort)
-            * factor
-            @ (vectors * np.exp(values * min(0.5, 7.5 / size)))
-            @ vectors.T
-        )
-    gains = means[_returns(simulation, np.array(means), 8 * _STARTS).argmax()]
-    actor = simulation.blank(centres)
-    weights = np.zeros_like(actor.weights)
-    weights[0], weights[1 : gains.shape[1]] = gains @ np.append(actor.offset, 1), gains[:, :-1].T
-    return actor.with_weights(weights)
+    gains = first[
+        _returns(simulation, simulation.idle, first, round(2 * _STARTS * effort)).argmax()
+    ]
+    gains = _evolved(simulation, simulation.idle, gains, 0.4 * np.sqrt((gains**2).mean()), effort)
+    return _with_gains(simulation.blank(centres), gains)
+
+
+def tilted(simulation: Simulation, known: Assessment) -> Expansion:
+    """Add to an actor the linear policy that raises its return most.
+
+    This moves all its choices at once, which leaves optima that changing one at a time cannot.
+    """
+    actor, points = known.actor, draw(known.visited, 512, simulation.rng, known.chances)
+    gains = np.zeros((simulation.action_set.width, points.shape[1] + 1))
+    spread = _TILT * float(actor(points).std(axis=0).mean())
+    return _with_gains(actor, _evolved(simulation, actor, gains, spread, _TILTING_EFFORT))
 
 
 def explorers(simulation: Simulation, count: int = 16) -> Floats:
@@ -59,8 +48,41 @@ def explorers(simulation: Simulation, count: int = 16) -> Floats:
     """
     population = 1.3 * _random(simulation, 2 * _POPULATION)
     batch = _batch(simulation.with_caution(_EXPLORING_CAUTION), population, simulation.trials[:2])
-    lost = batch.run(simulation.idle, simulation.horizon // 2).lost.reshape(2, -1).mean(axis=0)
+    lost = batch.run(simulation.idle, simulation.span // 2).lost.reshape(2, -1).mean(axis=0)
     return population[np.argsort(-lost, kind="stable")[:count]]
+
+
+def _evolved(
+    simulation: Simulation, actor: Expansion, gains: Floats, spread: float, effort: float
+) -> Floats:
+    """Improve the gains that are added to an actor, by natural evolution strategies.
+
+    The search distribution is a Gaussian with a full covariance (Glasmachers et al. 2010).
+    `effort` multiplies both the generations and the starts from which each policy is tried.
+    """
+    rng, means, size = simulation.rng, [gains], gains.size
+    # Among very many gains, a few dozen samples can only search a subspace.
+    factor = spread * (rng.standard_normal((size, 256)) / 16 if size > 256 else np.eye(size))
+    utilities = np.maximum(np.log((_POPULATION / 2 + 1) / np.arange(1, _POPULATION + 1)), 0)
+    utilities = utilities / utilities.sum() - 1 / _POPULATION
+    for _ in range(round(_GENERATIONS * effort)):
+        half = rng.standard_normal((_POPULATION // 2, factor.shape[1]))
+        draws = np.vstack([half, -half])
+        population = means[-1] + (draws @ factor.T).reshape(-1, *gains.shape)
+        returns = _returns(simulation, actor, population, round(_STARTS * effort))
+        ranked = draws[np.argsort(-returns, kind="stable")]
+        means.append(means[-1] + (factor @ (utilities @ ranked)).reshape(gains.shape))
+        values, vectors = np.linalg.eigh((ranked.T * utilities) @ ranked)
+        stretches = 0.9 ** (1 / effort) * np.exp(values * min(0.5, 7.5 / size))
+        factor = factor @ (vectors * stretches) @ vectors.T
+    return means[_returns(simulation, actor, np.array(means), 8 * _STARTS).argmax()]
+
+
+def _with_gains(actor: Expansion, gains: Floats) -> Expansion:
+    weights = actor.weights.copy()
+    weights[0] += gains @ np.append(actor.offset, 1)
+    weights[1 : gains.shape[1]] += gains[:, :-1].T
+    return actor.with_weights(weights)
 
 
 def _random(simulation: Simulation, count: int) -> Floats:
@@ -73,10 +95,10 @@ def _batch(simulation: Simulation, population: Floats, starts: Floats) -> Batch:
     return Batch(simulation, np.repeat(starts, len(population), axis=0), linear=linear)
 
 
-def _returns(simulation: Simulation, population: Floats, count: int) -> Floats:
+def _returns(simulation: Simulation, actor: Expansion, population: Floats, count: int) -> Array:
+    """Return each member's mean return from the same `count` starts, when added to the actor."""
     firsts, others = np.split(simulation.trials, 2)
     rng = simulation.rng
     starts = np.vstack([draw(firsts, count - count // 4, rng), draw(others, count // 4, rng)])
-    batch = _batch(simulation, population, starts)
-    returns = batch.finish(simulation.idle, int(0.8 * simulation.horizon))
+    returns = _batch(simulation, population, starts).finish(actor, int(0.8 * simulation.span))
     return returns.reshape(count, -1).mean(axis=0)

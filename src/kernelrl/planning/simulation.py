@@ -10,20 +10,21 @@ from kernelrl.checks import Array
 from kernelrl.compute.lanes import LANES32
 from kernelrl.compute.rollouts import Trajectories, advance
 from kernelrl.compute.threads import over_rows
+from kernelrl.planning.actors import actor_basis
 from kernelrl.planning.expansion import Expansion, draw, from_blocks, to_blocks
 from kernelrl.planning.model import Caution, Model
 from kernelrl.planning.samples import Samples
 from kernelrl.policy.actions import ActionSet
 
-__all__ = ["Actor", "Assessment", "Batch", "Simulation", "actor_basis"]
+__all__ = ["Actor", "Assessment", "Batch", "Simulation"]
 
 #: Maps points (n, d) to action scores (n, k). An `Expansion` runs inside the compiled loop.
 Actor = Callable[[Array], Array]
 
 _HORIZONS = 2.5  # in units of 1 / (1 - discount); the rest is extrapolated
 _LONGEST = 1500
-_TRIALS = 128  # from the episodes' starts, and as many from any logged state
 _WEIGHT_OF_STARTS = 0.75
+_OWN_STATES = 0.9  # the share of the states to improve at that the actor itself visits
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,7 +57,8 @@ class Assessment:
 class Simulation:
     """Models of one task, which share the trajectories among them.
 
-    `barred` maps points to the mask of forbidden actions, where there are rules.
+    `barred` maps points to the mask of forbidden actions, where there are rules. `trials` start
+    where episodes do, and as many from any logged state.
     """
 
     def __init__(
@@ -68,13 +70,17 @@ class Simulation:
         caution: Caution,
         rng: np.random.Generator,
         barred: Callable[[Array], Array] | None = None,
+        time_limit: float = np.inf,
+        trials: int = 128,
     ) -> None:
         self.models, self.samples, self.action_set = models, samples, action_set
         self.discount, self.rng, self.barred = discount, rng, barred
         self.arrays = [model.arrays(discount, caution) for model in models]
         self.horizon = int(np.clip(_HORIZONS / (1 - discount), 4, _LONGEST))
-        firsts = draw(samples.points[samples.firsts], _TRIALS, rng)
-        self.trials = np.vstack([firsts, draw(samples.points, _TRIALS, rng)])
+        #: How far trials run. Beyond a task's time limit the model's errors would only pile up.
+        self.span = int(np.clip(time_limit, self.horizon // 5 + 4, self.horizon))
+        firsts = draw(samples.points[samples.firsts], trials, rng)
+        self.trials = np.vstack([firsts, draw(samples.points, trials, rng)])
         self._trial_seed = int(rng.integers(2**30))
         self.idle = self.blank(2)
         #: The typical length of a step, in whitened units.
@@ -88,50 +94,36 @@ class Simulation:
     def blank(self, count: int, points: Array | None = None) -> Expansion:
         """Return an actor with up to `count` centres, whose scores are all 0."""
         points = self.samples.points if points is None else points
-        return actor_basis(points, np.eye(points.shape[1]), count, self.action_set, self.rng)
+        return actor_basis(points, np.eye(points.shape[1]), count, self.action_set.width, self.rng)
 
     def states_of(self, assessment: Assessment, count: int) -> Array:
         """Draw states that matter to an actor: mostly those it visits, and some logged ones."""
-        own = draw(assessment.visited, count * 3 // 4, self.rng, assessment.chances)
+        own = draw(assessment.visited, int(count * _OWN_STATES), self.rng, assessment.chances)
         return np.vstack([own, draw(self.samples.points, count - len(own), self.rng)])
 
     def assess(self, actor: Expansion) -> Assessment:
         """Run the trials, which have the same starts and noise for every actor."""
         batch, stages = Batch(self, self.trials, seed=self._trial_seed), []
-        while batch.step < 0.8 * self.horizon:
-            gap = int(self.rng.integers(1, 3 + batch.step // 4 + self.horizon // 60))
-            gap = min(gap, int(np.ceil(0.8 * self.horizon)) - batch.step)
+        half = len(self.trials) // 2
+        while batch.step < 0.8 * self.span:
+            gap = int(self.rng.integers(1, 3 + batch.step // 4 + self.span // 60))
+            gap = min(gap, int(np.ceil(0.8 * self.span)) - batch.step)
             # Late states count for more than their discount says, since the task goes on.
             chance = gap * self.discount ** (-0.5 * batch.step) if self.discount else 1.0
             stages.append((batch.states[0], batch.earned[0], batch.weight[0], chance))
             batch.run(actor, gap)
-        returns = batch.finish(actor, self.horizon)[0]
+        returns = batch.finish(actor, self.span)[0]
         visited, earned, weights, chances = map(np.array, zip(*stages, strict=True))
         alive = weights > 0.01
-        shares = np.repeat([2 * _WEIGHT_OF_STARTS, 2 - 2 * _WEIGHT_OF_STARTS], _TRIALS)
+        shares = np.repeat([2 * _WEIGHT_OF_STARTS, 2 - 2 * _WEIGHT_OF_STARTS], half)
         return Assessment(
             actor,
             returns * shares,
-            float(batch.lost[0, :_TRIALS].mean()),
+            float(batch.lost[0, :half].mean()),
             visited[alive],
-            (weights * chances[:, None])[alive],
+            (weights * chances[:, None] * shares)[alive],
             (returns - earned)[alive] / weights[alive],
         )
-
-
-def actor_basis(
-    points: Array,
-    metric: Array,
-    count: int,
-    action_set: ActionSet,
-    rng: np.random.Generator,
-    chances: Array | None = None,
-) -> Expansion:
-    """Return zero scores on the features that a saved policy can hold."""
-    basis = Expansion.over(
-        points, metric, count, rng, overlap=0.7, normalised=True, chances=chances
-    )
-    return basis.with_weights(np.zeros((len(basis.weights), action_set.width)))
 
 
 class Batch:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -11,14 +12,16 @@ from kernelrl.checks import Array, Floats
 from kernelrl.compute.placement import k_centres
 from kernelrl.data.transitions import Transitions
 from kernelrl.kernels import Gaussian
+from kernelrl.planning.actors import as_scores
 from kernelrl.planning.blueprint import smoothed_actor
 from kernelrl.planning.choices import SATURATION, Examples, expected
 from kernelrl.planning.expansion import Expansion
 from kernelrl.planning.improvement import improve, rebuilt, teach
 from kernelrl.planning.model import Caution, Model, learn_model
 from kernelrl.planning.relevance import without_noise
+from kernelrl.planning.runaways import within_reach
 from kernelrl.planning.samples import Frame, Samples, at_most
-from kernelrl.planning.search import explorers, linear_actor
+from kernelrl.planning.search import explorers, linear_actor, tilted
 from kernelrl.planning.simulation import Assessment, Batch, Simulation
 from kernelrl.policy.actions import ActionSet
 from kernelrl.policy.evidence import Evidence
@@ -33,15 +36,19 @@ _CENTRES = 48, 256
 _STATES_PER_EFFORT = 2000
 _CAREFUL_PER_ROOT, _CAREFUL_STATES = 40, 4096
 _LEAST_TRIES = 4
+_TRIALS_PER_ROOT, _TRIALS = 1.0, (128, 512)
+_SAMPLES_TO_TILT, _ITERATIONS_PER_TILT, _MOST_TILTS = 8000, 15, 3
 _HEATS = 4
 _ANCHORS = 1024
 _CRITIC_NEIGHBORS = 8
+_score = attrgetter("score")
 
 
 class Study:
     """`members` models of the data, and the work that is done on them.
 
-    The effort grows with the square root of the number of samples.
+    The effort grows with the square root of the number of samples. It starts higher for a
+    `careful` plan, which has to last. `time_limit` is the longest that an episode can be.
     """
 
     def __init__(
@@ -51,9 +58,13 @@ class Study:
         discount: float,
         caution: Caution,
         rng: np.random.Generator,
+        *,
         members: int = 1,
+        careful: bool = False,
         learn: Callable[[Frame, Samples, np.random.Generator, int], list[Model]] | None = None,
+        time_limit: float = np.inf,
     ) -> None:
+        data = data if learn else data[within_reach(data)]
         self.data, self.frame = data, without_noise(Frame.of(data, action_set), data, rng)
         self.forbid = positions_of(data.forbid, action_set)
         rules = Rules(self.forbid, data.names, action_set.width)
@@ -63,29 +74,39 @@ class Study:
             models = [learn_model(samples, rng) for _ in range(members)]
         else:  # The data are only a sample of a longer log.
             models = learn(self.frame, samples, rng, members)
-        self.simulation = Simulation(models, samples, action_set, discount, caution, rng, barred)
-        # Several members mark a plan that has to last, which is worth more effort on little data.
-        least = min(_CAREFUL_PER_ROOT * len(data) ** 0.5, _CAREFUL_STATES) * (members > 2)
-        self._states = (
-            int(np.clip(max(_STATES_PER_ROOT * len(data) ** 0.5, least), *_STATES)) // 64 * 64
+        root = len(data) ** 0.5
+        trials = int(np.clip(_TRIALS_PER_ROOT * root, *_TRIALS)) // 64 * 64
+        self.simulation = Simulation(
+            models, samples, action_set, discount, caution, rng, barred, time_limit, trials
         )
-        self._centres = int(np.clip(len(data) ** 0.5, *_CENTRES))
+        least = min(_CAREFUL_PER_ROOT * root, _CAREFUL_STATES) if careful else 0
+        self._states = int(np.clip(max(_STATES_PER_ROOT * root, least), *_STATES)) // 64 * 64
+        self._centres = int(np.clip(root, *_CENTRES))
 
     def proposals(self, known: Sequence[Assessment], search: bool = True) -> list[Assessment]:
         """Return the known actors, a smoothed one and perhaps a linear one, the best first."""
-        simulation, best = self.simulation, max(known, key=lambda a: a.score, default=None)
+        simulation, best = self.simulation, max(known, key=_score, default=None)
         fresh = [smoothed_actor(simulation, best, 2 * self._states, self._centres)]
         if search:
             effort = max(1.0, self._states / _STATES_PER_EFFORT)
             fresh.append(linear_actor(simulation, self._centres, effort))
-        return sorted([*known, *map(simulation.assess, fresh)], key=lambda a: -a.score)
+        return sorted([*known, *map(simulation.assess, fresh)], key=_score, reverse=True)
 
     def improved(self, starts: Sequence[Assessment], iterations: int) -> Assessment:
         """Improve the most promising start, judged after a few iterations on each."""
-        sizes = self._states, self._centres
+        simulation, sizes = self.simulation, (self._states, self._centres)
         if len(starts) > 1:
-            starts = [improve(self.simulation, start, _HEATS, *sizes) for start in starts]
-        return improve(self.simulation, max(starts, key=lambda a: a.score), iterations, *sizes)
+            starts = [improve(simulation, start, _HEATS, *sizes) for start in starts]
+        best = improve(simulation, max(starts, key=_score), iterations, *sizes)
+        tilts = min(1 + iterations // _ITERATIONS_PER_TILT, _MOST_TILTS)
+        for turn in range(tilts if len(self.data) > _SAMPLES_TO_TILT else 0):
+            if turn:
+                best = improve(simulation, best, 2 * _HEATS, *sizes)
+            trial = simulation.assess(tilted(simulation, best))
+            if trial.score <= best.score:
+                break
+            best = trial
+        return best
 
     def explorers(self) -> list[Callable[[Floats], Floats]]:
         """Return policies that should reach new states. Half of the list is one planned actor."""
@@ -94,7 +115,7 @@ class Study:
             partial(_linear_scores, projection, gains) for gains in explorers(self.simulation)
         ]
         curious = smoothed_actor(self.simulation, None, self._states, _CENTRES[0], curious=True)
-        return linear + [self.scores(curious)] * len(linear)
+        return linear + [as_scores(curious, self.frame)] * len(linear)
 
     def imitation(self) -> Expansion:
         """Return the actor that does what the log did."""
@@ -113,41 +134,6 @@ class Study:
             actor = teach(actor, spans, examples, 3)
         return actor
 
-    def actor(self, scores: Smoother) -> Expansion:
-        """Return a policy's scores as an actor in this study's coordinates; `scores` undoes it."""
-        projection, linear = scores.projection, scores.linear
-        assert linear is not None
-        shift = (self.frame.projection.offset - projection.offset) @ projection.matrix
-        metric, weights = (
-            self.frame.inverse @ projection.matrix,
-            [shift @ linear, linear, scores.table],
-        )
-        no_pairs, widths = np.zeros((0, 2), int), np.ones(len(scores.centres))
-        return Expansion(
-            np.zeros(len(metric)),
-            metric,
-            no_pairs,
-            scores.centres - shift,
-            widths,
-            True,
-            np.vstack(weights),
-        )
-
-    def scores(self, actor: Expansion) -> Smoother:
-        """Return an actor as a function of the user's states."""
-        width, d = actor.widths[0], actor.metric.shape[1]
-        linear, shift = actor.weights[1 : 1 + d], actor.offset @ actor.metric
-        table = actor.weights[1 + d :] + actor.weights[0] - shift @ linear
-        projection = self.frame.projection.then(actor.metric / width)
-        centres = (actor.centres + shift) / width
-        return Smoother(
-            Gaussian,
-            projection,
-            centres,
-            np.ascontiguousarray(table),
-            np.ascontiguousarray(linear * width),
-        )
-
     def policy(self, actor: Expansion, **fields: Any) -> Policy:
         """Return the policy of an actor, with the values that the models give it."""
         data, samples = self.data, self.simulation.samples
@@ -164,7 +150,7 @@ class Study:
             min(_CRITIC_NEIGHBORS, len(rows)),
         )
         return Policy(
-            scores=(self.scores(actor),),
+            scores=(as_scores(actor, self.frame),),
             critic=Smoother(Gaussian, sharper, sharper(states), table, None, count),
             action_set=self.frame.action_set,
             evidence=Evidence(states, projection, data.rows[rows], actions, data.rewards[rows]),

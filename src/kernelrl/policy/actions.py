@@ -109,8 +109,10 @@ class ActionSet:
 
         match space:
             case spaces.Discrete():
+                _check_width(space.n, MAX_LISTED)
                 return cls.listing(space.start + np.arange(space.n, dtype=np.int64))
             case spaces.MultiDiscrete():
+                _check_width(space.nvec.sum(), MAX_LISTED)
                 pairs = zip(space.start.flat, space.nvec.flat, strict=True)
                 components = [Component(int(start) + np.arange(n)) for start, n in pairs]
             case spaces.MultiBinary():
@@ -161,12 +163,7 @@ class ActionSet:
 
     def check_size(self) -> None:
         """Refuse more choices than a model can tell apart."""
-        if self.width > MAX_SCORES:
-            raise InputError(
-                f"The actions have {self.width} separate values, and the limit is {MAX_SCORES}. "
-                "Split them into components (MultiDiscrete, or several columns), or treat ordered "
-                "ones as continuous."
-            )
+        _check_width(self.width, MAX_SCORES)
 
     def encode(self, actions: Array) -> Floats:
         """Return the scores (n, width) that stand for the user's actions."""
@@ -205,3 +202,12 @@ class ActionSet:
         pairs = zip(self.components, self.combinations().T, strict=True)
         joined = np.column_stack([component.values[picks] for component, picks in pairs])
         return joined.astype(self.dtype).reshape(-1, *self.shape)
+
+
+def _check_width(width: Any, most: int) -> None:
+    if width > most:
+        raise InputError(
+            f"The actions have {width} separate values, and the limit is {most}. Split them "
+            "into components (MultiDiscrete, or several columns), or treat ordered ones as "
+            "continuous."
+        )

@@ -57,7 +57,8 @@ def restore_policy(header: dict[str, Any], arrays: dict[str, Array]) -> Policy:
     def smoother(tree: dict[str, Any]) -> Smoother:
         centres, table, linear = (numbers(tree[name]) for name in ("centres", "table", "linear"))
         kernel, neighbors = _KERNELS[tree["kernel"]], tree["neighbors"] and int(tree["neighbors"])
-        return Smoother(kernel, projection(tree["projection"]), centres, table, linear, neighbors)
+        where, quadratic = projection(tree["projection"]), numbers(tree["quadratic"])
+        return Smoother(kernel, where, centres, table, linear, neighbors, quadratic)
 
     tree = header["policy"]
     actions, evidence, experience = tree["action_set"], tree["evidence"], tree["experience"]

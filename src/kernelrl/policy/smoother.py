@@ -1,4 +1,4 @@
-"""The one function that policies are made of: a kernel-weighted average plus a linear term."""
+"""The one function that policies are made of: a kernel-weighted average plus a polynomial."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,6 +10,7 @@ import numpy as np
 from kernelrl import kernels
 from kernelrl.checks import Array, Floats
 from kernelrl.compute.averages import dense_averages, nearest_averages, project
+from kernelrl.compute.jit import compiled
 from kernelrl.compute.lanes import packed
 from kernelrl.compute.neighbors import Neighbors
 from kernelrl.compute.sums import FAR, kernel_matrix, normalised_weights
@@ -55,8 +56,9 @@ class Projection:
 
 @dataclass(frozen=True, eq=False)
 class Smoother:
-    """f(s) = p @ linear + Σ_j w_j table[j], at the point p = projection(s).
+    """f(s) = p @ linear + q @ quadratic + Σ_j w_j table[j], at the point p = projection(s).
 
+    q holds the products p[i] p[j] for j ≤ i, in the order of `np.tril_indices`.
     The weights w_j are the kernel's values at |p - centres[j]|, scaled to sum to 1: over all
     centres, or over the nearest `neighbors` of them.
     """
@@ -67,12 +69,14 @@ class Smoother:
     table: Floats
     linear: Floats | None = None
     neighbors: int | None = None
+    quadratic: Floats | None = None
 
     def __post_init__(self) -> None:
         (m, outputs), width = self.table.shape, self.projection.matrix.shape[1]
-        linear_fits = self.linear is None or self.linear.shape == (width, outputs)
+        terms = (self.linear, width), (self.quadratic, width * (width + 1) // 2)
+        terms_fit = all(term is None or term.shape == (rows, outputs) for term, rows in terms)
         count_fits = self.neighbors is None or 0 < self.neighbors <= m
-        if not (m and self.centres.shape == (m, width) and linear_fits and count_fits):
+        if not (m and self.centres.shape == (m, width) and terms_fit and count_fits):
             raise InputError("The arrays of a smoother do not fit together.")
 
     @classmethod
@@ -91,6 +95,8 @@ class Smoother:
             out = np.zeros((len(points), self.table.shape[1]))
         else:
             out = points.dot(self.linear)
+        if self.quadratic is not None:
+            _add_quadratic(points, self.quadratic, out)
         loop, cost, arguments = self._prepared
         over_rows(loop, len(points), cost, points, *arguments, out)
         return out
@@ -119,3 +125,15 @@ class Smoother:
             return dense_averages(self.kernel.formula), cost, arrays
         arguments = self._index.tree, self.neighbors, self.table
         return nearest_averages(self.kernel.formula), 100.0 * self.neighbors, arguments
+
+
+@compiled
+def _add_quadratic(points: Floats, weights: Floats, out: Floats) -> None:
+    for n in range(len(points)):
+        for output in range(out.shape[1]):
+            total, pair = 0.0, 0
+            for i in range(points.shape[1]):
+                for j in range(i + 1):
+                    total += points[n, i] * points[n, j] * weights[pair, output]
+                    pair += 1
+            out[n, output] += total

@@ -21,4 +21,4 @@ $search    for (long j = 0; j < $count; j++) {
         mass += weight;
     }
     for (int c = 0; c < $outputs; c++) out[c] = sums[c] / mass;
-$linear}
+$polynomial}

@@ -1,0 +1,75 @@
+"""Actors, which score actions at a frame's points, and the smoothers that policies save them as."""
+
+import numpy as np
+
+from kernelrl.checks import Array, Floats
+from kernelrl.kernels import Gaussian
+from kernelrl.planning.expansion import Expansion
+from kernelrl.planning.samples import Frame
+from kernelrl.policy.smoother import Projection, Smoother
+
+__all__ = ["actor_basis", "as_actor", "as_scores"]
+
+_OVERLAP = 0.7
+_MOST_QUADRATIC = 16  # dimensions
+
+
+def actor_basis(
+    points: Array,
+    metric: Array,
+    count: int,
+    outputs: int,
+    rng: np.random.Generator,
+    chances: Array | None = None,
+) -> Expansion:
+    """Return zero scores on the features that a saved policy can hold."""
+    d = points.shape[1]
+    pairs = _all_pairs(d if d <= _MOST_QUADRATIC else 0)
+    basis = Expansion.over(
+        points, metric, count, rng, overlap=_OVERLAP, pairs=pairs, normalised=True, chances=chances
+    )
+    return basis.with_weights(np.zeros((len(basis.weights), outputs)))
+
+
+def as_scores(actor: Expansion, frame: Frame) -> Smoother:
+    """Return an actor as a function of the user's states."""
+    own, metric = frame.projection, actor.metric / actor.widths[0]
+    counts = 1, len(metric), len(actor.pairs)
+    constant, linear, quadratic, table = np.split(actor.weights.copy("C"), np.cumsum(counts))
+    linear, quadratic = _substituted(linear, quadratic, np.linalg.pinv(metric))
+    offset = own.offset + actor.offset @ frame.inverse
+    projection, centres = (
+        Projection(own.periods, offset, own.matrix @ metric),
+        actor.centres / actor.widths[0],
+    )
+    terms = {"linear": linear, "quadratic": quadratic if len(quadratic) else None}
+    return Smoother(Gaussian, projection, centres, table + constant, neighbors=None, **terms)
+
+
+def as_actor(scores: Smoother, frame: Frame) -> Expansion:
+    """Undo `as_scores`, in what may be another frame."""
+    own, theirs, none = frame.projection, scores.projection, scores.table[:0]
+    offset, metric = (theirs.offset - own.offset) @ own.matrix, frame.inverse @ theirs.matrix
+    assert scores.linear is not None
+    linear, quadratic = _substituted(
+        scores.linear, none if scores.quadratic is None else scores.quadratic, metric
+    )
+    weights = np.vstack([np.zeros_like(linear[:1]), linear, quadratic, scores.table])
+    pairs, widths = _all_pairs(len(metric) if len(quadratic) else 0), np.ones(len(scores.centres))
+    return Expansion(offset, metric, pairs, scores.centres, widths, True, weights)
+
+
+def _all_pairs(dimensions: int) -> Array:
+    return np.column_stack(np.tril_indices(dimensions))
+
+
+def _substituted(linear: Floats, quadratic: Floats, matrix: Floats) -> tuple[Floats, Floats]:
+    """Given a polynomial's weights in z @ matrix, return those in z. `quadratic` may be empty."""
+    if len(quadratic):
+        n, d = matrix.shape
+        forms = np.zeros((linear.shape[1], d, d))
+        forms[:, *np.tril_indices(d)] = quadratic.T
+        forms = matrix @ forms @ matrix.T
+        forms += np.triu(forms, 1).transpose(0, 2, 1)
+        quadratic = np.ascontiguousarray(forms[:, *np.tril_indices(n)].T)
+    return matrix @ linear, quadratic

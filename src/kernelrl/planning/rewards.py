@@ -1,0 +1,42 @@
+"""Learn what a step pays on average.
+
+A reward often depends on where a step ends, and on few directions of the state. So the model's
+mean move joins the inputs, and the fit has a metric of its own. Every sample counts in full: a
+rare large loss is no outlier.
+"""
+
+import numpy as np
+
+from kernelrl.checks import Array
+from kernelrl.planning.expansion import Expansion, products
+from kernelrl.planning.metrics import Units, pilot
+from kernelrl.planning.regression import Regression
+
+__all__ = ["learn_payment"]
+
+_CENTRES_PER_ROOT, _CENTRES = 3.0, (16, 200)
+_OVERLAP = 0.9
+_GOOD_ENOUGH = 0.003  # of the rewards' standard deviation
+_MOVE_LENGTH = 0.2  # in the first metric, where the state has length 1
+
+
+def learn_payment(
+    causes: Array, moves: Array, rewards: Array, rng: np.random.Generator
+) -> Expansion:
+    """Return the reward as a function of the causes (n, p) beside the mean moves (n, d)."""
+    inputs, outputs, (p, d) = (
+        np.hstack([causes, moves]),
+        rewards[:, None],
+        (causes.shape[1], moves.shape[1]),
+    )
+    units, pairs = Units.of(outputs, np.eye(1)), products(d if np.ptp(rewards) else 0, p)
+    targets = units.standard(outputs)
+    polynomial = Expansion.over(inputs, np.ones((p + d, 1)), 2, rng, overlap=1.0, pairs=pairs)
+    ridge = Regression(polynomial, inputs, targets).ridge()
+    if ridge.errors[0] > _GOOD_ENOUGH**2:
+        metric = np.eye(p + d)  # It starts from the next state, and from the move a little.
+        metric[p:, :d], metric[p:, p:] = np.eye(d), np.eye(d) * _MOVE_LENGTH / (moves.std() + 1e-6)
+        found = pilot(inputs, outputs, metric, rng, overlap=_OVERLAP, pairs=pairs)
+        count = int(np.clip(_CENTRES_PER_ROOT * len(inputs) ** 0.5, *_CENTRES))
+        ridge = Regression(found.basis(inputs, count, rng), inputs, targets).ridge()
+    return units.restored(ridge.function())

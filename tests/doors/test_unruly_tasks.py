@@ -1,0 +1,91 @@
+"""Tasks on which random actions mislead. Oracles: the Riccati equation, geometry and expectations."""
+
+import gymnasium as gym
+import numpy as np
+import pytest
+from gymnasium.wrappers import TimeLimit
+from scipy.linalg import solve_discrete_are
+
+import kernelrl as krl
+
+A, B = np.array([[1.15, 0.2], [0.0, 1.05]]), np.array([[0.0], [0.2]])
+
+
+class Unstable(gym.Env):
+    """Left alone for an episode, it grows ten thousand times. Its bounds are far too wide."""
+
+    observation_space = gym.spaces.Box(-np.inf, np.inf, (2,), np.float64)
+    action_space = gym.spaces.Box(-30, 30, (1,), np.float64)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.x = self.np_random.normal(0, 0.5, 2)
+        return self.x, {}
+
+    def step(self, u):
+        cost, self.x = self.x @ self.x + 0.1 * u @ u, A @ self.x + B @ u
+        return self.x, -cost, False, False, {}
+
+
+class Unicycle(gym.Env):
+    """It pays 1 a step until it is within 0.3 of the origin, at a speed of 0.1 a step at most."""
+
+    observation_space = gym.spaces.Box(-np.inf, np.inf, (4,), np.float64)
+    action_space = gym.spaces.Box(np.array([0, -0.3]), np.array([0.1, 0.3]), dtype=np.float64)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.place, self.heading = np.exp(2j * np.pi * self.np_random.random(2)) * [1.3, 1]
+        return self.observe(), {}
+
+    def step(self, action):
+        self.place += action[0] * self.heading
+        self.heading *= np.exp(1j * action[1])
+        return self.observe(), -1.0, bool(abs(self.place) < 0.3), False, {}
+
+    def observe(self):
+        return np.array([self.place, self.heading]).view(float)
+
+
+@pytest.mark.parametrize("door", ["train", "fit"])
+def test_runaways_do_not_blur_an_unstable_plant(door):
+    env = TimeLimit(Unstable(), 70)
+    policy = krl.train(env, 3000) if door == "train" else krl.fit(krl.collect(env, steps=5000))
+    P = solve_discrete_are(A, B, np.eye(2), [[0.1]])
+    gain = np.linalg.solve(0.1 + B.T @ P @ B, B.T @ P @ A)
+    assert (
+        krl.evaluate(policy, env, 30).mean > 1.3 * krl.evaluate(lambda x: -gain @ x, env, 30).mean
+    )
+
+
+def test_a_small_goal_is_steered_to():
+    env = TimeLimit(Unicycle(), 100)
+    # Turning on the spot and then driving straight takes at most 11 + 10 steps.
+    returns = [krl.evaluate(krl.train(env, 6000, seed=seed), env, 50).mean for seed in range(3)]
+    assert np.median(returns) > -21
+
+
+def test_a_rare_jump_counts_against_the_action_that_risks_it():
+    rng = np.random.default_rng(0)
+    states, hurries = rng.uniform(-3, 3, 20_000), rng.integers(2, size=20_000)
+    slips = rng.random(20_000) < 0.05  # Hurrying gains 0.1, but loses 0.05 * 4 on average.
+    after = 0.8 * states + hurries * (0.1 - 4 * slips) + rng.normal(0, 0.01, 20_000)
+    policy = krl.fit(krl.Transitions(states, hurries, states, after), 0.9)
+    assert policy(states[:, None]).mean() < 0.1
+
+
+def test_a_log_with_too_few_endings_to_split_gets_no_estimate():
+    log = krl.collect("Pendulum-v1", steps=1000)
+    ended = np.arange(1000) == 199
+    data = krl.Transitions(log.states, log.actions, log.rewards, log.next_states, ended)
+    assert "too few to split" in krl.estimate(krl.fit(data, 0.9), data).reason
+
+
+def test_an_interruption_before_any_plan_keeps_the_steps():
+    def interrupt(done):
+        if done > 0.1:
+            raise KeyboardInterrupt
+
+    with pytest.warns(UserWarning, match="Interrupted"):
+        policy = krl.train("MountainCar-v0", 2000, progress=interrupt)
+    assert 200 < len(policy.experience) < 400
