@@ -1,4 +1,4 @@
-"""Tasks on which random actions mislead. Oracles: the Riccati equation, geometry and expectations."""
+"""Tasks on which random actions mislead. Oracles: the Riccati equation, geometry, expectations."""
 
 import gymnasium as gym
 import numpy as np

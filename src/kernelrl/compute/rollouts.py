@@ -27,6 +27,7 @@ __all__ = ["PROBES", "ModelArrays", "Trajectories", "advance"]
 
 PROBES = 4
 _NEGLIGIBLE = 1e-3  # mean weight
+_STEPS_PER_LOOK = 3  # at the distance from the data, which changes slowly
 _NEWTON_STEPS = 3
 _RANGE_WEIGHT = 10.0  # remoteness for each standard deviation beyond the range of the data
 
@@ -41,6 +42,7 @@ class ModelArrays(NamedTuple):
         ending: maps (next state, action) to the log-odds of termination and the reward then.
         extent: Gaussians that cover the (next state, action) of the samples.
         switching: maps (state, action) to the log-odds that each switch is on next.
+        cliffs: (c, 1, d + 1) rows that read log-odds of termination from (next state, 1) as well.
         limits: the lowest and highest move (d), reward, log noise size, final reward and state (d).
         noise: (d + 1, many) residuals, each divided by its predicted size, and last logistic noise.
         switches: (s, 2, d + 1) for each on-off column, the row that reads it from (state, 1), and
@@ -57,6 +59,7 @@ class ModelArrays(NamedTuple):
     ending: Arrays
     extent: Arrays
     switching: Arrays
+    cliffs: Array
     limits: Array
     noise: Array
     switches: Array
@@ -96,7 +99,7 @@ def advance(
 ) -> None:
     """Take a range of steps in place, in the blocks whose seed is member[0] modulo member[1]."""
     dynamics, payment, ending, extent, switching = model[:5]
-    limits, noise, switches, bounds, surfaces, hazards = model[5:]
+    cliffs, limits, noise, switches, bounds, surfaces, hazards = model[5:]
     d, k = len(noise) - 1, spans[-1, 1]
     first_move = d + k + len(switches)
     x, out = workspace(first_move + d), workspace(d + k + PROBES + 8)
@@ -109,6 +112,7 @@ def advance(
             continue
         state, tally = trajectories.states[block], trajectories.tallies[block]
         earned, weight, lost = row(tally, 0), row(tally, 1), row(tally, 2)
+        distant = splat(ZERO)
         for i in range(d):
             set_row(x, i, row(state, i))
         for step in range(steps[0], steps[1]):
@@ -143,9 +147,14 @@ def advance(
             _return_to_surfaces(surfaces, x, work)
 
             evaluate(ending, x, work, out)
-            ends = 1.0 / (1.0 + exp(0.0 - lesser(greater(row(out, 0), -30.0), 30.0)))
+            log_odds = greater(row(out, 0), -30.0)
+            for c in range(len(cliffs)):
+                log_odds = greater(_level(cliffs, c, x), log_odds)
+            ends = 1.0 / (1.0 + exp(0.0 - lesser(log_odds, 30.0)))
             final = _within(row(out, 1), limits, d + 2)
-            remoteness = _RANGE_WEIGHT * outside - largest_exponent(extent, x, work)
+            if (step - steps[0]) % _STEPS_PER_LOOK == 0:
+                distant = 0.0 - largest_exponent(extent, x, work)
+            remoteness = _RANGE_WEIGHT * outside + distant
             odds = lesser(greater(doubt - hazards[0], ZERO), 1e12) * hazards[1]
             odds += lesser(greater(remoteness - hazards[2], ZERO), 1e12) * hazards[3]
 

@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -17,7 +17,8 @@ from kernelrl.data.transitions import Transitions
 from kernelrl.errors import InputError, SimulatorError
 from kernelrl.loading import load
 from kernelrl.planning.actors import as_actor, as_scores
-from kernelrl.planning.exploration import Behaviour
+from kernelrl.planning.effort import Effort
+from kernelrl.planning.exploration import Behaviour, Scores
 from kernelrl.planning.model import Caution
 from kernelrl.planning.runaways import lowest_decent_reward
 from kernelrl.planning.samples import Samples, check_dimensions
@@ -32,7 +33,6 @@ __all__ = ["Round", "train"]
 _FIRST_ROUND = 400
 _GROWTH = 1.45
 _DRESS_REHEARSAL = 0.87  # of the steps: the last plan is tried out, and mended, on the rest
-_SAMPLES_PER_ITERATION, _ITERATIONS = 3000, (6, 16)
 _CAUTION = Caution(0.005)
 _REMEMBERED = 3
 _AIMLESS, _SEARCHING, _SETTLED = 0.9, 0.45, 0.1  # the explorers' share of the episodes
@@ -166,16 +166,16 @@ class _Run:
     def _plan_on_models(self, data: Transitions, rounds_left: int) -> None:
         late = rounds_left <= 2
         limit = np.bincount(data.episodes).max() if data.truncated.any() else np.inf
-        task = data, self.action_set, self.discount, _CAUTION, self.rng
-        study = Study(*task, members=1 + late, time_limit=limit)
+        effort = Effort.for_round(len(data), late, first=not self.past)
+        task = data, self.action_set, self.discount, _CAUTION
+        study = Study(*task, effort, self.rng, time_limit=limit)
         self.study, self.scores = study, None
         if late or _has_aim(study.simulation.samples):
             known = [study.simulation.assess(as_actor(scores, study.frame)) for scores in self.past]
             known.sort(key=lambda assessment: -assessment.score)
             if rounds_left > 1 or not known:
                 known = study.proposals(known, search=rounds_left % 2 == 0 or not known)
-            iterations = _iterations(len(data), late or not self.past)
-            best = study.improved(known[: 1 + (rounds_left == 2)], iterations)
+            best = study.improved(known[: 1 + (rounds_left == 2)])
             self.scores = as_scores(best.actor, study.frame)
             self.past = [self.scores, *self.past[: _REMEMBERED - 1]]
             self.latest = self._round(data, partial(study.policy, best.actor))
@@ -188,10 +188,14 @@ class _Run:
         counting = isinstance(self.study, Table)  # a table knows nothing of what it has not tried
         searching = rounds_left > 2 and (counting or not self.study.data.terminated.any())
         share = _AIMLESS if self.scores is None else _SEARCHING if searching else _SETTLED
-        with serial_blas():
-            self.behaviour.adopt(
-                self.scores, self.study.explorers(), share, lowest_decent_reward(self.study.data)
-            )
+        study, floor = self.study, lowest_decent_reward(self.study.data)
+
+        @cache  # A short round may well need none.
+        def explorers() -> Sequence[Scores]:
+            with serial_blas():
+                return study.explorers()
+
+        self.behaviour.adopt(self.scores, explorers, share, floor)
 
     def _round(self, data: Transitions, make: Callable[..., Policy]) -> Round:
         before: Any = self.earlier.info if self.earlier else {"steps": 0, "episodes": []}
@@ -233,12 +237,6 @@ def _marks(done: int, total: int) -> list[int]:
     while marks[-1] > max(_FIRST_ROUND, _GROWTH * done):
         marks.append(int(marks[-1] / _GROWTH))
     return sorted({mark for mark in marks if mark > done})
-
-
-def _iterations(samples: int, thorough: bool) -> int:
-    """More data allow a finer policy, which takes more iterations to reach."""
-    usual = int(np.clip(samples / _SAMPLES_PER_ITERATION, *_ITERATIONS))
-    return 4 * usual - 2 * _ITERATIONS[0] if thorough else usual
 
 
 def _has_aim(samples: Samples) -> bool:

@@ -5,18 +5,21 @@ reward are functions of the action and the next state, in which limits and goals
 simple shapes.
 """
 
+from typing import NamedTuple
+
 import numpy as np
 
 from kernelrl.checks import Array
 from kernelrl.compute.neighbors import Neighbors
 from kernelrl.planning.choices import Examples, fit_choices
+from kernelrl.planning.cliffs import find_cliffs
 from kernelrl.planning.dynamics import Dynamics
 from kernelrl.planning.expansion import Expansion, draw, products
 from kernelrl.planning.metrics import pilot
 from kernelrl.planning.regression import Regression
 from kernelrl.planning.samples import Samples, at_most
 
-__all__ = ["extent", "learn_endings", "learn_switching"]
+__all__ = ["Endings", "extent", "learn_endings", "learn_switching"]
 
 _CENTRES, _OVERLAP = 64, 1.2
 _ACTION_SCALE = 0.2
@@ -30,21 +33,28 @@ _PULL_OF_ENDINGS = 1.5  # on the centres, against that of all the steps
 _CERTAIN = 30.0
 
 
-def learn_endings(
-    samples: Samples, dynamics: Dynamics, rng: np.random.Generator
-) -> tuple[Expansion, Array]:
-    """Return the function (log-odds, final reward), and the inputs that it was fitted on."""
+class Endings(NamedTuple):
+    """`function` and `cliffs` are as in `compute.rollouts.ModelArrays`, and fit the inputs `seen`."""
+
+    function: Expansion
+    cliffs: Array
+    seen: Array
+
+
+def learn_endings(samples: Samples, dynamics: Dynamics, rng: np.random.Generator) -> Endings:
+    """Learn when an episode terminates, and what its last step pays."""
     rows, mass = _telling_rows(samples.terminated, rng, samples.weights)
     chosen, d = samples[rows], samples.moves.shape[1]
     inputs, ended = chosen.inputs, chosen.terminated
     inputs[:, :d] += _moves(chosen.moves, dynamics.moves(chosen.causes()), ended)
-    basis = _ending_basis(inputs, ended, d, rng)
+    cliffs, fallen = find_cliffs(samples, inputs[:, :d], ended)
+    basis = _ending_basis(inputs, ended, ended & ~fallen, d, rng)
     finals = _final_rewards(basis, inputs[ended], chosen.rewards[ended])
-    invented = _elsewhere(inputs, ended, d, rng)
-    outcomes = np.append(ended, np.zeros(len(invented), dtype=bool))
-    mass = np.append(mass, np.full(len(invented), _INVENTED_MASS))
-    log_odds = _log_odds(basis, np.vstack([inputs, invented]), outcomes, mass)
-    return basis.with_weights(np.column_stack([log_odds, finals])), inputs
+    invented = _elsewhere(inputs[~fallen], ended[~fallen], d, rng)
+    outcomes = np.append(ended[~fallen], np.zeros(len(invented), dtype=bool))
+    mass = np.append(mass[~fallen], np.full(len(invented), _INVENTED_MASS))
+    log_odds = _log_odds(basis, np.vstack([inputs[~fallen], invented]), outcomes, mass)
+    return Endings(basis.with_weights(np.column_stack([log_odds, finals])), cliffs, inputs)
 
 
 def learn_switching(samples: Samples, rng: np.random.Generator) -> Expansion:
@@ -112,15 +122,18 @@ def _plain_metric(inputs: Array, d: int) -> Array:
     return np.diag(np.where(np.arange(inputs.shape[1]) < d, 1.0, _ACTION_SCALE))
 
 
-def _ending_basis(inputs: Array, ended: Array, d: int, rng: np.random.Generator) -> Expansion:
-    """Return features that are finest around the endings, since a goal may be small."""
+def _ending_basis(inputs: Array, ended: Array, puzzling: Array, d: int, rng: np.random.Generator) -> Expansion:
+    """Return features that are finest around the endings, since a goal may be small.
+
+    The metric is learnt from the `puzzling` endings, which no cliff explains.
+    """
     metric, pairs, count = _plain_metric(inputs, d), products(d, inputs.shape[1]), int(ended.sum())
     if not count:
         return Expansion.over(inputs, metric[:, :1], 2, rng, overlap=_OVERLAP)
     chances = np.where(ended, _PULL_OF_ENDINGS / count, 1 / len(inputs))
-    if count >= _ENDINGS_TO_LEARN_METRIC:
+    if puzzling.sum() >= _ENDINGS_TO_LEARN_METRIC:
         rows = draw(np.arange(len(inputs)), min(len(inputs), _MOST_EVENTS), rng, chances)
-        labels = ended[rows, None].astype(float)
+        labels = puzzling[rows, None].astype(float)
         learnt = pilot(inputs[rows], labels, metric, rng, overlap=_OVERLAP, pairs=pairs).metric
         # No direction is dropped, since a rare kind of ending may lie along it.
         metric = np.linalg.cholesky(learnt @ learnt.T + (_METRIC_FLOOR * metric) ** 2)

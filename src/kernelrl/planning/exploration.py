@@ -14,7 +14,7 @@ import numpy as np
 from kernelrl.checks import Floats
 from kernelrl.policy.actions import ActionSet
 
-__all__ = ["Behaviour"]
+__all__ = ["Behaviour", "Scores"]
 
 Scores = Callable[[Floats], Floats]
 
@@ -48,13 +48,13 @@ class Behaviour:
         self._ranged = action_set.ranged.any()  # A space has one kind of component.
         self._policy: Scores | None = None
         self._share, self._floor = 0.0, -np.inf
-        self._explorers: Sequence[Scores] = ()
+        self._explorers: Callable[[], Sequence[Scores]] = list
         self._moods = [self._mood() for _ in range(count)]
 
     def adopt(
         self,
         policy: Scores | None,
-        explorers: Sequence[Scores] = (),
+        explorers: Callable[[], Sequence[Scores]] = list,
         share: float = 0.0,
         floor: float = -np.inf,
     ) -> None:
@@ -102,8 +102,7 @@ class Behaviour:
     def _mood(self) -> _Mood:
         rng = self._rng
         vigour = min(1.0, _LEAST_VIGOUR ** rng.uniform(-0.3, 1)) if self._policy else 1.0
-        if self._explorers and rng.random() < self._share:
-            return _Mood(
-                _RATES[1], self._explorers[int(rng.integers(len(self._explorers)))], vigour
-            )
+        if rng.random() < self._share:
+            explorers = self._explorers()
+            return _Mood(_RATES[1], explorers[int(rng.integers(len(explorers)))], vigour)
         return _Mood(_RATES[rng.integers(len(_RATES))] if self._policy else 1.0, None, vigour)

@@ -41,6 +41,7 @@ class Model:
     ending: Expansion
     extent: Expansion
     switching: Expansion
+    cliffs: Array
     limits: Array
     switches: Array
     bounds: Array
@@ -72,6 +73,7 @@ class Model:
             self.ending.arrays,
             self.extent.arrays,
             self.switching.arrays,
+            self.cliffs,
             self.limits,
             self.dynamics.noise,
             self.switches,
@@ -90,7 +92,7 @@ def learn_model(samples: Samples, rng: np.random.Generator) -> Model:
     surfaces = find_surfaces(at_most(4000, samples.points, rng))
     dynamics = learn_dynamics(samples[rows], rng)
     payment = learn_payment(causes, dynamics.moves(causes), samples.rewards[rows], rng)
-    ending, seen = learn_endings(samples, dynamics, rng)
+    ending, cliffs, seen = learn_endings(samples, dynamics, rng)
     covered = extent(seen, d, rng)
     doubts = dynamics.doubts(draw(causes, 4096, rng))
 
@@ -107,6 +109,7 @@ def learn_model(samples: Samples, rng: np.random.Generator) -> Model:
         ending,
         covered,
         learn_switching(samples[going], rng) if len(samples.switches) else ending,
+        cliffs,
         np.array([extremes(np.minimum, 0), extremes(np.maximum, 1)], np.float32),
         samples.switches,
         samples.bounds,

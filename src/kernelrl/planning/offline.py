@@ -15,6 +15,7 @@ from kernelrl.data.episodes import logged_value
 from kernelrl.data.transitions import Transitions
 from kernelrl.planning.choices import expected
 from kernelrl.planning.delays import DELAY_ADVICE, shows_delay
+from kernelrl.planning.effort import Effort
 from kernelrl.planning.expansion import Expansion, draw
 from kernelrl.planning.model import Caution, Model
 from kernelrl.planning.simulation import Assessment, Batch, Simulation
@@ -29,11 +30,9 @@ __all__ = ["CAUTION", "cautious_policy"]
 # effect of doing otherwise is unknown. So no doubt is harmless here.
 CAUTION = Caution(0.02, harmless_doubt=1e-14)
 _STERN = CAUTION._replace(slope=0.2)
-_SMALL_LOG = 25_000
 _LEAST_GAIN = 0.01  # of a typical reward, each step: a plan can find that much in a model's errors
 _RARE = 0.02
 _COMPOUNDING = 5.0  # a few wrong steps can spoil a whole episode
-_ITERATIONS = 12
 _MARGIN = 2.0  # standard errors
 
 
@@ -54,17 +53,7 @@ def cautious_policy(
         scores = table.cautious()
         return partial(table.policy, scores), table.improves(scores)
     report = progress or (lambda _: None)
-    small = len(data) <= _SMALL_LOG  # Small logs need more opinions, and afford them.
-    study = Study(
-        data,
-        action_set,
-        discount,
-        CAUTION,
-        rng,
-        members=4 if small else 2,
-        careful=small,
-        learn=learn,
-    )
+    study = Study(data, action_set, discount, CAUTION, Effort.for_log(len(data)), rng, learn=learn)
     report(0.3)
     imitation = study.simulation.assess(study.imitation())
     if shows_delay(data, action_set, rng.spawn(1)[0]):
@@ -72,7 +61,7 @@ def cautious_policy(
         return partial(study.policy, imitation.actor), False
     starts = study.proposals([imitation])[:2]
     report(0.5)
-    best = study.improved(starts, _ITERATIONS)
+    best = study.improved(starts)
     judge = study.simulation.with_caution(_STERN)
     lead, error = judge.assess(best.actor).lead(judge.assess(imitation.actor))
     # What the log never did may undo all that its behaviour achieves over doing nothing.

@@ -24,7 +24,8 @@ Actor = Callable[[Array], Array]
 _HORIZONS = 2.5  # in units of 1 / (1 - discount); the rest is extrapolated
 _LONGEST = 1500
 _WEIGHT_OF_STARTS = 0.75
-_OWN_STATES = 0.9  # the share of the states to improve at that the actor itself visits
+_SHARES = 0.7, 0.2  # of the states to improve at: those that the actor visits, and starts
+_SHAKE, _SHAKE_OF_STARTS = 0.04, 0.3  # of the gap between two states, or two starts
 
 
 @dataclass(frozen=True, eq=False)
@@ -97,9 +98,23 @@ class Simulation:
         return actor_basis(points, np.eye(points.shape[1]), count, self.action_set.width, self.rng)
 
     def states_of(self, assessment: Assessment, count: int) -> Array:
-        """Draw states that matter to an actor: mostly those it visits, and some logged ones."""
-        own = draw(assessment.visited, int(count * _OWN_STATES), self.rng, assessment.chances)
-        return np.vstack([own, draw(self.samples.points, count - len(own), self.rng)])
+        """Draw states that matter to an actor: most that it visits, some starts, some logged ones.
+
+        All are shaken, or an actor would learn the few trajectories of the trials by heart.
+        """
+        rng, logged = self.rng, self.samples.points
+        own, starts = (int(share * count) for share in _SHARES)
+
+        def shaken(points: Array, pool: Array, size: float) -> Array:
+            return points + size * (draw(pool, len(points), rng) - draw(pool, len(points), rng))
+
+        firsts = logged[self.samples.firsts]
+        parts = [
+            draw(assessment.visited, own, rng, assessment.chances),
+            shaken(draw(firsts, starts, rng), firsts, _SHAKE_OF_STARTS),
+            draw(logged, count - own - starts, rng),
+        ]
+        return shaken(np.vstack(parts), logged, _SHAKE)
 
     def assess(self, actor: Expansion) -> Assessment:
         """Run the trials, which have the same starts and noise for every actor."""

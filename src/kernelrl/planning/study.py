@@ -15,6 +15,7 @@ from kernelrl.kernels import Gaussian
 from kernelrl.planning.actors import as_scores
 from kernelrl.planning.blueprint import smoothed_actor
 from kernelrl.planning.choices import SATURATION, Examples, expected
+from kernelrl.planning.effort import Effort
 from kernelrl.planning.expansion import Expansion
 from kernelrl.planning.improvement import improve, rebuilt, teach
 from kernelrl.planning.model import Caution, Model, learn_model
@@ -31,24 +32,18 @@ from kernelrl.policy.smoother import Projection, Smoother
 
 __all__ = ["Study"]
 
-_STATES_PER_ROOT, _STATES = 16, (512, 6144)
-_CENTRES = 48, 256
-_STATES_PER_EFFORT = 2000
-_CAREFUL_PER_ROOT, _CAREFUL_STATES = 40, 4096
 _LEAST_TRIES = 4
-_TRIALS_PER_ROOT, _TRIALS = 1.0, (128, 512)
-_SAMPLES_TO_TILT, _ITERATIONS_PER_TILT, _MOST_TILTS = 8000, 15, 3
-_HEATS = 4
-_ANCHORS = 1024
+_HEATS = 4  # iterations
+_EXPLORER_CENTRES = 48
+_ANCHORS, _LEAST_ANCHORS = 1024, 128
 _CRITIC_NEIGHBORS = 8
 _score = attrgetter("score")
 
 
 class Study:
-    """`members` models of the data, and the work that is done on them.
+    """Models of the data, and the work that is done on them.
 
-    The effort grows with the square root of the number of samples. It starts higher for a
-    `careful` plan, which has to last. `time_limit` is the longest that an episode can be.
+    `time_limit` is the longest that an episode can be.
     """
 
     def __init__(
@@ -57,10 +52,9 @@ class Study:
         action_set: ActionSet,
         discount: float,
         caution: Caution,
+        effort: Effort,
         rng: np.random.Generator,
         *,
-        members: int = 1,
-        careful: bool = False,
         learn: Callable[[Frame, Samples, np.random.Generator, int], list[Model]] | None = None,
         time_limit: float = np.inf,
     ) -> None:
@@ -71,35 +65,29 @@ class Study:
         barred = (lambda points: rules.mask(self.frame.states(points))) if self.forbid else None
         samples = _without_flukes(self.frame.samples(data), action_set)
         if learn is None:
-            models = [learn_model(samples, rng) for _ in range(members)]
+            models = [learn_model(samples, rng) for _ in range(effort.members)]
         else:  # The data are only a sample of a longer log.
-            models = learn(self.frame, samples, rng, members)
-        root = len(data) ** 0.5
-        trials = int(np.clip(_TRIALS_PER_ROOT * root, *_TRIALS)) // 64 * 64
+            models = learn(self.frame, samples, rng, effort.members)
+        self.effort, span = effort, min(time_limit, effort.look / (1 - discount))
         self.simulation = Simulation(
-            models, samples, action_set, discount, caution, rng, barred, time_limit, trials
+            models, samples, action_set, discount, caution, rng, barred, span, effort.trials
         )
-        least = min(_CAREFUL_PER_ROOT * root, _CAREFUL_STATES) if careful else 0
-        self._states = int(np.clip(max(_STATES_PER_ROOT * root, least), *_STATES)) // 64 * 64
-        self._centres = int(np.clip(root, *_CENTRES))
 
     def proposals(self, known: Sequence[Assessment], search: bool = True) -> list[Assessment]:
         """Return the known actors, a smoothed one and perhaps a linear one, the best first."""
         simulation, best = self.simulation, max(known, key=_score, default=None)
-        fresh = [smoothed_actor(simulation, best, 2 * self._states, self._centres)]
+        fresh = [smoothed_actor(simulation, best, 2 * self.effort.states, self.effort.centres)]
         if search:
-            effort = max(1.0, self._states / _STATES_PER_EFFORT)
-            fresh.append(linear_actor(simulation, self._centres, effort))
+            fresh.append(linear_actor(simulation, self.effort.centres, self.effort.search))
         return sorted([*known, *map(simulation.assess, fresh)], key=_score, reverse=True)
 
-    def improved(self, starts: Sequence[Assessment], iterations: int) -> Assessment:
+    def improved(self, starts: Sequence[Assessment]) -> Assessment:
         """Improve the most promising start, judged after a few iterations on each."""
-        simulation, sizes = self.simulation, (self._states, self._centres)
+        simulation, sizes = self.simulation, (self.effort.states, self.effort.centres)
         if len(starts) > 1:
             starts = [improve(simulation, start, _HEATS, *sizes) for start in starts]
-        best = improve(simulation, max(starts, key=_score), iterations, *sizes)
-        tilts = min(1 + iterations // _ITERATIONS_PER_TILT, _MOST_TILTS)
-        for turn in range(tilts if len(self.data) > _SAMPLES_TO_TILT else 0):
+        best = improve(simulation, max(starts, key=_score), self.effort.iterations, *sizes)
+        for turn in range(self.effort.tilts):
             if turn:
                 best = improve(simulation, best, 2 * _HEATS, *sizes)
             trial = simulation.assess(tilted(simulation, best))
@@ -114,7 +102,9 @@ class Study:
         linear: list[Callable[[Floats], Floats]] = [
             partial(_linear_scores, projection, gains) for gains in explorers(self.simulation)
         ]
-        curious = smoothed_actor(self.simulation, None, self._states, _CENTRES[0], curious=True)
+        curious = smoothed_actor(
+            self.simulation, None, self.effort.states, _EXPLORER_CENTRES, curious=True
+        )
         return linear + [as_scores(curious, self.frame)] * len(linear)
 
     def imitation(self) -> Expansion:
@@ -127,10 +117,12 @@ class Study:
         actions = np.where(at_limit, SATURATION * actions, actions)
         examples = Examples(points, actions, np.ones(len(rows)))
         spans = simulation.action_set.table
-        actor = teach(simulation.blank(self._centres), spans, examples, 3)
+        actor = teach(simulation.blank(self.effort.centres), spans, examples, 3)
         for _ in range(2):  # move the centres to where the imitation is poor
             misses = np.abs(expected(actor(points).T, spans).T - actions).sum(axis=1) + 1e-9
-            actor = rebuilt(simulation, actor, examples._replace(mass=misses**2), 2 * self._centres)
+            actor = rebuilt(
+                simulation, actor, examples._replace(mass=misses**2), 2 * self.effort.centres
+            )
             actor = teach(actor, spans, examples, 3)
         return actor
 
@@ -145,13 +137,12 @@ class Study:
         projection = Evidence.spaced(states, self.frame.projection)
         actions = self.frame.action_set.encode(data.actions[rows])
         sharper: Projection = projection.then(6 * np.eye(samples.points.shape[1]))
-        table, count = (
-            self._critique(actor, samples.points[rows]),
-            min(_CRITIC_NEIGHBORS, len(rows)),
-        )
+        judged = at_most(max(_LEAST_ANCHORS, len(data) // 4), np.arange(len(rows)), rng)
+        table = self._critique(actor, samples.points[rows[judged]])
+        count = min(_CRITIC_NEIGHBORS, len(judged))
         return Policy(
             scores=(as_scores(actor, self.frame),),
-            critic=Smoother(Gaussian, sharper, sharper(states), table, None, count),
+            critic=Smoother(Gaussian, sharper, sharper(states[judged]), table, None, count),
             action_set=self.frame.action_set,
             evidence=Evidence(states, projection, data.rows[rows], actions, data.rewards[rows]),
             discount=self.simulation.discount,
@@ -172,8 +163,14 @@ class Study:
             for encoded in component.encode(component.values):
                 tried.append(tried[0].copy())
                 tried[-1][:, span] = encoded
-        batch = Batch(simulation, points, held=np.array(tried), holds=1, seed=0)
-        values = self.frame.values(batch.finish(actor, simulation.horizon).T, simulation.discount)
+        # Where the actions are one list, the actor's own is among the others.
+        held = np.array(tried[action_set.is_list :])
+        returns = Batch(simulation, points, held=held, holds=1, seed=0).finish(
+            actor, simulation.horizon
+        )
+        if action_set.is_list:
+            returns = np.vstack([(returns * tried[0].T).sum(axis=0), returns])
+        values = self.frame.values(returns.T, simulation.discount)
         values[:, 1:] -= values[:, :1]
         return np.ascontiguousarray(values)
 

@@ -1,0 +1,73 @@
+"""How much work a plan gets. Most of it grows with the square root of the number of samples."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from kernelrl.compute.lanes import LANES32
+
+__all__ = ["Effort"]
+
+_HASTY_SAMPLES = 3000
+_SMALL_LOG = 25_000
+_SAMPLES_TO_TILT = 8000
+
+
+class Effort(NamedTuple):
+    """The sizes of one plan.
+
+    Attributes:
+        members: models, which share the trajectories.
+        states: at which an iteration compares actions.
+        centres: of the actor.
+        trials: from the episodes' starts, by which actors are judged; as many start elsewhere.
+        look: how far a trial runs, in units of 1 / (1 - discount).
+        search: multiplies the work of the search for a linear policy.
+        iterations: of policy iteration.
+        tilts: the most times that a search for an added linear policy follows those.
+    """
+
+    members: int
+    states: int
+    centres: int
+    trials: int
+    look: float
+    search: float
+    iterations: int
+    tilts: int
+
+    @classmethod
+    def for_round(cls, samples: int, late: bool, first: bool) -> "Effort":
+        """Return the effort for a round of `train`. Early plans only steer the next steps."""
+        usual = int(np.clip(samples / 3000, 6, 16))
+        effort = cls._of(samples, 1 + late, 512, 4 * usual - 12 if late or first else usual)
+        if late or samples >= _HASTY_SAMPLES:
+            return effort
+        return effort._replace(trials=LANES32, look=1.3, search=0.6, iterations=3)
+
+    @classmethod
+    def for_log(cls, samples: int) -> "Effort":
+        """Return the effort for `fit`. A small log needs more opinions, and affords them."""
+        if samples > _SMALL_LOG:
+            return cls._of(samples, 2, 512, 12)
+        return cls._of(samples, 4, _packs(40 * samples**0.5, 512, 4096), 12)
+
+    @classmethod
+    def _of(cls, samples: int, members: int, least_states: int, iterations: int) -> "Effort":
+        root = samples**0.5
+        states = _packs(16 * root, least_states, 6144)
+        return cls(
+            members=members,
+            states=states,
+            centres=int(np.clip(root, 48, 256)),
+            trials=_packs(2 * root, 128, 768),
+            look=np.inf,
+            search=max(1.0, states / 2000),
+            iterations=iterations,
+            tilts=min(1 + iterations // 15, 3) if samples > _SAMPLES_TO_TILT else 0,
+        )
+
+
+def _packs(count: float, least: int, most: int) -> int:
+    """Return a count within these limits that fills whole packs of trajectories."""
+    return int(np.clip(count, least, most)) // LANES32 * LANES32
