@@ -23,9 +23,9 @@ from kernelrl.compute.expansions import (
 from kernelrl.compute.jit import compiled, scalar
 from kernelrl.compute.lanes import LANES32, exp, greater, lesser, load, splat, total, where_below
 
-__all__ = ["PROBES", "ModelArrays", "Trajectories", "advance"]
+__all__ = ["PAYMENT_PROBES", "PROBES", "ModelArrays", "Trajectories", "advance"]
 
-PROBES = 4
+PROBES, PAYMENT_PROBES = 4, 3
 _NEGLIGIBLE = 1e-3  # mean weight
 _STEPS_PER_LOOK = 3  # at the distance from the data, which changes slowly
 _NEWTON_STEPS = 3
@@ -38,7 +38,8 @@ class ModelArrays(NamedTuple):
     Attributes:
         dynamics: maps (state, action, flips) to the move (d), the logarithm of the noise's size,
             and `PROBES` outputs whose squares sum to the doubt.
-        payment: maps (state, action, flips, move) to the reward.
+        payment: maps (state, action, flips, move) to the reward, and `PAYMENT_PROBES` outputs whose
+            sizes sum to how unsure that is.
         ending: maps (next state, action) to the log-odds of termination and the reward then.
         extent: Gaussians that cover the (next state, action) of the samples.
         switching: maps (state, action) to the log-odds that each switch is on next.
@@ -51,7 +52,8 @@ class ModelArrays(NamedTuple):
             it a state is; then the move that a wall makes to push it back, and 1 if it is no wall.
         surfaces: (s, d + 1, d + 1) quadratic forms in (state, 1) that vanish at all real states.
         hazards: the doubt and the remoteness at which a trajectory starts to get lost, each
-            followed by its slope; then the value of being lost.
+            followed by its slope; the value of being lost; and how unsure a reward may be before it
+            is marked down, with that slope.
     """
 
     dynamics: Arrays
@@ -138,7 +140,12 @@ def advance(
             for i in range(d):
                 set_row(x, first_move + i, _within(row(out, i), limits, i))
             evaluate(payment, x, work, out)
-            reward = _within(row(out, 0), limits, d)
+            unsure = splat(ZERO)
+            for j in range(1, 1 + PAYMENT_PROBES):
+                unsure += greater(row(out, j), 0.0 - row(out, j))
+            reward = _within(
+                row(out, 0) - hazards[6] * greater(unsure - hazards[5], ZERO), limits, d
+            )
             for i in range(d):
                 moved = row(x, i) + row(x, first_move + i) + spread * _noise(noise, i, draw)
                 set_row(x, i, _within(moved, limits, d + 3 + i))

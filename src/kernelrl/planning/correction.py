@@ -60,16 +60,17 @@ def corrected_models(
         pay = fit(
             paying, lambda x: paying.features(model.extended(x)), residuals[:, -1:], means.counts
         )
-        weights = moving.weights + np.pad(
-            move, [(0, 0), (0, moving.weights.shape[1] - len(move.T))]
-        )
-        return replace(
-            model,
-            dynamics=model.dynamics._replace(function=moving.with_weights(weights)),
-            payment=paying.with_weights(paying.weights + pay * units[-1]),
-        )
+        dynamics = model.dynamics._replace(function=_shifted(moving, move))
+        return replace(model, dynamics=dynamics, payment=_shifted(paying, pay * units[-1]))
 
     return parallel_map(corrected, range(members))
+
+
+def _shifted(function: Expansion, change: Floats) -> Expansion:
+    """Add to the weights of the first outputs."""
+    weights = function.weights.copy()
+    weights[:, : change.shape[1]] += change
+    return function.with_weights(weights)
 
 
 def _correction(

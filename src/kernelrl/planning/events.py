@@ -122,7 +122,9 @@ def _plain_metric(inputs: Array, d: int) -> Array:
     return np.diag(np.where(np.arange(inputs.shape[1]) < d, 1.0, _ACTION_SCALE))
 
 
-def _ending_basis(inputs: Array, ended: Array, puzzling: Array, d: int, rng: np.random.Generator) -> Expansion:
+def _ending_basis(
+    inputs: Array, ended: Array, puzzling: Array, d: int, rng: np.random.Generator
+) -> Expansion:
     """Return features that are finest around the endings, since a goal may be small.
 
     The metric is learnt from the `puzzling` endings, which no cliff explains.

@@ -3,6 +3,7 @@
 Two things make a simulated step doubtful: the posterior variance of the dynamics, against the
 variance of a move; and the distance from the logged states. Past what nearly all the samples
 show, each gives a trajectory a chance to get lost, and a lost one earns the worst from then on.
+A reward is also marked down where its own posterior spread is unusually wide.
 """
 
 from dataclasses import dataclass
@@ -21,6 +22,7 @@ from kernelrl.planning.samples import Samples, at_most
 __all__ = ["Caution", "Model", "learn_model"]
 
 _MOST_SAMPLES = 60_000
+_WARINESS = 2.0
 _LEVERAGE = 15.0
 _DOUBT_MARGIN, _LEAST_REMOTENESS = 6.0, 0.5
 
@@ -48,6 +50,7 @@ class Model:
     surfaces: Array
     usual_doubt: float
     usual_remoteness: float
+    usual_unsureness: float
     worst_reward: float
 
     def extended(self, causes: Array) -> Array:
@@ -57,7 +60,7 @@ class Model:
     def expected(self, causes: Array) -> Array:
         """Return the mean move and the mean reward (n, d + 1)."""
         inputs = self.extended(causes)
-        return np.hstack([inputs[:, causes.shape[1] :], self.payment(inputs)])
+        return np.hstack([inputs[:, causes.shape[1] :], self.payment(inputs)[:, :1]])
 
     def arrays(self, discount: float, caution: Caution) -> ModelArrays:
         doubt = max(self.usual_doubt, caution.harmless_doubt)
@@ -66,6 +69,7 @@ class Model:
             *(doubt, caution.slope / doubt),
             *(self.usual_remoteness, caution.slope / self.usual_remoteness),
             min(self.worst_reward / (1 - discount), worst_ending),
+            *(self.usual_unsureness, _WARINESS * (caution.slope > 0)),
         ]
         return ModelArrays(
             self.dynamics.function.arrays,
@@ -94,7 +98,8 @@ def learn_model(samples: Samples, rng: np.random.Generator) -> Model:
     payment = learn_payment(causes, dynamics.moves(causes), samples.rewards[rows], rng)
     ending, cliffs, seen = learn_endings(samples, dynamics, rng)
     covered = extent(seen, d, rng)
-    doubts = dynamics.doubts(draw(causes, 4096, rng))
+    some = draw(causes, 4096, rng)
+    doubts, probes = dynamics.doubts(some), payment(np.hstack([some, dynamics.moves(some)]))[:, 1:]
 
     def extremes(pick: np.ufunc, side: int) -> list[float]:
         moves = 1.2 * pick(pick.reduce(samples.moves[rows]), 0)
@@ -116,5 +121,6 @@ def learn_model(samples: Samples, rng: np.random.Generator) -> Model:
         surfaces,
         max(_DOUBT_MARGIN * float(np.quantile(doubts, 0.99)), _LEVERAGE * dynamics.error),
         max(float(np.quantile(covered.remoteness(seen), 0.99)), _LEAST_REMOTENESS),
+        float(np.quantile(np.abs(probes).sum(axis=1), 0.9)),
         min(float(np.quantile(samples.rewards[going], 0.05)), 0.0),
     )

@@ -8,6 +8,7 @@ rare large loss is no outlier.
 import numpy as np
 
 from kernelrl.checks import Array
+from kernelrl.compute.rollouts import PAYMENT_PROBES
 from kernelrl.planning.expansion import Expansion, products
 from kernelrl.planning.metrics import Units, pilot
 from kernelrl.planning.regression import Regression
@@ -23,7 +24,10 @@ _MOVE_LENGTH = 0.2  # in the first metric, where the state has length 1
 def learn_payment(
     causes: Array, moves: Array, rewards: Array, rng: np.random.Generator
 ) -> Expansion:
-    """Return the reward as a function of the causes (n, p) beside the mean moves (n, d)."""
+    """Return the reward as a function of the causes (n, p) beside the mean moves (n, d).
+
+    It has the further outputs that `compute.rollouts.ModelArrays` describes.
+    """
     inputs, outputs, (p, d) = (
         np.hstack([causes, moves]),
         rewards[:, None],
@@ -39,4 +43,5 @@ def learn_payment(
         found = pilot(inputs, outputs, metric, rng, overlap=_OVERLAP, pairs=pairs)
         count = int(np.clip(_CENTRES_PER_ROOT * len(inputs) ** 0.5, *_CENTRES))
         ridge = Regression(found.basis(inputs, count, rng), inputs, targets).ridge()
-    return units.restored(ridge.function())
+    mean, probes = units.restored(ridge.function()), ridge.probes(PAYMENT_PROBES, rng)
+    return mean.with_weights(np.hstack([mean.weights, probes * units.scale]))

@@ -16,7 +16,7 @@ __all__ = ["explorers", "linear_actor", "tilted"]
 _POPULATION = 64
 _STARTS = 8
 _GENERATIONS = 6
-_TILT, _TILTING_EFFORT = 0.3, 2.0  # the first is against the spread of the actor's scores
+_TILT, _TILTING_EFFORT = 0.2, 2.0  # the first is against the spread of the actor's scores
 _EXPLORING_CAUTION = Caution(5e-4)
 
 
