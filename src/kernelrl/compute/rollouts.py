@@ -40,10 +40,11 @@ class ModelArrays(NamedTuple):
             and `PROBES` outputs whose squares sum to the doubt.
         payment: maps (state, action, flips, move) to the reward, and `PAYMENT_PROBES` outputs whose
             sizes sum to how unsure that is.
-        ending: maps (next state, action) to the log-odds of termination and the reward then.
+        endings: for each of one or two `kinds`, maps (next state, action) to the log-odds of
+            terminating so, and the reward then.
+        cliffs: for each kind, rows (c, 1, d + 1) that also read those log-odds from (state, 1).
         extent: Gaussians that cover the (next state, action) of the samples.
         switching: maps (state, action) to the log-odds that each switch is on next.
-        cliffs: (c, 1, d + 1) rows that read log-odds of termination from (next state, 1) as well.
         limits: the lowest and highest move (d), reward, log noise size, final reward and state (d).
         noise: (d + 1, many) residuals, each divided by its predicted size, and last logistic noise.
         switches: (s, 2, d + 1) for each on-off column, the row that reads it from (state, 1), and
@@ -58,10 +59,11 @@ class ModelArrays(NamedTuple):
 
     dynamics: Arrays
     payment: Arrays
-    ending: Arrays
+    endings: tuple[Arrays, Arrays]
+    cliffs: tuple[Array, Array]
+    kinds: int
     extent: Arrays
     switching: Arrays
-    cliffs: Array
     limits: Array
     noise: Array
     switches: Array
@@ -100,13 +102,21 @@ def advance(
     steps: tuple[int, int],
 ) -> None:
     """Take a range of steps in place, in the blocks whose seed is member[0] modulo member[1]."""
-    dynamics, payment, ending, extent, switching = model[:5]
-    cliffs, limits, noise, switches, bounds, surfaces, hazards = model[5:]
+    dynamics, payment, endings, cliffs, kinds, extent, switching = model[:7]
+    limits, noise, switches, bounds, surfaces, hazards = model[7:]
     d, k = len(noise) - 1, spans[-1, 1]
     first_move = d + k + len(switches)
     x, out = workspace(first_move + d), workspace(d + k + PROBES + 8)
     work = workspace(
-        max(room(dynamics), room(payment), room(ending), room(extent), room(switching), room(actor))
+        max(
+            room(dynamics),
+            room(payment),
+            room(endings[0]),
+            room(endings[1]),
+            room(extent),
+            room(switching),
+            room(actor),
+        )
     )
     for block in range(start, stop):
         seed = trajectories.seeds[block]
@@ -153,12 +163,11 @@ def advance(
             outside = _meet_bounds(bounds, x)
             _return_to_surfaces(surfaces, x, work)
 
-            evaluate(ending, x, work, out)
-            log_odds = greater(row(out, 0), -30.0)
-            for c in range(len(cliffs)):
-                log_odds = greater(_level(cliffs, c, x), log_odds)
-            ends = 1.0 / (1.0 + exp(0.0 - lesser(log_odds, 30.0)))
-            final = _within(row(out, 1), limits, d + 2)
+            ends = final = splat(ZERO)
+            for kind in range(kinds):
+                evaluate(endings[kind], x, work, out)
+                chance = (1.0 - ends) * _chance(row(out, 0), cliffs[kind], x)
+                ends, final = ends + chance, final + chance * _within(row(out, 1), limits, d + 2)
             if (step - steps[0]) % _STEPS_PER_LOOK == 0:
                 distant = 0.0 - largest_exponent(extent, x, work)
             remoteness = _RANGE_WEIGHT * outside + distant
@@ -167,7 +176,7 @@ def advance(
 
             kept = weight / (1.0 + odds)
             lost += weight - kept
-            earned += (weight - kept) * hazards[4] + kept * (reward + ends * (final - reward))
+            earned += (weight - kept) * hazards[4] + kept * ((1.0 - ends) * reward + final)
             weight = kept * (1.0 - ends) * discount
             weight = where_below(weight, 1e-12, ZERO, weight)
         for i in range(d):
@@ -180,6 +189,13 @@ def advance(
 @scalar
 def _within(pack: Any, limits: Array, column: int) -> Any:
     return lesser(greater(pack, limits[0, column]), limits[1, column])
+
+
+@scalar
+def _chance(log_odds: Any, cliffs: Array, x: Array) -> Any:
+    for c in range(len(cliffs)):
+        log_odds = greater(_level(cliffs, c, x), log_odds)
+    return 1.0 / (1.0 + exp(0.0 - lesser(greater(log_odds, -30.0), 30.0)))
 
 
 @scalar

@@ -17,7 +17,9 @@ from kernelrl.data.transitions import Transitions
 from kernelrl.errors import InputError, SimulatorError
 from kernelrl.loading import load
 from kernelrl.planning.actors import as_actor, as_scores
+from kernelrl.planning.contest import LEAST_EPISODES, Contest
 from kernelrl.planning.effort import Effort
+from kernelrl.planning.expansion import Expansion
 from kernelrl.planning.exploration import Behaviour, Scores
 from kernelrl.planning.model import Caution
 from kernelrl.planning.runaways import lowest_decent_reward
@@ -32,9 +34,9 @@ __all__ = ["Round", "train"]
 
 _FIRST_ROUND = 400
 _GROWTH = 1.45
-_DRESS_REHEARSAL = 0.87  # of the steps: the last plan is tried out, and mended, on the rest
+_DRESS_REHEARSAL = 0.87  # of the steps: the last plans are tried out on the rest
 _CAUTION = Caution(0.005)
-_REMEMBERED = 3
+_REMEMBERED = 4
 _AIMLESS, _SEARCHING, _SETTLED = 0.9, 0.45, 0.1  # the explorers' share of the episodes
 
 
@@ -91,7 +93,7 @@ def train(
         try:
             marks = _marks(done, done + steps)
             for rounds_left, mark in zip(range(len(marks), 0, -1), marks, strict=True):
-                run.equip(rounds_left)
+                run.equip(rounds_left, mark - done)
                 run.gather(mark - done, lambda: progress and progress(simulator.taken / steps))
                 planned = run.plan(rounds_left)
                 if planned and callback and callback(planned) is False:
@@ -99,9 +101,7 @@ def train(
             assert run.latest is not None
             return run.latest.policy
         except KeyboardInterrupt:
-            if (
-                run.latest is None
-            ):  # Nothing has been worth a plan yet, but the steps can be resumed.
+            if run.latest is None:  # Even a poor policy keeps the steps for `resume`.
                 run.plan(1)
             if run.latest is None:
                 raise
@@ -124,6 +124,7 @@ class _Run:
         check_dimensions(len(simulator.names))
         self.action_set.check_size()
         self.behaviour = Behaviour(self.action_set, simulator.count, rng)
+        self.contest: Contest | None = None
         self.latest: Round | None = None
         self.study: Study | Table | None = None
         self.scores: Smoother | None = None
@@ -137,7 +138,7 @@ class _Run:
 
     def gather(self, until: int, report: Callable[[], object]) -> None:
         """Act until `until` steps of this run are taken, or one more would pass it."""
-        simulator, behaviour = self.simulator, self.behaviour
+        simulator, behaviour = self.simulator, self.contest or self.behaviour
         while simulator.taken + simulator.count <= until:
             actions = self.action_set.decode(behaviour(simulator.states))
             try:
@@ -170,19 +171,32 @@ class _Run:
         task = data, self.action_set, self.discount, _CAUTION
         study = Study(*task, effort, self.rng, time_limit=limit)
         self.study, self.scores = study, None
-        if late or _has_aim(study.simulation.samples):
-            known = [study.simulation.assess(as_actor(scores, study.frame)) for scores in self.past]
-            known.sort(key=lambda assessment: -assessment.score)
-            if rounds_left > 1 or not known:
-                known = study.proposals(known, search=rounds_left % 2 == 0 or not known)
-            best = study.improved(known[: 1 + (rounds_left == 2)])
-            self.scores = as_scores(best.actor, study.frame)
-            self.past = [self.scores, *self.past[: _REMEMBERED - 1]]
-            self.latest = self._round(data, partial(study.policy, best.actor))
+        if self.contest:
+            actor = as_actor(self.contest.winner(), study.frame)
+        elif late or _has_aim(study.simulation.samples):
+            actor = self._best_actor(study, rounds_left)
+        else:
+            return
+        self.scores = as_scores(actor, study.frame)
+        self.past = [self.scores, *self.past[: _REMEMBERED - 1]]
+        self.latest = self._round(data, partial(study.policy, actor))
 
-    def equip(self, rounds_left: int) -> None:
-        """Give the behaviour the last plan, and explorers to go with it."""
+    def _best_actor(self, study: Study, rounds_left: int) -> Expansion:
+        """Improve the best of the past plans and, unless this is the last round, of fresh ones."""
+        known = [study.simulation.assess(as_actor(scores, study.frame)) for scores in self.past]
+        if rounds_left == 1 and known:
+            return study.improved([max(known, key=lambda assessment: assessment.score)]).actor
+        ranked = study.proposals(known, search=rounds_left % 2 == 0 or not known)
+        return study.improved(ranked[: 1 + (rounds_left == 2)]).actor
+
+    def equip(self, rounds_left: int, until: int) -> None:
+        """Give the behaviour the last plan and explorers, or at the end start a contest."""
         if self.study is None:
+            return
+        lengths = [length for *_, length in self.simulator.finished[-LEAST_EPISODES:]]
+        room = len(lengths) == LEAST_EPISODES and sum(lengths) <= until - self.simulator.taken
+        if rounds_left == 1 and room and len(self.past) > 1 and isinstance(self.study, Study):
+            self.contest = Contest(self.past, self.simulator.count, self.rng)
             return
         # Until something has ended an episode, a goal may still be out there.
         counting = isinstance(self.study, Table)  # a table knows nothing of what it has not tried

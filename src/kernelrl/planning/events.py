@@ -25,11 +25,12 @@ _CENTRES, _OVERLAP = 64, 1.2
 _ACTION_SCALE = 0.2
 _MOST_EVENTS, _MOST_OTHERS = 1500, 3000
 # Products are held back most: beyond the data they would invent events.
-_LINEAR_PENALTY, _PRODUCT_PENALTY, _GAUSSIAN_PENALTY = 0.5, 250.0, 0.002  # the last scales all
+_LINEAR_PENALTY, _PRODUCT_PENALTY, _GAUSSIAN_PENALTY = 0.5, 400.0, 0.001  # the last scales all
 _INVENTED, _INVENTED_MASS = 1500, 0.1
 _TWO_CLASSES = np.array([[0, 2, 0]])
 _ENDINGS_TO_LEARN_METRIC, _METRIC_FLOOR = 6, 0.1
 _PULL_OF_ENDINGS = 1.5  # on the centres, against that of all the steps
+_APART, _LEAST_APART = 0.5, 1.0  # of the final rewards' range, and in typical rewards
 _CERTAIN = 30.0
 
 
@@ -41,12 +42,29 @@ class Endings(NamedTuple):
     seen: Array
 
 
-def learn_endings(samples: Samples, dynamics: Dynamics, rng: np.random.Generator) -> Endings:
-    """Learn when an episode terminates, and what its last step pays."""
-    rows, mass = _telling_rows(samples.terminated, rng, samples.weights)
-    chosen, d = samples[rows], samples.moves.shape[1]
-    inputs, ended = chosen.inputs, chosen.terminated
-    inputs[:, :d] += _moves(chosen.moves, dynamics.moves(chosen.causes()), ended)
+def learn_endings(
+    samples: Samples, dynamics: Dynamics, rng: np.random.Generator
+) -> tuple[Endings, ...]:
+    """Learn when an episode terminates, and what its last step pays.
+
+    Where those payments fall far apart, as for a landing and a crash, each kind is learnt alone.
+    """
+    finals = np.sort(samples.rewards[samples.terminated])
+    gaps = np.diff(finals)
+    kinds = [samples.terminated]
+    if gaps.any() and gaps.max() > max(_APART * np.ptp(finals), _LEAST_APART):
+        low = samples.rewards <= finals[gaps.argmax()]
+        kinds = [samples.terminated & low, samples.terminated & ~low]
+    return tuple(_learn_kind(samples, kind, dynamics, rng) for kind in kinds)
+
+
+def _learn_kind(
+    samples: Samples, kind: Array, dynamics: Dynamics, rng: np.random.Generator
+) -> Endings:
+    rows, mass = _telling_rows(kind, rng, samples.weights)
+    chosen, ended, d = samples[rows], kind[rows], samples.moves.shape[1]
+    inputs = chosen.inputs
+    inputs[:, :d] += _moves(chosen.moves, dynamics.moves(chosen.causes()), chosen.terminated)
     cliffs, fallen = find_cliffs(samples, inputs[:, :d], ended)
     basis = _ending_basis(inputs, ended, ended & ~fallen, d, rng)
     finals = _final_rewards(basis, inputs[ended], chosen.rewards[ended])

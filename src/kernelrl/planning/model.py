@@ -14,7 +14,7 @@ import numpy as np
 from kernelrl.checks import Array
 from kernelrl.compute.rollouts import ModelArrays
 from kernelrl.planning.dynamics import LOG_SPREADS, Dynamics, find_surfaces, learn_dynamics
-from kernelrl.planning.events import extent, learn_endings, learn_switching
+from kernelrl.planning.events import Endings, extent, learn_endings, learn_switching
 from kernelrl.planning.expansion import Expansion, draw
 from kernelrl.planning.rewards import learn_payment
 from kernelrl.planning.samples import Samples, at_most
@@ -22,7 +22,7 @@ from kernelrl.planning.samples import Samples, at_most
 __all__ = ["Caution", "Model", "learn_model"]
 
 _MOST_SAMPLES = 60_000
-_WARINESS = 2.0
+_WARINESS = 1.0
 _LEVERAGE = 15.0
 _DOUBT_MARGIN, _LEAST_REMOTENESS = 6.0, 0.5
 
@@ -40,10 +40,9 @@ class Model:
 
     dynamics: Dynamics
     payment: Expansion
-    ending: Expansion
+    endings: tuple[Endings, ...]
     extent: Expansion
     switching: Expansion
-    cliffs: Array
     limits: Array
     switches: Array
     bounds: Array
@@ -74,10 +73,11 @@ class Model:
         return ModelArrays(
             self.dynamics.function.arrays,
             self.payment.arrays,
-            self.ending.arrays,
+            (self.endings[0].function.arrays, self.endings[-1].function.arrays),
+            (self.endings[0].cliffs, self.endings[-1].cliffs),
+            len(self.endings),
             self.extent.arrays,
             self.switching.arrays,
-            self.cliffs,
             self.limits,
             self.dynamics.noise,
             self.switches,
@@ -96,7 +96,8 @@ def learn_model(samples: Samples, rng: np.random.Generator) -> Model:
     surfaces = find_surfaces(at_most(4000, samples.points, rng))
     dynamics = learn_dynamics(samples[rows], rng)
     payment = learn_payment(causes, dynamics.moves(causes), samples.rewards[rows], rng)
-    ending, cliffs, seen = learn_endings(samples, dynamics, rng)
+    endings = learn_endings(samples, dynamics, rng)
+    seen = np.vstack([kind.seen for kind in endings])
     covered = extent(seen, d, rng)
     some = draw(causes, 4096, rng)
     doubts, probes = dynamics.doubts(some), payment(np.hstack([some, dynamics.moves(some)]))[:, 1:]
@@ -111,10 +112,9 @@ def learn_model(samples: Samples, rng: np.random.Generator) -> Model:
     return Model(
         dynamics,
         payment,
-        ending,
+        endings,
         covered,
-        learn_switching(samples[going], rng) if len(samples.switches) else ending,
-        cliffs,
+        learn_switching(samples[going], rng) if len(samples.switches) else covered,
         np.array([extremes(np.minimum, 0), extremes(np.maximum, 1)], np.float32),
         samples.switches,
         samples.bounds,
