@@ -5,7 +5,7 @@
 A row is named by its task, or by task:steps. Each score is the mean of 100 fresh episodes, or the
 task's own protocol for the papers' tasks. A disguise multiplies the observation by a random, badly
 scaled matrix, or adds three dimensions of pure noise, and doubles the steps. LunarLander needs
-box2d, and the rows `InvertedPendulum` and `Reacher` need mujoco.
+box2d, and the inverted pendulums and `Reacher` need mujoco.
 """
 
 import argparse
@@ -14,10 +14,12 @@ import time
 import gymnasium as gym
 import numpy as np
 from battery import Battery
+from reservoir import Reservoir
 
 import kernelrl as krl
 
 gym.register("Battery-v0", Battery, max_episode_steps=200)
+gym.register("Reservoir-v0", Reservoir, max_episode_steps=200)
 
 ROWS = [  # task, steps, threshold
     ("CartPole-v1", 4_000, 475),
@@ -30,12 +32,14 @@ ROWS = [  # task, steps, threshold
     ("LunarLander-v3", 250_000, 200),
     ("kernelrl/HIV-v0", 60_000, 2e9),
     ("kernelrl/PuddleWorld-v0", 4_000, 3.0),
-    ("kernelrl/TwoPoles-v0", 500_000, 0.95 * 26 / 64),
+    ("kernelrl/TwoPoles-v0", 200_000, 0.95 * 26 / 64),
     ("kernelrl/Helicopter-v0", 20_000, 1_000),
-    # Nothing was tuned on these. The first two thresholds are Gymnasium's own.
-    ("InvertedPendulum-v5", 10_000, 950),
     ("Reacher-v5", 50_000, -3.75),
-    ("Battery-v0", 10_000, None),
+    ("Battery-v0", 10_000, None),  # 95% of the optimum
+    # Nothing was tuned on these. MuJoCo's thresholds are Gymnasium's own.
+    ("InvertedPendulum-v5", 10_000, 950),
+    ("InvertedDoublePendulum-v5", 20_000, 9_100),
+    ("Reservoir-v0", 10_000, None),
 ]
 
 
@@ -81,7 +85,7 @@ def main():
         if options.rows and not {name, f"{name}:{steps}"} & set(options.rows):
             continue
         steps = options.steps or steps * (2 if options.disguise else 1)
-        threshold = threshold or 0.95 * Battery.best_return()
+        threshold = threshold or 0.95 * gym.spec(task).entry_point.best_return()
         seeds = range(options.first_seed, options.first_seed + options.seeds)
         scores, seconds = np.transpose([run(task, steps, s, options.disguise) for s in seeds])
         listed = ", ".join(f"{score:.4g}" for score in scores)

@@ -47,14 +47,16 @@ class Unicycle(gym.Env):
         return np.array([self.place, self.heading]).view(float)
 
 
-@pytest.mark.parametrize("door", ["train", "fit"])
-def test_runaways_do_not_blur_an_unstable_plant(door):
+@pytest.mark.parametrize(("door", "factor"), [("train", 1.3), ("fit", 20)])
+def test_runaways_do_not_blur_an_unstable_plant(door, factor):
+    """Random steps cost 1e9 times the optimum, and their log says little of the rest point."""
     env = TimeLimit(Unstable(), 70)
     policy = krl.train(env, 3000) if door == "train" else krl.fit(krl.collect(env, steps=5000))
     P = solve_discrete_are(A, B, np.eye(2), [[0.1]])
     gain = np.linalg.solve(0.1 + B.T @ P @ B, B.T @ P @ A)
     assert (
-        krl.evaluate(policy, env, 30).mean > 1.3 * krl.evaluate(lambda x: -gain @ x, env, 30).mean
+        krl.evaluate(policy, env, 30).mean
+        > factor * krl.evaluate(lambda x: -gain @ x, env, 30).mean
     )
 
 

@@ -146,6 +146,6 @@ def test_enriching_the_pilot_does_not_make_endings_likelier(fleet):
     samples = Frame.of(pilot, ActionSet.from_log(pilot.actions)).samples(pilot)
     with serial_blas():
         model = learn_model(replace(samples, weights=weights), rng)
-    chance = np.exp(model.ending(0.9 * samples.inputs[-5000:])[:, 0])
+    chance = np.exp(model.endings[0].function(0.9 * samples.inputs[-5000:])[:, 0])
     assert pilot.terminated.mean() > 0.01
     assert_allclose(np.median(chance), 0.002, rtol=0.3)

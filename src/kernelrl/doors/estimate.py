@@ -80,13 +80,13 @@ def estimate(
 
     if seen and policy.info.get("method") != "fit":
         return declined("it was learnt from these rows, and cannot be refitted. Use another log.")
-    usable = np.intersect1d(_encodable(policy, data), within_reach(data))
+    usable = _encodable(policy, data)
     if len(usable) < _LEAST_TRANSITIONS:
         return declined(
             f"the log has {len(usable)} usable transitions; {_LEAST_TRANSITIONS} are needed."
         )
     starts = data.states[np.unique(data.episodes, return_index=True)[1]]
-    data = data[usable]
+    data = data[np.intersect1d(usable, within_reach(data))]
     groups = pieces(data, _PIECES)
     groups = [groups[i] for i in rng.permutation(len(groups))]
     folds = [(groups[::2], groups[1::2]), (groups[1::2], groups[::2])] if seen else [(groups, [])]

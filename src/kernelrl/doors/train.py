@@ -37,7 +37,7 @@ _GROWTH = 1.45
 _DRESS_REHEARSAL = 0.87  # of the steps: the last plans are tried out on the rest
 _CAUTION = Caution(0.005)
 _REMEMBERED = 4
-_AIMLESS, _SEARCHING, _SETTLED = 0.9, 0.45, 0.1  # the explorers' share of the episodes
+_AIMLESS, _SEARCHING, _SETTLED = 0.75, 0.45, 0.1  # the explorers' share of the episodes
 
 
 @dataclass(frozen=True, eq=False)

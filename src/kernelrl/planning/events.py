@@ -31,6 +31,7 @@ _TWO_CLASSES = np.array([[0, 2, 0]])
 _ENDINGS_TO_LEARN_METRIC, _METRIC_FLOOR = 6, 0.1
 _PULL_OF_ENDINGS = 1.5  # on the centres, against that of all the steps
 _APART, _LEAST_APART = 0.5, 1.0  # of the final rewards' range, and in typical rewards
+_LEAST_MASS = 30.0
 _CERTAIN = 30.0
 
 
@@ -65,6 +66,8 @@ def _learn_kind(
     chosen, ended, d = samples[rows], kind[rows], samples.moves.shape[1]
     inputs = chosen.inputs
     inputs[:, :d] += _moves(chosen.moves, dynamics.moves(chosen.causes()), chosen.terminated)
+    # A handful of endings would be lost among the other steps, and blurred to the wrong place.
+    mass[ended] *= max(1.0, _LEAST_MASS / (mass[ended].sum() or 1.0))
     cliffs, fallen = find_cliffs(samples, inputs[:, :d], ended)
     basis = _ending_basis(inputs, ended, ended & ~fallen, d, rng)
     finals = _final_rewards(basis, inputs[ended], chosen.rewards[ended])
