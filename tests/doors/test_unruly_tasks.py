@@ -91,3 +91,30 @@ def test_an_interruption_before_any_plan_keeps_the_steps():
     with pytest.warns(UserWarning, match="Interrupted"):
         policy = krl.train("MountainCar-v0", 2000, progress=interrupt)
     assert 200 < len(policy.experience) < 400
+
+
+def test_a_chance_of_winning_is_valued_at_its_rate():
+    rng = np.random.default_rng(0)
+    states, ended = rng.normal(size=(2, 3000, 2)), np.ones(3000, bool)
+    one, other = (
+        krl.Transitions(x, rng.integers(2, size=3000), rng.random(3000) < 0.2, x, ended)
+        for x in states
+    )
+    assert krl.estimate(krl.fit(one), other).value == pytest.approx(0.2, abs=0.04)
+
+
+def test_a_landing_and_a_crash_may_share_the_ground():
+    rng = np.random.default_rng(0)
+    states, pushes = rng.uniform([-1, 0], [1, 1], (6000, 2)), rng.choice([-1, 1], 6000)
+    after = states + np.column_stack([0.2 * pushes, np.full(6000, -0.1)])
+    down = after[:, 1] < 0
+    rewards = down * np.where(np.abs(after[:, 0]) < 0.5, 100, -100)
+    policy = krl.fit(krl.Transitions(states, pushes, rewards, after, down))
+    assert policy.value([0.0, 0.45]) == pytest.approx(100 * 0.99**4, abs=10)
+
+
+def test_a_few_chance_endings_are_not_taken_for_more():
+    rng = np.random.default_rng(0)
+    states, ended = rng.normal(size=(2001, 2)), np.arange(2000) % 500 == 499
+    data = krl.Transitions(states[:-1], np.zeros(2000), np.ones(2000), states[1:], ended)
+    assert np.median(krl.fit(data).value(states)) == pytest.approx(1 / (1 - 0.99 * 0.998), rel=0.1)

@@ -41,7 +41,7 @@ class ModelArrays(NamedTuple):
         payment: maps (state, action, flips, move) to the reward, and `PAYMENT_PROBES` outputs whose
             sizes sum to how unsure that is.
         endings: for each of one or two `kinds`, maps (next state, action) to the log-odds of
-            terminating so, and the reward then.
+            terminating so if not by an earlier kind, and the reward then.
         cliffs: for each kind, rows (c, 1, d + 1) that also read those log-odds from (state, 1).
         extent: Gaussians that cover the (next state, action) of the samples.
         switching: maps (state, action) to the log-odds that each switch is on next.
@@ -104,6 +104,8 @@ def advance(
     """Take a range of steps in place, in the blocks whose seed is member[0] modulo member[1]."""
     dynamics, payment, endings, cliffs, kinds, extent, switching = model[:7]
     limits, noise, switches, bounds, surfaces, hazards = model[7:]
+    usual_doubt, doubt_slope, usual_remoteness, remoteness_slope, if_lost = hazards[:5]
+    usual_unsureness, wariness = hazards[5:]
     d, k = len(noise) - 1, spans[-1, 1]
     first_move = d + k + len(switches)
     x, out = workspace(first_move + d), workspace(d + k + PROBES + 8)
@@ -154,7 +156,7 @@ def advance(
             for j in range(1, 1 + PAYMENT_PROBES):
                 unsure += greater(row(out, j), 0.0 - row(out, j))
             reward = _within(
-                row(out, 0) - hazards[6] * greater(unsure - hazards[5], ZERO), limits, d
+                row(out, 0) - wariness * greater(unsure - usual_unsureness, ZERO), limits, d
             )
             for i in range(d):
                 moved = row(x, i) + row(x, first_move + i) + spread * _noise(noise, i, draw)
@@ -171,12 +173,12 @@ def advance(
             if (step - steps[0]) % _STEPS_PER_LOOK == 0:
                 distant = 0.0 - largest_exponent(extent, x, work)
             remoteness = _RANGE_WEIGHT * outside + distant
-            odds = lesser(greater(doubt - hazards[0], ZERO), 1e12) * hazards[1]
-            odds += lesser(greater(remoteness - hazards[2], ZERO), 1e12) * hazards[3]
+            odds = lesser(greater(doubt - usual_doubt, ZERO), 1e12) * doubt_slope
+            odds += lesser(greater(remoteness - usual_remoteness, ZERO), 1e12) * remoteness_slope
 
             kept = weight / (1.0 + odds)
             lost += weight - kept
-            earned += (weight - kept) * hazards[4] + kept * ((1.0 - ends) * reward + final)
+            earned += (weight - kept) * if_lost + kept * ((1.0 - ends) * reward + final)
             weight = kept * (1.0 - ends) * discount
             weight = where_below(weight, 1e-12, ZERO, weight)
         for i in range(d):
@@ -231,10 +233,11 @@ def _noise(noise: Array, i: int, draw: int) -> Any:
 
 
 @scalar
-def _level(switches: Array, s: int, x: Array) -> Any:
-    level = splat(switches[s, 0, -1])
-    for i in range(switches.shape[2] - 1):
-        level += row(x, i) * switches[s, 0, i]
+def _level(readers: Array, which: int, x: Array) -> Any:
+    """Return readers[which, 0] @ (state, 1), for a switch, a bound or a cliff."""
+    level = splat(readers[which, 0, -1])
+    for i in range(readers.shape[2] - 1):
+        level += row(x, i) * readers[which, 0, i]
     return level
 
 

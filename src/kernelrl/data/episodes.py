@@ -5,13 +5,18 @@ import numpy as np
 from kernelrl.checks import Array
 from kernelrl.data.transitions import Transitions
 
-__all__ = ["logged_value", "pieces"]
+__all__ = ["first_rows", "logged_value", "pieces"]
 
 
 def pieces(data: Transitions, least: int) -> list[Array]:
     """Return each episode's rows, with long episodes cut to give at least `least` pieces."""
     order, steps, _ = _in_order(data)
     return np.split(order, np.flatnonzero(steps % max(1, len(data) // least) == 0)[1:])
+
+
+def first_rows(data: Transitions) -> Array:
+    """Return the row at which each episode begins, in order."""
+    return np.sort(np.unique(data.episodes, return_index=True)[1])
 
 
 def logged_value(data: Transitions, discount: float) -> float:

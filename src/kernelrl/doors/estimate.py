@@ -9,7 +9,7 @@ from scipy.special import stdtrit
 
 from kernelrl.checks import Array, as_count
 from kernelrl.compute.threads import serial_blas
-from kernelrl.data.episodes import logged_value, pieces
+from kernelrl.data.episodes import first_rows, logged_value, pieces
 from kernelrl.data.fingerprints import overlaps
 from kernelrl.data.transitions import Transitions, as_transitions
 from kernelrl.errors import InputError
@@ -23,7 +23,7 @@ __all__ = ["Estimate", "estimate"]
 
 _RESAMPLES = 8
 _LEAST_TRANSITIONS = 200
-_LEAST_COVERAGE = 0.7
+_LEAST_COVERAGE, _COVERAGE_AMONG_RUNAWAYS = 0.7, 0.99
 _LEAST_ENDINGS = 2  # in each half of a log that has any
 _PIECES = 16
 _MOST_REFITTED = 40_000
@@ -85,8 +85,10 @@ def estimate(
         return declined(
             f"the log has {len(usable)} usable transitions; {_LEAST_TRANSITIONS} are needed."
         )
-    starts = data.states[np.unique(data.episodes, return_index=True)[1]]
+    starts = data.states[first_rows(data)]
     data = data[np.intersect1d(usable, within_reach(data))]
+    # What a runaway costs is not in the models, so then next to nothing may be uncovered.
+    needed = _LEAST_COVERAGE if len(data) == len(usable) else _COVERAGE_AMONG_RUNAWAYS
     groups = pieces(data, _PIECES)
     groups = [groups[i] for i in rng.permutation(len(groups))]
     folds = [(groups[::2], groups[1::2]), (groups[1::2], groups[::2])] if seen else [(groups, [])]
@@ -107,7 +109,7 @@ def estimate(
             parts.append(appraise(candidate, data, scored, starts, _RESAMPLES // len(folds), rng))
     values, floors, lost = map(np.concatenate, zip(*parts, strict=True))
     coverage = float(1 - lost.mean())
-    if coverage < _LEAST_COVERAGE:
+    if coverage < needed:
         return declined(f"the log covers only {coverage:.0%} of what the policy does.", coverage)
     value, doubt = float(np.median(values)), float(np.maximum(values - floors, 0).mean())
     scale = np.abs(data.rewards).mean() / (1 - policy.discount)

@@ -1,6 +1,7 @@
 """Actors, which score actions at a frame's points, and the smoothers that policies save them as."""
 
 import numpy as np
+from scipy.linalg import null_space
 
 from kernelrl.checks import Array, Floats
 from kernelrl.kernels import Gaussian
@@ -10,7 +11,7 @@ from kernelrl.policy.smoother import Projection, Smoother
 
 __all__ = ["actor_basis", "as_actor", "as_scores"]
 
-_OVERLAP = 0.7
+_OVERLAP, _FAINT = 0.7, 1e-3
 _MOST_QUADRATIC = 16  # dimensions
 
 
@@ -54,9 +55,15 @@ def as_actor(scores: Smoother, frame: Frame) -> Expansion:
     linear, quadratic = _substituted(
         scores.linear, none if scores.quadratic is None else scores.quadratic, metric
     )
+    # Directions that the scores ignore get a faint length, or `as_scores` would lose weights there.
+    unseen = _FAINT * np.linalg.norm(metric, 2) * null_space(metric.T)
+    metric, centres = (
+        np.hstack([metric, unseen]),
+        np.pad(scores.centres, [(0, 0), (0, unseen.shape[1])]),
+    )
     weights = np.vstack([np.zeros_like(linear[:1]), linear, quadratic, scores.table])
     pairs, widths = _all_pairs(len(metric) if len(quadratic) else 0), np.ones(len(scores.centres))
-    return Expansion(offset, metric, pairs, scores.centres, widths, True, weights)
+    return Expansion(offset, metric, pairs, centres, widths, True, weights)
 
 
 def _all_pairs(dimensions: int) -> Array:

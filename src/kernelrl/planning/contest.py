@@ -55,7 +55,7 @@ class Contest:
         return int(self._rng.normal(*self._standings()).argmax())
 
     def _standings(self) -> tuple[Floats, Floats]:
-        """Return the mean returns and their standard errors, from the median of their variances."""
+        """Return the mean returns and their standard errors, with no variance under the median."""
         means, variances, counts = np.transpose(
             [(np.mean(each), np.var(each, ddof=1), len(each)) for each in self._returns]
         )

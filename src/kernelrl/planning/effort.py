@@ -9,6 +9,7 @@ from kernelrl.compute.lanes import LANES32
 __all__ = ["Effort"]
 
 _HASTY_SAMPLES = 3000
+_SAMPLES_PER_ITERATION = 3000
 _SMALL_LOG = 25_000
 _SAMPLES_TO_TILT = 8000
 
@@ -25,6 +26,7 @@ class Effort(NamedTuple):
         search: multiplies the work of the search for a linear policy.
         iterations: of policy iteration.
         tilts: the most times that a search for an added linear policy follows those.
+        anchors: states at which the policy's values are worked out.
     """
 
     members: int
@@ -35,15 +37,18 @@ class Effort(NamedTuple):
     search: float
     iterations: int
     tilts: int
+    anchors: int = 1024
 
     @classmethod
     def for_round(cls, samples: int, late: bool, first: bool) -> "Effort":
         """Return the effort for a round of `train`. Early plans only steer the next steps."""
-        usual = int(np.clip(samples / 3000, 6, 16))
-        effort = cls._of(samples, 1 + late, 512, 4 * usual - 12 if late or first else usual)
+        iterations = int(np.clip(samples / _SAMPLES_PER_ITERATION, 6, 16))
+        if late or first:  # from 12 to 52, since more data allow a finer policy
+            iterations = 4 * iterations - 12
+        effort = cls._of(samples, members=2 if late else 1, least_states=512, iterations=iterations)
         if late or samples >= _HASTY_SAMPLES:
             return effort
-        return effort._replace(trials=LANES32, look=1.3, search=0.6, iterations=3)
+        return effort._replace(trials=LANES32, look=1.3, search=0.6, iterations=3, anchors=192)
 
     @classmethod
     def for_log(cls, samples: int) -> "Effort":

@@ -5,9 +5,11 @@ reward are functions of the action and the next state, in which limits and goals
 simple shapes.
 """
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
+from scipy.special import expit
 
 from kernelrl.checks import Array
 from kernelrl.compute.neighbors import Neighbors
@@ -25,7 +27,7 @@ _CENTRES, _OVERLAP = 64, 1.2
 _ACTION_SCALE = 0.2
 _MOST_EVENTS, _MOST_OTHERS = 1500, 3000
 # Products are held back most: beyond the data they would invent events.
-_LINEAR_PENALTY, _PRODUCT_PENALTY, _GAUSSIAN_PENALTY = 0.5, 400.0, 0.001  # the last scales all
+_PENALTY, _LINEAR_FACTOR, _PRODUCT_FACTOR = 0.001, 0.5, 400.0
 _INVENTED, _INVENTED_MASS = 1500, 0.1
 _TWO_CLASSES = np.array([[0, 2, 0]])
 _ENDINGS_TO_LEARN_METRIC, _METRIC_FLOOR = 6, 0.1
@@ -36,7 +38,7 @@ _CERTAIN = 30.0
 
 
 class Endings(NamedTuple):
-    """`function` and `cliffs` are as in `compute.rollouts.ModelArrays`, and fit the inputs `seen`."""
+    """`function` and `cliffs` are as in `compute.rollouts.ModelArrays`; `seen` are their inputs."""
 
     function: Expansion
     cliffs: Array
@@ -52,11 +54,13 @@ def learn_endings(
     """
     finals = np.sort(samples.rewards[samples.terminated])
     gaps = np.diff(finals)
-    kinds = [samples.terminated]
-    if gaps.any() and gaps.max() > max(_APART * np.ptp(finals), _LEAST_APART):
-        low = samples.rewards <= finals[gaps.argmax()]
-        kinds = [samples.terminated & low, samples.terminated & ~low]
-    return tuple(_learn_kind(samples, kind, dynamics, rng) for kind in kinds)
+    if not gaps.any() or gaps.max() <= max(_APART * np.ptp(finals), _LEAST_APART):
+        return (_learn_kind(samples, samples.terminated, dynamics, rng),)
+    bad = samples.terminated & (samples.rewards <= finals[gaps.argmax()])
+    rest = samples[np.flatnonzero(~bad)]  # The second kind's chance is given that the first fails.
+    return _learn_kind(samples, bad, dynamics, rng), _learn_kind(
+        rest, rest.terminated, dynamics, rng
+    )
 
 
 def _learn_kind(
@@ -66,15 +70,13 @@ def _learn_kind(
     chosen, ended, d = samples[rows], kind[rows], samples.moves.shape[1]
     inputs = chosen.inputs
     inputs[:, :d] += _moves(chosen.moves, dynamics.moves(chosen.causes()), chosen.terminated)
-    # A handful of endings would be lost among the other steps, and blurred to the wrong place.
-    mass[ended] *= max(1.0, _LEAST_MASS / (mass[ended].sum() or 1.0))
-    cliffs, fallen = find_cliffs(samples, inputs[:, :d], ended)
+    cliffs, fallen = find_cliffs(replace(samples, terminated=kind), inputs[:, :d], ended)
     basis = _ending_basis(inputs, ended, ended & ~fallen, d, rng)
     finals = _final_rewards(basis, inputs[ended], chosen.rewards[ended])
     invented = _elsewhere(inputs[~fallen], ended[~fallen], d, rng)
     outcomes = np.append(ended[~fallen], np.zeros(len(invented), dtype=bool))
     mass = np.append(mass[~fallen], np.full(len(invented), _INVENTED_MASS))
-    log_odds = _log_odds(basis, np.vstack([inputs[~fallen], invented]), outcomes, mass)
+    log_odds = _log_odds_of_few(basis, np.vstack([inputs[~fallen], invented]), outcomes, mass)
     return Endings(basis.with_weights(np.column_stack([log_odds, finals])), cliffs, inputs)
 
 
@@ -167,7 +169,7 @@ def _ending_basis(
 
 
 def _log_odds(basis: Expansion, inputs: Array, outcomes: Array, mass: Array) -> Array:
-    penalties = basis.penalties(_LINEAR_PENALTY, _PRODUCT_PENALTY) * _GAUSSIAN_PENALTY
+    penalties = _PENALTY * basis.penalties(_LINEAR_FACTOR, _PRODUCT_FACTOR)
     penalties[0] = 1e-6
     weights = np.zeros((len(penalties), 2))
     if outcomes.all() or not outcomes.any():
@@ -179,6 +181,20 @@ def _log_odds(basis: Expansion, inputs: Array, outcomes: Array, mass: Array) -> 
             basis.with_weights(weights), _TWO_CLASSES, examples, penalties, 20
         ).weights
     return weights[:, 1] - weights[:, 0]
+
+
+def _log_odds_of_few(basis: Expansion, inputs: Array, outcomes: Array, mass: Array) -> Array:
+    """Fit a handful of events as if they were more, or they would be blurred to the wrong place.
+
+    The odds are then lowered all over, until no more events are expected than there were.
+    """
+    seen = mass[outcomes].sum()
+    boost = max(1.0, _LEAST_MASS / seen) if seen else 1.0
+    weights = _log_odds(basis, inputs, outcomes, np.where(outcomes, boost * mass, mass))
+    if boost > 1:
+        fitted, shifts = basis.with_weights(weights[:, None])(inputs), np.linspace(-8, 0, 33)
+        weights[0] += np.interp(seen, mass @ expit(fitted + shifts), shifts)
+    return weights
 
 
 def _final_rewards(basis: Expansion, inputs: Array, rewards: Array) -> Array:

@@ -64,9 +64,14 @@ class Pilot(NamedTuple):
 
     def basis(self, inputs: Array, count: int, rng: np.random.Generator) -> Expansion:
         """Return the zero function of the pilot's kind, with up to `count` centres."""
-        metric, _, chances, _, overlap, pairs = self
         return Expansion.over(
-            inputs, metric, count, rng, overlap=overlap, pairs=pairs, chances=chances
+            inputs,
+            self.metric,
+            count,
+            rng,
+            overlap=self.overlap,
+            pairs=self.pairs,
+            chances=self.chances,
         )
 
 
@@ -122,7 +127,7 @@ def _descend(basis: Expansion, points: Array, targets: Floats) -> _Fit:
     """Reshape the metric to lower the sum of the outputs' log errors. The centres move with it."""
     fit = _fit(basis, points, targets)
     step, (rates, axes) = _STEP, _slope(fit, points)
-    for _ in range(_STEPS):
+    for _ in range(_STEPS if basis.centres.any() else 0):
         basis, turn = fit.function, (axes * np.exp(-step * rates)) @ axes.T
         turn *= basis.centres.std() / (basis.centres @ turn).std()
         turned = replace(basis, metric=basis.metric @ turn, centres=basis.centres @ turn)

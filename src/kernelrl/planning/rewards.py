@@ -28,11 +28,8 @@ def learn_payment(
 
     It has the further outputs that `compute.rollouts.ModelArrays` describes.
     """
-    inputs, outputs, (p, d) = (
-        np.hstack([causes, moves]),
-        rewards[:, None],
-        (causes.shape[1], moves.shape[1]),
-    )
+    p, d = causes.shape[1], moves.shape[1]
+    inputs, outputs = np.hstack([causes, moves]), rewards[:, None]
     units, pairs = Units.of(outputs, np.eye(1)), products(d if np.ptp(rewards) else 0, p)
     targets = units.standard(outputs)
     polynomial = Expansion.over(inputs, np.ones((p + d, 1)), 2, rng, overlap=1.0, pairs=pairs)

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from kernelrl.checks import Array, Floats
+from kernelrl.data.episodes import first_rows
 from kernelrl.data.transitions import Transitions
 from kernelrl.errors import InputError
 from kernelrl.policy.actions import ActionSet
@@ -59,7 +60,10 @@ class Samples:
     def __getitem__(self, rows: Array) -> "Samples":
         """Return these rows, to learn a model from."""
         outcomes = self.moves[rows], self.rewards[rows], self.terminated[rows]
-        return Samples(self.inputs[rows], *outcomes, np.zeros(1, int), self.switches, self.bounds)
+        weights = None if self.weights is None else self.weights[rows]
+        return Samples(
+            self.inputs[rows], *outcomes, np.zeros(1, int), self.switches, self.bounds, weights
+        )
 
     def flips(self) -> Array:
         """Return 1 where a switch turned on, -1 where it turned off, and otherwise 0."""
@@ -135,7 +139,7 @@ class Frame:
         if data.terminated.all():  # then the next states are of no use, and may be placeholders
             moves[:] = 0.0
         rewards = (data.rewards - self.reward_offset) / self.reward_unit
-        firsts = np.sort(np.unique(data.episodes, return_index=True)[1])
+        firsts = first_rows(data)
         outcomes = moves.astype(np.float32), rewards.astype(np.float32), data.terminated
         return Samples(inputs, *outcomes, firsts, self.switches, self._bounds(data, points, moves))
 

@@ -35,7 +35,7 @@ __all__ = ["Study"]
 _LEAST_TRIES = 4
 _HEATS = 4  # iterations
 _EXPLORER_CENTRES = 48
-_ANCHORS, _LEAST_ANCHORS = 1024, 128
+_EVIDENCE = 1024  # states
 _CRITIC_NEIGHBORS = 8
 _score = attrgetter("score")
 
@@ -130,14 +130,14 @@ class Study:
         """Return the policy of an actor, with the values that the models give it."""
         data, samples = self.data, self.simulation.samples
         rng = np.random.default_rng(0)  # of its own, so that asking for a policy changes nothing
-        drawn = at_most(8 * _ANCHORS, np.arange(len(data)), rng)
-        spread = drawn[k_centres(samples.points[drawn].astype(float), _ANCHORS // 2)]
-        rows = np.union1d(spread, at_most(_ANCHORS // 2, drawn, rng))
+        drawn = at_most(8 * _EVIDENCE, np.arange(len(data)), rng)
+        spread = drawn[k_centres(samples.points[drawn].astype(float), _EVIDENCE // 2)]
+        rows = np.union1d(spread, at_most(_EVIDENCE // 2, drawn, rng))
         states = data.states[rows]
         projection = Evidence.spaced(states, self.frame.projection)
         actions = self.frame.action_set.encode(data.actions[rows])
         sharper: Projection = projection.then(6 * np.eye(samples.points.shape[1]))
-        judged = at_most(max(_LEAST_ANCHORS, len(data) // 4), np.arange(len(rows)), rng)
+        judged = at_most(self.effort.anchors, np.arange(len(rows)), rng)
         table = self._critique(actor, samples.points[rows[judged]])
         count = min(_CRITIC_NEIGHBORS, len(judged))
         return Policy(
