@@ -73,14 +73,20 @@ def improve(
     return best
 
 
-def teach(actor: Expansion, spans: Array, examples: Examples, rounds: int) -> Expansion:
-    """Move an actor towards the examples."""
+def teach(
+    actor: Expansion,
+    spans: Array,
+    examples: Examples,
+    rounds: int,
+    products: float = _PRODUCT_PENALTY,
+) -> Expansion:
+    """Move an actor towards the examples. `products` is the penalty on its quadratic term."""
     penalty = _CONTINUOUS_PENALTY if spans[:, 2].all() else _PENALTY
     return fit_choices(
         actor,
         spans,
         examples,
-        penalty * examples.mass.sum() * actor.penalties(0.1, _PRODUCT_PENALTY),
+        penalty * examples.mass.sum() * actor.penalties(0.1, products),
         rounds,
     )
 

@@ -34,6 +34,7 @@ __all__ = ["Study"]
 
 _LEAST_TRIES = 4
 _HEATS = 4  # iterations
+_NO_PRODUCTS = 1e7  # An imitation is never tried beyond the log, where a quadratic would run wild.
 _EXPLORER_CENTRES = 48
 _EVIDENCE = 1024  # states
 _CRITIC_NEIGHBORS = 8
@@ -117,13 +118,13 @@ class Study:
         actions = np.where(at_limit, SATURATION * actions, actions)
         examples = Examples(points, actions, np.ones(len(rows)))
         spans = simulation.action_set.table
-        actor = teach(simulation.blank(self.effort.centres), spans, examples, 3)
+        actor = teach(simulation.blank(self.effort.centres), spans, examples, 3, _NO_PRODUCTS)
         for _ in range(2):  # move the centres to where the imitation is poor
             misses = np.abs(expected(actor(points).T, spans).T - actions).sum(axis=1) + 1e-9
             actor = rebuilt(
                 simulation, actor, examples._replace(mass=misses**2), 2 * self.effort.centres
             )
-            actor = teach(actor, spans, examples, 3)
+            actor = teach(actor, spans, examples, 3, _NO_PRODUCTS)
         return actor
 
     def policy(self, actor: Expansion, **fields: Any) -> Policy:
