@@ -16,6 +16,7 @@ from .doors.train import train as train
 from .errors import ConvergenceWarning as ConvergenceWarning
 from .errors import InfeasibleWarning as InfeasibleWarning
 from .errors import InputError as InputError
+from .errors import ProblemWarning as ProblemWarning
 from .errors import SimulatorError as SimulatorError
 from .loading import load as load
 from .policy.policy import Policy as Policy

@@ -1,10 +1,19 @@
 """The errors and warnings that kernelrl raises on purpose."""
 
+import warnings
 from collections.abc import Iterable
 from difflib import get_close_matches
 from typing import Any
 
-__all__ = ["ConvergenceWarning", "InfeasibleWarning", "InputError", "SimulatorError", "suggestion"]
+__all__ = [
+    "ConvergenceWarning",
+    "InfeasibleWarning",
+    "InputError",
+    "ProblemWarning",
+    "SimulatorError",
+    "suggestion",
+    "warn_of",
+]
 
 
 class InputError(ValueError):
@@ -23,6 +32,16 @@ class ConvergenceWarning(UserWarning):
 
 class InfeasibleWarning(UserWarning):
     """A safety filter found no control that is sure to keep the constraints."""
+
+
+class ProblemWarning(ConvergenceWarning):
+    """`train`, `fit` or `solve` found a reason not to trust its result; see `info["problems"]`."""
+
+
+def warn_of(problems: Iterable[str]) -> None:
+    """Warn of each problem, at the line that called `train`, `fit` or `solve`."""
+    for problem in problems:
+        warnings.warn(problem, ProblemWarning, stacklevel=3)
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:

@@ -58,5 +58,10 @@ def working(title: str) -> Iterator[Callable[[float], None]]:
 
 
 def finish(result: Mapping[str, Any], text: str, as_json: bool) -> None:
-    """Print the result on standard output, as JSON or for people."""
+    """Print the result on standard output, as JSON or for people.
+
+    A result that has "problems" ends the command with exit status 1.
+    """
     print(json.dumps(result, default=lambda value: value.tolist()) if as_json else text)
+    if result.get("problems"):
+        raise typer.Exit(1)

@@ -43,8 +43,6 @@ def solve(
     controller.save(output)
     result = {"output": str(output), **controller.info, "seconds": time.perf_counter() - started}
     finish(result, _summary(result, bool(controller.system.constraints)), as_json)
-    if result["problems"]:
-        raise typer.Exit(1)
 
 
 def _bound(text: str) -> tuple[str, float]:
