@@ -140,7 +140,8 @@ def _stored(table: Table) -> Options:
     """Return the options that the source states itself, as `write_transitions` has its files do."""
     text = "".join(table.sample(STORED)[:1]) if STORED in table.columns else ""
     try:
-        return normalise(json.loads(text) if text.startswith("{") else table.defaults)
+        stated = json.loads(text) if text.startswith("{") else table.defaults
+        return normalise({name: value for name, value in stated.items() if name != "seal"})
     except ValueError as error:
         raise InputError(f"{table.name}: column {STORED!r} is damaged: {error}") from None
 
