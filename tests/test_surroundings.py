@@ -67,6 +67,7 @@ def test_old_files_survive_a_full_disk_and_a_kill(tmp_path):
     """A limit on the size of files makes a write fail or, with the signal on, kills the writer."""
     code = f"""
         import os, resource, signal, kernelrl as krl
+        from functools import partial
         from pathlib import Path
 
         os.chdir({str(tmp_path)!r})
@@ -75,7 +76,7 @@ def test_old_files_survive_a_full_disk_and_a_kill(tmp_path):
         page = krl.report(policy)
         writers = {{"p.krl": policy.save, "p.c": policy.export, "p.html": page.save}}
         for suffix in "csv", "parquet", "npz":
-            writers["log." + suffix] = lambda path: krl.write_transitions(data, path)
+            writers["log." + suffix] = partial(krl.write_transitions, data)
 
         def attempt(write, name, room, kill):
             if child := os.fork():
@@ -95,6 +96,7 @@ def test_old_files_survive_a_full_disk_and_a_kill(tmp_path):
             size, written = Path(name).stat().st_size, sorted(Path().iterdir())
             for path in written:
                 path.write_text("old")
+            write = partial(write, force=True)
             for room in 10, size - 1:
                 for kill in False, True:
                     status = attempt(write, name, room, kill)

@@ -39,7 +39,7 @@ def test_save_then_load_changes_nothing(policies, name, tmp_path):
 
 
 def members(policy, path):
-    policy.save(path)
+    policy.save(path, force=True)
     with zipfile.ZipFile(path) as archive:
         return {name: archive.read(name) for name in archive.namelist()}
 

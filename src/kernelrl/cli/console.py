@@ -11,11 +11,12 @@ from typing import Annotated, Any
 
 import typer
 
-from kernelrl.errors import InputError
-
-__all__ = ["Discount", "Json", "Output", "Seed", "check_output", "finish", "note", "working"]
+__all__ = ["Discount", "Force", "Json", "Output", "Seed", "finish", "note", "working"]
 
 Output = Annotated[Path, typer.Option("--output", "-o", help="The file to write.")]
+Force = Annotated[
+    bool, typer.Option("--force", help="Replace the output even if it is not kernelrl's own.")
+]
 Seed = Annotated[int, typer.Option(min=0, help="The same seed repeats the result.")]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")]
 Discount = Annotated[float, typer.Option(help="The weight of the next step's value, below 1.")]
@@ -24,16 +25,6 @@ Discount = Annotated[float, typer.Option(help="The weight of the next step's val
 def note(text: str) -> None:
     """Tell the user something on standard error."""
     print(text, file=sys.stderr)
-
-
-def check_output(output: Path, *inputs: str | Path) -> None:
-    """Refuse, before the work starts, an output that cannot be written or that is an input."""
-    if not output.parent.is_dir():
-        raise InputError(f"Cannot write {output}: there is no folder {output.parent}.")
-    if output.is_dir():
-        raise InputError(f"Cannot write {output}: it is a folder.")
-    if any(output.resolve() == Path(source).resolve() for source in inputs):
-        raise InputError(f"{output} is an input; choose another --output.")
 
 
 @contextmanager

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from kernelrl.cli.console import Json, Seed, check_output, finish, working
+from kernelrl.cli.console import Force, Json, Seed, finish, working
 from kernelrl.errors import InputError
 
 __all__ = ["export"]
@@ -33,22 +33,25 @@ def export(
     max_bytes: MaxBytes = None,
     save: Save = None,
     seed: Seed = 0,
+    force: Force = False,
     as_json: Json = False,
 ) -> None:
     """Write a policy, or a controller with its safety filter, as a C99 file and its header."""
     import kernelrl as krl
+    from kernelrl.outputs import check_output
 
     most = None if max_bytes is None else _bytes(max_bytes)
     agent = krl.load(file)
     source = output or file.with_suffix(".c")
-    check_output(source, file)
-    check_output(source.with_suffix(".h"), file)
+    check_output(source, "export", force, [file])
+    check_output(source.with_suffix(".h"), "export", force, [file])
     if save:
-        check_output(save, file, source, source.with_suffix(".h"))
+        kind = "policy" if isinstance(agent, krl.Policy) else "controller"
+        check_output(save, kind, force, [file, source, source.with_suffix(".h")])
     with working("Exporting"):
-        written = agent.export(source, precision=precision, max_bytes=most, seed=seed)
+        written = agent.export(source, precision=precision, max_bytes=most, seed=seed, force=force)
     if save:
-        written.exported.save(save)
+        written.exported.save(save, force=force)
     result = {
         "output": str(written.source),
         "header": str(written.header),

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from kernelrl.cli.console import Discount, Json, Output, Seed, finish, note, working
+from kernelrl.cli.console import Discount, Force, Json, Output, Seed, finish, note, working
 from kernelrl.cli.logs import LogOptions, Logs, open_logs, takes_log_options
 
 __all__ = ["fit"]
@@ -35,6 +35,7 @@ def fit(
     scheduler: Scheduler = None,
     chunk_rows: ChunkRows = None,
     representatives: Representatives = 5000,
+    force: Force = False,
     as_json: Json = False,
     *,
     log_options: LogOptions,
@@ -45,11 +46,15 @@ def fit(
     """
     import kernelrl as krl
     from kernelrl.checks import as_discount
+    from kernelrl.data.logs.sources import expand
     from kernelrl.data.logs.summary import describe
+    from kernelrl.outputs import check_output
 
     as_discount(discount)
+    if not dry_run:
+        check_output(output, "policy", force, expand(logs))
     how = {"scheduler": scheduler, "chunk_rows": chunk_rows}
-    log = open_logs(logs, log_options, None if dry_run else output, **how)
+    log = open_logs(logs, log_options, **how)
     result = {"transitions": len(log), "reading": log.reading}
     if dry_run:
         finish(result, describe(log.head), as_json)
@@ -57,7 +62,7 @@ def fit(
     note(describe(log.head))
     with working("Fitting") as progress:
         policy = krl.fit(log, discount, seed, representatives=representatives, progress=progress)
-    policy.save(output)
+    policy.save(output, force=force)
     lines = [f"Saved the policy to {output}."]
     result |= {"output": str(output), "improves_on_log": policy.info["improves_on_log"]}
     if not policy.info["improves_on_log"]:

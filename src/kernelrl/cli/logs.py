@@ -3,12 +3,11 @@
 import inspect
 from collections.abc import Callable, Mapping
 from functools import wraps
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from kernelrl.cli.console import check_output, note, working
+from kernelrl.cli.console import note, working
 
 if TYPE_CHECKING:
     from kernelrl.data.transitions import Transitions
@@ -81,13 +80,10 @@ def takes_log_options(command: Callable[..., None]) -> Callable[..., None]:
     return gathering
 
 
-def open_logs(logs: list[str], log_options: LogOptions, output: Path | None, **how: Any) -> "Log":
-    """Open the logs with `open_log`'s further options `how`. `output` may not be one of them."""
-    from kernelrl.data.logs.sources import expand
+def open_logs(logs: list[str], log_options: LogOptions, **how: Any) -> "Log":
+    """Open the logs with `open_log`'s further options `how`."""
     from kernelrl.streaming.opening import open_log
 
-    if output is not None:
-        check_output(output, *expand(logs))
     with working("Reading") as progress:
         return open_log(logs, verbose=False, progress=progress, **how, **log_options)
 
@@ -97,12 +93,11 @@ def read_log(
     log_options: LogOptions,
     *,
     like: Mapping[str, Any] | None = None,
-    output: Path | None = None,
 ) -> "Transitions":
     """Return the logs' transitions or, if they are too many to hold, a sample of whole episodes."""
     from kernelrl.data.logs.summary import describe
 
-    log = open_logs(logs, log_options, output, like=like)
+    log = open_logs(logs, log_options, like=like)
     note(describe(log.head))
     if log.stream is None:
         return log.head

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
-from kernelrl.cli.console import Json, Output, Seed, check_output, finish, working
+from kernelrl.cli.console import Force, Json, Output, Seed, finish, working
 from kernelrl.cli.evaluate import Against, logs_among
 from kernelrl.cli.logs import LogOptions, read_log, takes_log_options
 from kernelrl.cli.simulate import Duration
@@ -28,6 +28,7 @@ def report(
     duration: Duration = None,
     title: Annotated[str | None, typer.Option(help="The page's heading.")] = None,
     seed: Seed = 0,
+    force: Force = False,
     as_json: Json = False,
     *,
     log_options: LogOptions,
@@ -37,13 +38,16 @@ def report(
     A log is read as the policy's own log was, unless options say otherwise.
     """
     import kernelrl as krl
+    from kernelrl.data.logs.sources import expand
+    from kernelrl.outputs import check_output
 
-    check_output(output, file, *(against or []))
+    check_output(output, "report", force, [file, *(against or [])])
     policy = krl.load(file)
     source: Any = against[0] if against else None
     if isinstance(policy, krl.Policy) and (logs := logs_among(against, log_options)):
+        check_output(output, "report", force, expand(logs))
         like = policy.info.get("reading") or None
-        source = read_log(logs, log_options, like=like, output=output)
+        source = read_log(logs, log_options, like=like)
     elif against and len(against) > 1:
         raise InputError(f"A controller is run on one system file, not on {len(against)}.")
     with working("Reporting") as progress:
@@ -55,6 +59,7 @@ def report(
             duration=duration,
             seed=seed,
             title=title or f"Report on {file.name}",
+            force=force,
             progress=progress,
         ).verdict
     result = {"output": str(output), **asdict(verdict)}

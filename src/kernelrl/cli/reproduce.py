@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from kernelrl.cli.console import Json, Seed, check_output, finish, note, working
+from kernelrl.cli.console import Force, Json, Seed, finish, note, working
 
 __all__ = ["reproduce"]
 
@@ -25,6 +25,7 @@ def reproduce(
         str | None, typer.Option(metavar="paper|defaults", help="Run just one of the two sides.")
     ] = None,
     seed: Seed = 0,
+    force: Force = False,
     as_json: Json = False,
 ) -> None:
     """Run a paper's experiment with its algorithm and with our defaults.
@@ -34,19 +35,20 @@ def reproduce(
     if name is None:
         _list(as_json)
         return
+    from kernelrl.outputs import check_output
     from kernelrl.reproduce import run
     from kernelrl.reproduce.plots import plot_format
 
     if output:
         plot_format(output)
     output = output or Path(f"{Path(name).name}.png")
-    check_output(output)
+    check_output(output, "plot", force)
     options: dict[str, Any] = {"samples": samples, "runs": runs, "full": full, "only": only}
     with working("Reproducing") as progress:
         result = run(name, seed=seed, progress=progress, **options)
     # The tables come first, so that a plot which cannot be written does not lose them.
     finish(result.to_json() | {"output": str(output)}, str(result), as_json)
-    result.plot(output)
+    result.plot(output, force=force)
     note(f"Saved the plot to {output}.")
 
 

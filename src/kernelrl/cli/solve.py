@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from kernelrl.cli.console import Json, Output, Seed, check_output, finish, working
+from kernelrl.cli.console import Force, Json, Output, Seed, finish, working
 from kernelrl.errors import InputError
 
 __all__ = ["solve"]
@@ -26,6 +26,7 @@ def solve(
     effort: Effort = 1.0,
     disturbance: Disturbance = None,
     seed: Seed = 0,
+    force: Force = False,
     as_json: Json = False,
 ) -> None:
     """Find a near-optimal controller that keeps a system's limits.
@@ -33,14 +34,15 @@ def solve(
     A poor controller is saved too, with a warning and exit status 1.
     """
     import kernelrl as krl
+    from kernelrl.outputs import check_output
 
-    check_output(output, system)
+    check_output(output, "controller", force, [system])
     bounds, started = dict(map(_bound, disturbance or [])), time.perf_counter()
     with working("Solving") as progress:
         controller = krl.solve(
             system, seed=seed, effort=effort, disturbance=bounds, progress=progress
         )
-    controller.save(output)
+    controller.save(output, force=force)
     result = {"output": str(output), **controller.info, "seconds": time.perf_counter() - started}
     finish(result, _summary(result, bool(controller.system.constraints)), as_json)
 

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from kernelrl.cli.console import Json, Output, Seed, check_output, finish, note, working
+from kernelrl.cli.console import Force, Json, Output, Seed, finish, note, working
 from kernelrl.errors import SimulatorError
 
 __all__ = ["collect", "train"]
@@ -25,6 +25,7 @@ def train(
     seed: Seed = 0,
     names: Annotated[str | None, typer.Option(help="What to call the state, as in x,v.")] = None,
     resume: Annotated[Path | None, typer.Option(help="Go on from this trained policy.")] = None,
+    force: Force = False,
     as_json: Json = False,
 ) -> None:
     """Learn a policy from a Gymnasium environment.
@@ -32,8 +33,9 @@ def train(
     Ctrl-C saves the policy learnt so far.
     """
     import kernelrl as krl
+    from kernelrl.outputs import check_output
 
-    check_output(output)
+    check_output(output, "policy", force)  # A resumed policy may be saved in its own place.
     try:
         with working("Training") as progress:
             policy = krl.train(
@@ -47,10 +49,10 @@ def train(
             )
     except SimulatorError as error:
         if error.policy:
-            error.policy.save(output)
+            error.policy.save(output, force=force)
             note(f"Saved what was learnt first to {output}.")
         raise
-    policy.save(output)
+    policy.save(output, force=force)
     taken, interrupted = policy.info["steps"], policy.info.get("interrupted", False)
     episodes = len(policy.info["episodes"])
     result = {
@@ -70,16 +72,18 @@ def collect(
     steps: Steps = 10_000,
     policy: Annotated[Path | None, typer.Option(help="Act by this policy, not at random.")] = None,
     seed: Seed = 0,
+    force: Force = False,
     as_json: Json = False,
 ) -> None:
     """Record transitions from an environment, as .csv, .parquet or .npz."""
     import kernelrl as krl
     from kernelrl.data.logs.writing import check_suffix
+    from kernelrl.outputs import check_output
 
-    check_output(output, *filter(None, [policy]))
+    check_output(output, "log", force, filter(None, [policy]))
     check_suffix(output)
     with working("Collecting") as progress:
         data = krl.collect(env, policy and krl.load(policy), steps, seed, progress=progress)
-    krl.write_transitions(data, output)
+    krl.write_transitions(data, output, force=force)
     result = {"output": str(output), "transitions": len(data)}
     finish(result, f"Saved {len(data):,} transitions to {output}.", as_json)

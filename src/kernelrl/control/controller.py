@@ -109,20 +109,25 @@ class Controller:
         precision: str = "double",
         max_bytes: int | None = None,
         seed: int = 0,
+        force: bool = False,
     ) -> Any:
         """Write the law and its safety filter as a C99 file and its header; see docs/export.md.
 
         `precision` may be "single". With `max_bytes` it shrinks to that compiled size, and the
-        `Export` that is returned says at what cost.
+        `Export` that is returned says at what cost. Files other than an unchanged export are
+        replaced only with `force`.
         """
         from kernelrl.export.writing import export
 
-        return export(self, path, precision, max_bytes, seed)
+        return export(self, path, precision, max_bytes, seed, force)
 
-    def save(self, path: PathLike) -> None:
-        """Write one file of arrays and JSON, atomically. `kernelrl.load` reads it."""
+    def save(self, path: PathLike, *, force: bool = False) -> None:
+        """Write one file of arrays and JSON, atomically. `kernelrl.load` reads it.
+
+        A file other than a saved controller is replaced only with `force`.
+        """
         header = {"system": self.system.to_json(), "guard": self.guard.to_json(), "info": self.info}
-        write_archive(path, "controller", header, self.laws.arrays())
+        write_archive(path, "controller", header, self.laws.arrays(), force)
 
     @classmethod
     def restore(cls, header: Mapping[str, Any], arrays: Mapping[str, Array]) -> Self:

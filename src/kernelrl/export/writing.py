@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from kernelrl.archive import PathLike, replacing
-from kernelrl.checks import as_count
+from kernelrl.checks import as_count, as_path
 from kernelrl.errors import InputError
 from kernelrl.export.budget import Budget, Shrinking
 from kernelrl.export.interface import Interface, Module, identifier
 from kernelrl.export.policies import policy_module
+from kernelrl.outputs import PathLike, blank_seal, check_output, replacing
 from kernelrl.policy.policy import Policy
 
 __all__ = ["Export", "export"]
@@ -49,9 +49,13 @@ def export(
     precision: str = "double",
     max_bytes: int | None = None,
     seed: int = 0,
+    force: bool = False,
 ) -> Export:
     """Write a policy or a controller to `path` and to the header beside it."""
     source, seed = _checked(path), as_count(seed, "seed", 0)
+    header = source.with_suffix(".h")
+    check_output(source, "export", force)
+    check_output(header, "export", force)
     if precision not in ("double", "single"):
         raise InputError(f"precision must be 'double' or 'single', not {precision!r}.")
     interface = Interface(_prefix(source.stem), single=precision == "single")
@@ -61,17 +65,20 @@ def export(
         budget = Budget(most, lambda candidate: _module(candidate, interface).size)
         agent, shrinking = _shrunk(agent, budget, seed)
         module = _module(agent, interface)
-    header = source.with_suffix(".h")
     code, declarations = module.code(header.name), module.header()
-    with replacing(source) as source_file, replacing(header) as header_file:
-        source_file.write(code.encode())
-        header_file.write(declarations.encode())
+    seal = f"\n/* {blank_seal('export')} */\n"
+    with (
+        replacing(source, "export", force) as source_file,
+        replacing(header, "export", force) as header_file,
+    ):
+        source_file.write((code + seal).encode())
+        header_file.write((declarations + seal).encode())
     function = f"{interface.prefix}_act"
     return Export(source, header, function, precision, module.size, agent, shrinking)
 
 
 def _checked(path: PathLike) -> Path:
-    source = Path(path)
+    source = as_path(path)
     if source.suffix != ".c":
         raise InputError(f"Cannot export to {str(path)!r}: the name must end in .c.")
     if not re.fullmatch(r"[\w .,+=@()-]+", source.name):
@@ -79,8 +86,6 @@ def _checked(path: PathLike) -> Path:
             f"Cannot export to {str(path)!r}: C could not include a header of that name. Use "
             "letters, digits, underscores and hyphens."
         )
-    if folders := [file for file in (source, source.with_suffix(".h")) if file.is_dir()]:
-        raise InputError(f"Cannot write {folders[0]}: it is a folder.")
     return source
 
 

@@ -21,7 +21,7 @@ _KERNELS = {name: getattr(kernels, name) for name in kernels.__all__ if name != 
 _EXPERIENCE = "states", "actions", "rewards", "next_states", "terminated", "truncated", "episodes"
 
 
-def save_policy(policy: Policy, path: PathLike) -> None:
+def save_policy(policy: Policy, path: PathLike, force: bool) -> None:
     arrays: dict[str, Array] = {}
 
     def describe(value: Any, place: str) -> Any:
@@ -39,7 +39,7 @@ def save_policy(policy: Policy, path: PathLike) -> None:
             return {name: describe(getattr(value, name), f"{place}.{name}") for name in names}
         return value
 
-    write_archive(path, "policy", {"policy": describe(policy, "policy")}, arrays)
+    write_archive(path, "policy", {"policy": describe(policy, "policy")}, arrays, force)
 
 
 def restore_policy(header: dict[str, Any], arrays: dict[str, Array]) -> Policy:

@@ -116,21 +116,26 @@ class Policy:
         precision: str = "double",
         max_bytes: int | None = None,
         seed: int = 0,
+        force: bool = False,
     ) -> Any:
         """Write the policy as a C99 file and its header; see docs/export.md.
 
         `precision` may be "single". With `max_bytes` it shrinks to that compiled size, and the
-        `Export` that is returned says at what cost.
+        `Export` that is returned says at what cost. Files other than an unchanged export are
+        replaced only with `force`.
         """
         from kernelrl.export.writing import export
 
-        return export(self, path, precision, max_bytes, seed)
+        return export(self, path, precision, max_bytes, seed, force)
 
-    def save(self, path: PathLike) -> None:
-        """Write one file of arrays and JSON, atomically. `kernelrl.load` reads it."""
+    def save(self, path: PathLike, *, force: bool = False) -> None:
+        """Write one file of arrays and JSON, atomically. `kernelrl.load` reads it.
+
+        A file other than a saved policy is replaced only with `force`.
+        """
         from kernelrl.policy.files import save_policy
 
-        save_policy(self, path)
+        save_policy(self, path, force)
 
     def allowed_scores(self, rows: Floats, strict: bool = True) -> Floats:
         """Return the action scores of checked states (n, d), with -inf for forbidden actions.

@@ -1,16 +1,18 @@
 """Try out a policy or a controller, and write one page about it."""
 
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
+from glob import glob
 from html import escape
 from pathlib import Path
 from typing import Any
 
-from kernelrl.archive import PathLike, replacing
-from kernelrl.checks import as_count
+from kernelrl.checks import as_count, as_path
 from kernelrl.data.ids import is_id, remembered_id
 from kernelrl.data.transitions import Transitions
 from kernelrl.errors import InputError
+from kernelrl.outputs import PathLike, blank_seal, check_output, replacing
 from kernelrl.reporting.page import page
 from kernelrl.reporting.subject import Subject, as_subject
 from kernelrl.reporting.verdict import Findings, Verdict
@@ -26,10 +28,10 @@ class Report:
     verdict: Verdict
     html: str
 
-    def save(self, path: PathLike) -> None:
-        """Write the page, atomically."""
-        with replacing(path) as file:
-            file.write(self.html.encode("utf-8", "replace"))
+    def save(self, path: PathLike, *, force: bool = False) -> None:
+        """Write the page, atomically. Only `force` replaces a file but an unchanged report."""
+        with replacing(path, "report", force) as file:
+            file.write(f"{self.html}<!-- {blank_seal('report')} -->\n".encode("utf-8", "replace"))
 
     def __repr__(self) -> str:
         return str(self.verdict)
@@ -48,6 +50,7 @@ def report(
     duration: float | None = None,
     seed: int = 0,
     title: str | None = None,
+    force: bool = False,
     progress: Callable[[float], None] | None = None,
 ) -> Report:
     """Say how good a policy or a controller is, how sure that is, and where not to trust it.
@@ -59,11 +62,14 @@ def report(
         output: the HTML file to write, if any.
         episodes: how many episodes or runs. By default, as many as take about a second.
         duration: how long a controller's runs last. By default, as long as in its solve.
+        force: replace `output` even if it is not an unchanged report.
     """
     subject, seed = as_subject(policy), as_count(seed, "seed", 0)
     episodes = None if episodes is None else as_count(episodes, "episodes")
     if isinstance(against, str | Path) and Path(against).suffix == ".html":
         raise InputError(f"To write the report to {against}, pass it as output.")
+    if output is not None:
+        check_output(output, "report", force, _files([policy, against]))
     if subject.system:
         from kernelrl.reporting.controllers import on_system
         from kernelrl.systems.system import as_system
@@ -76,8 +82,17 @@ def report(
         findings.verdict, page(subject, findings, title or f"Report on a {subject.kind}")
     )
     if output is not None:
-        result.save(output)
+        result.save(output, force=force)
     return result
+
+
+def _files(given: Any) -> list[PathLike]:
+    """Return the files that arguments name, whether singly, in lists or by a glob."""
+    if isinstance(given, list | tuple):
+        return [path for item in given for path in _files(item)]
+    if not isinstance(given, str | os.PathLike):
+        return []
+    return [given, *glob(str(as_path(given)), recursive=True)]  # noqa: PTH207
 
 
 def _try_policy(

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 from matplotlib.figure import Figure
 
-from kernelrl.archive import PathLike, replacing
 from kernelrl.errors import InputError
+from kernelrl.outputs import PathLike, blank_seal, replacing
 from kernelrl.reproduce.experiment import Curve
 
 if TYPE_CHECKING:
@@ -28,7 +28,7 @@ def plot_format(path: PathLike) -> str:
     return suffix[1:]
 
 
-def save_plot(result: "Reproduction", path: PathLike) -> None:
+def save_plot(result: "Reproduction", path: PathLike, force: bool) -> None:
     kind, panels = plot_format(path), 1 + len(result.curves)
     figure = Figure((panels * _PANEL[0] + 1, _PANEL[1]), layout="constrained")
     figure.suptitle(result.heading)
@@ -36,8 +36,8 @@ def save_plot(result: "Reproduction", path: PathLike) -> None:
     _scores(first, result)
     for axes, (curve, lines) in zip(others, result.curves.items(), strict=True):
         _curve(axes, curve, lines)
-    with replacing(path) as file:
-        figure.savefig(file, format=kind, dpi=130)
+    with replacing(path, "plot", force) as file:
+        figure.savefig(file, format=kind, dpi=130, metadata={"Creator": blank_seal("plot")})
 
 
 def _scores(axes: Any, result: "Reproduction") -> None:

@@ -95,11 +95,14 @@ class Reproduction:
     def heading(self) -> str:
         return f"{self.title}: {self.samples:,} samples, {self.runs} run{'s' * (self.runs > 1)}"
 
-    def plot(self, path: PathLike) -> None:
-        """Save the scores beside the published ones, and the curves, as .png, .svg or .pdf."""
+    def plot(self, path: PathLike, *, force: bool = False) -> None:
+        """Save the scores beside the published ones, and the curves, as .png, .svg or .pdf.
+
+        A file other than an unchanged plot is replaced only with `force`.
+        """
         from kernelrl.reproduce.plots import save_plot
 
-        save_plot(self, path)
+        save_plot(self, path, force)
 
     def to_json(self) -> dict[str, Any]:
         """Return everything as plain data, with each run's values."""

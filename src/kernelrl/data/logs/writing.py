@@ -2,11 +2,11 @@
 
 import json
 import re
+import zipfile
 
 import duckdb
 import numpy as np
 
-from kernelrl.archive import PathLike, replacing
 from kernelrl.checks import Array, as_path
 from kernelrl.data.logs.cells import is_numeric, literal
 from kernelrl.data.logs.names import key
@@ -14,10 +14,16 @@ from kernelrl.data.logs.options import STORED, Options, normalise
 from kernelrl.data.logs.sql import connect, identifier
 from kernelrl.data.transitions import Transitions, as_transitions
 from kernelrl.errors import InputError
+from kernelrl.outputs import PathLike, blank_seal, replacing
 
 __all__ = ["check_suffix", "write_transitions"]
 
-_FORMATS = {".csv": "FORMAT csv, HEADER", ".parquet": "FORMAT parquet", ".npz": ""}
+_SEAL = blank_seal("log")
+_FORMATS = {
+    ".csv": "FORMAT csv, HEADER",
+    ".parquet": f"FORMAT parquet, KV_METADATA {{seal: {literal(_SEAL)}}}",
+    ".npz": "",
+}
 _FIXED = ("reward", "terminated", "truncated", "episode", STORED)
 
 
@@ -29,18 +35,21 @@ def check_suffix(path: PathLike) -> str:
     return suffix
 
 
-def write_transitions(data: Transitions, path: PathLike) -> None:
+def write_transitions(data: Transitions, path: PathLike, *, force: bool = False) -> None:
     """Write one row for each transition, as CSV, Parquet or .npz according to the suffix.
 
     The first cell of the last column holds the options that read the file, periods and rules among
-    them. The file at `path` is replaced only once the new one is whole.
+    them. The file at `path` is replaced only once the new one is whole and, unless it is an
+    unchanged log from this function, only with `force`.
     """
     suffix = check_suffix(path)
     columns, options = _columns(as_transitions(data))
-    stored = json.dumps(options)
-    with replacing(path) as file:
+    stored = json.dumps(options | {"seal": _SEAL} if suffix == ".csv" else options)
+    with replacing(path, "log", force) as file:
         if suffix == ".npz":
             np.savez(file, **columns, **{STORED: np.array([stored])})  # type: ignore[arg-type]
+            with zipfile.ZipFile(file.name, "a") as archive:
+                archive.comment = _SEAL.encode()
         else:
             _copy(columns, stored, _FORMATS[suffix], file.name)
 
