@@ -11,22 +11,46 @@ from kernelrl.systems.stepping import advance
 from kernelrl.systems.system import System
 from kernelrl.systems.terms import Term
 
-__all__ = ["equilibria", "linearise", "riccati"]
+__all__ = ["equilibria", "linearise", "riccati", "settle"]
 
 _STARTS = 32
 _PENALTIES = np.repeat([1e0, 1e2, 1e4, 1e6, 1e8], 10)
 _DISTINCT = 0.05  # share of a range
 
 
-@np.errstate(all="ignore")
 def equilibria(
     system: System, objective: Term, resting: Array | None = None, limits: Sequence[Term] = ()
 ) -> Floats:
     """Return distinct rows (x, u) that locally minimise a term among the allowed rest points.
 
     The best comes first, and there may be none. Only the states marked `resting` have to stand
-    still. `limits` are further terms that must be at least 0. The method is Levenberg-Marquardt on
-    a rising penalty, from scattered starts.
+    still. `limits` are further terms that must be at least 0.
+    """
+    d = len(system.low)
+    points = np.hstack([system.sample(_STARTS), system.sample_controls(_STARTS, seed=1)])
+    points[0] = system.equations.ranges.mean(axis=1)
+    points, values = settle(system, objective, points, resting, limits)
+    found: list[Floats] = []
+    for i in np.argsort(values.round(9), kind="stable")[: np.isfinite(values).sum()]:
+        gaps = [np.abs(system.difference(points[i, :d], p[:d])) / system.span for p in found]
+        if all(gap.max() > _DISTINCT for gap in gaps):
+            found.append(points[i])
+    return np.reshape(found, (-1, points.shape[1]))
+
+
+@np.errstate(all="ignore")
+def settle(
+    system: System,
+    objective: Term,
+    starts: Floats,
+    resting: Array | None = None,
+    limits: Sequence[Term] = (),
+    free: Floats | None = None,
+) -> tuple[Floats, Floats]:
+    """Move each row (x, u) to a rest point as in `equilibria`; return them with scaled objectives.
+
+    The objective is infinite where none was found. `free` projects each move, in units of the
+    ranges. The method is Levenberg-Marquardt on a rising penalty.
     """
     e, (low, high) = system.equations, system.equations.ranges.T
     z, span, d = [*e.x, *e.u], high - low, len(e.x)
@@ -41,6 +65,7 @@ def equilibria(
     points = np.hstack([system.sample(8 * _STARTS), system.sample_controls(8 * _STARTS, seed=1)])
     sizes = evaluate(points)[:, : len(terms)].std(axis=0)
     sizes[sizes == 0] = 1.0
+    free = np.eye(len(z)) if free is None else free
 
     def expand(points: Floats) -> tuple[Floats, ...]:
         """Return the objective, the misses, their slopes and the curvature, all without units."""
@@ -49,12 +74,11 @@ def equilibria(
         rows = out[:, len(terms) :].reshape(len(points), -1, len(z)) * span
         slope, curvature = rows[:, : len(terms)] / sizes[:, None], rows[:, len(terms) :]
         counted = (np.arange(len(terms)) <= len(rates)) | (values < 0)
-        values, slope = values * counted, slope * counted[:, :, None]
-        curvature = curvature * span[:, None] / sizes[0]
+        values, slope = values * counted, (slope * counted[:, :, None]) @ free
+        curvature = free @ (curvature * span[:, None] / sizes[0]) @ free
         return values[:, 0], values[:, 1:], slope[:, 0], slope[:, 1:], curvature
 
-    points, damping = points[:_STARTS], np.ones(_STARTS)
-    points[0] = (low + high) / 2
+    points, damping = starts.copy(), np.ones(len(starts))
     for penalty in _PENALTIES:
         value, miss, gradient, slope, curvature = expand(points)
         across = slope.transpose(0, 2, 1)
@@ -71,24 +95,19 @@ def equilibria(
         points -= span * (np.linalg.pinv(slope, rcond=1e-8) @ miss[:, :, None])[:, :, 0]
     value, miss, *_ = expand(points)
     points[:, :d] = system.wrap(points[:, :d])
-    found: list[Floats] = []
-    for i in np.argsort(value.round(9), kind="stable"):
-        gaps = [np.abs(system.difference(points[i, :d], p[:d])) / system.span for p in found]
-        if np.abs(miss[i]).max() < 1e-9 and all(gap.max() > _DISTINCT for gap in gaps):
-            found.append(points[i])
-    return np.reshape(found, (-1, len(z)))
+    return points, np.where(np.abs(miss).max(axis=1) < 1e-9, value, np.inf)
 
 
 def linearise(system: System, point: Floats, steps: int) -> tuple[Floats, Floats]:
-    """Return A and B, the derivatives of one sample's step at a row (x, u)."""
+    """Return A and B, the derivatives of one sample's step at a row (x, u), or at each of many."""
     e, d = system.equations, len(system.low)
     z = [*e.x, *e.u]
     moved, _ = advance(system, e.x, e.u, system.sample_time / steps)
     slopes = compile_terms(z, [entry for row in jacobian(moved, z) for entry in row])
-    step = np.eye(len(z))
-    step[:d] = slopes(point[None]).reshape(d, -1)
+    step = np.tile(np.eye(len(z)), (*point.shape[:-1], 1, 1))
+    step[..., :d, :] = slopes(np.atleast_2d(point)).reshape(*point.shape[:-1], d, -1)
     whole = np.linalg.matrix_power(step, steps)
-    return whole[:d, :d], whole[:d, d:]
+    return whole[..., :d, :d], whole[..., :d, d:]
 
 
 def riccati(A: Floats, B: Floats, weights: Floats) -> tuple[Floats, Floats] | None:
