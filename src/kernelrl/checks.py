@@ -22,6 +22,7 @@ __all__ = [
     "as_queries",
     "as_rows",
     "by_name",
+    "column_names",
     "same_length",
 ]
 
@@ -68,6 +69,12 @@ def as_queries(values: ArrayLike, columns: int, name: str = "states") -> tuple[F
     return array.reshape(-1, columns), array.ndim < 2
 
 
+def column_names(values: Any) -> list[str]:
+    """Return a frame's columns if all are named by text, and otherwise none."""
+    columns = list(getattr(values, "columns", []))
+    return columns if all(isinstance(column, str) for column in columns) else []
+
+
 def by_name(values: Any, names: Sequence[str], others: bool = False) -> Any:
     """Put a table's, a series' or a mapping's entries in the order of `names`, if it has those.
 
@@ -75,7 +82,7 @@ def by_name(values: Any, names: Sequence[str], others: bool = False) -> Any:
     mistake, unless `others` are expected.
     """
     labels = getattr(values, "columns", None)
-    if labels is None and not hasattr(values, "keys"):
+    if not len(names) or (labels is None and not hasattr(values, "keys")):
         return values
     missing = [name for name in names if name not in (values.keys() if labels is None else labels)]
     if not missing:

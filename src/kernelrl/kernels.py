@@ -8,6 +8,7 @@ To add a kernel, subclass `Kernel` and write its `formula`. If it has four conti
 write its `derivatives` too, and it also serves for gradients and for continuous time.
 """
 
+import inspect
 import math
 from collections.abc import Sequence
 from typing import Any, ClassVar, Self
@@ -15,7 +16,7 @@ from typing import Any, ClassVar, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
-from kernelrl.checks import Array, Floats, as_floats, as_rows, same_length
+from kernelrl.checks import Array, Floats, as_floats, as_rows, by_name, column_names, same_length
 from kernelrl.compute.engine import Device, engine_for
 from kernelrl.compute.jit import Loop, scalar
 from kernelrl.compute.points import Points
@@ -123,23 +124,49 @@ class Kernel:
         return sources, first, second
 
     def get_params(self, deep: bool = True) -> dict[str, Any]:
-        """Return the constructor's arguments, as scikit-learn expects."""
-        return {"width": self.width, "periods": self.periods}
+        """Return the constructor's arguments, which it must store under their own names."""
+        params = {name: getattr(self, name) for name in _arguments(type(self))}
+        for name, part in list(params.items()):
+            if deep and hasattr(part, "get_params") and not isinstance(part, type):
+                params |= {f"{name}__{key}": value for key, value in part.get_params().items()}
+        return params
 
     def set_params(self, **params: Any) -> Self:
         """Change the constructor's arguments, as scikit-learn expects."""
-        if unknown := params.keys() - self.get_params().keys():
-            raise InputError(f"A kernel has a width and periods, not {', '.join(sorted(unknown))}.")
-        vars(self).update(params)
+        known = _arguments(type(self))
+        if unknown := sorted(key for key in params if key.partition("__")[0] not in known):
+            raise InputError(
+                f"{type(self).__name__} takes {', '.join(known)}, not {', '.join(unknown)}."
+            )
+        for key in sorted(params):  # A part is replaced before its own arguments are set.
+            name, _, inner = key.partition("__")
+            if inner:
+                getattr(self, name).set_params(**{inner: params[key]})
+            else:
+                setattr(self, name, params[key])
         return self
 
     def __repr__(self) -> str:
-        periods = "" if self.periods is None else f", periods={self.periods}"
-        return f"{type(self).__name__}({self.width!s}{periods})"
+        values = {name: getattr(self, name, None) for name in _arguments(type(self))}
+        width = [str(values.pop("width"))] if next(iter(values), "") == "width" else []
+        others = [f"{name}={value}" for name, value in values.items() if value is not None]
+        return f"{type(self).__name__}({', '.join(width + others)})"
 
     def _points_of(self, X: ArrayLike, Y: ArrayLike) -> tuple[Points, Points]:
-        states = as_rows(X, "X")
-        return self.points(states), self.points(as_rows(Y, "Y", states.shape[1]))
+        states, centres = as_rows(X, "X"), by_name(Y, column_names(X))
+        return self.points(states), self.points(as_rows(centres, "Y", states.shape[1]))
+
+
+def _arguments(kind: type) -> list[str]:
+    """Return the names that a constructor takes, with those that its **keywords pass to a base."""
+    names: list[str] = []
+    for base in kind.__mro__:
+        if "__init__" in vars(base):
+            _, *given = inspect.signature(vars(base)["__init__"]).parameters.values()
+            names += [p.name for p in given if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+            if not any(p.kind == p.VAR_KEYWORD for p in given):
+                break
+    return list(dict.fromkeys(names))
 
 
 class Gaussian(Kernel):

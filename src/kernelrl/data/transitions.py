@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from kernelrl.checks import Array, Floats, as_floats, as_rows, by_name, same_length
+from kernelrl.checks import Array, Floats, as_floats, as_rows, by_name, column_names, same_length
 from kernelrl.errors import InputError
 
 __all__ = ["Transitions", "as_periods", "as_transitions"]
@@ -22,7 +22,7 @@ class Transitions:
     Args:
         states, next_states: (n, d) numbers. A terminated row's next state may be NaN or None; its
             own state then stands in.
-        actions: (n,) numbers or text, or (n, k) numbers.
+        actions: (n,) numbers or text, or (n, ...) arrays of numbers.
         rewards: (n,) numbers.
         terminated: the task ended, so nothing follows. It wins over `truncated`.
         truncated: the recording ended, but the task would have gone on.
@@ -56,8 +56,7 @@ class Transitions:
         rows: ArrayLike | None = None,
         reading: Mapping[str, Any] | None = None,
     ) -> None:
-        columns = list(getattr(states, "columns", []))
-        if columns and all(isinstance(column, str) for column in columns):
+        if columns := column_names(states):
             names = columns if names is None else names
             next_states = by_name(next_states, columns, others=True)
         self.states = as_rows(states, "states")
@@ -212,11 +211,14 @@ def _as_actions(actions: ArrayLike, continuous: bool | None) -> Array:
         if array.ndim == 0 or array.size != len(array):
             raise InputError("Text actions must have one label per row.")
         return array.astype(str).ravel()
-    numbers = as_rows(array, "actions")
+    numbers = as_rows(
+        array.reshape(len(array), -1) if array.size and array.ndim else array, "actions"
+    )
     whole = (numbers == np.round(numbers)).all() and np.abs(numbers).max() < 2**53
     floats = array.dtype.kind == "f"
     if whole and not (continuous and floats):
-        flat = numbers.size == len(numbers) and not floats  # Discrete takes 2, and Box [2.0].
+        # Discrete takes 2, and Box [2.0].
+        flat = array.ndim <= 2 and numbers.size == len(numbers) and not floats
         return numbers.astype(np.int64).reshape(-1 if flat else array.shape)
     return numbers.reshape(array.shape)
 

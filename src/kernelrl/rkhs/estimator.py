@@ -8,9 +8,18 @@ import numpy as np
 from numpy.typing import ArrayLike
 from sklearn.base import BaseEstimator
 from sklearn.utils.metadata_routing import MetadataRequest
-from sklearn.utils.validation import check_is_fitted
+from sklearn.utils.validation import check_is_fitted, validate_data
 
-from kernelrl.checks import Floats, as_floats, as_queries, as_rows, same_length
+from kernelrl.checks import (
+    Array,
+    Floats,
+    as_floats,
+    as_queries,
+    as_rows,
+    by_name,
+    column_names,
+    same_length,
+)
 from kernelrl.errors import InputError, suggestion
 from kernelrl.kernels import Gaussian, Kernel
 from kernelrl.rkhs.functionals import Expansion, Functionals
@@ -51,6 +60,8 @@ class ValueEstimator(BaseEstimator):
     Attributes:
         kernel_, learner_: the settings in use, after any tuning.
         coef_, basis_: the coefficients, and the functionals that they weigh.
+        feature_names_in_: the states' columns, if they were a frame with names. Later frames of
+            states must have the same, in that order.
         noise_, amplitude_, log_marginal_likelihood_: for Gaussian processes.
     """
 
@@ -58,6 +69,7 @@ class ValueEstimator(BaseEstimator):
     kernel_: Kernel
     learner_: Learner
     n_features_in_: int
+    feature_names_in_: Array
     _fit: Fit
     _memory: _Memory
 
@@ -113,7 +125,7 @@ class ValueEstimator(BaseEstimator):
     def predict_cost(self, states: ArrayLike, return_std: bool = False, **dynamics: Any) -> Any:
         """Return U V under these dynamics (G.1), and its deviation without the noise (G.2)."""
         rows, pick = self._queries(states)
-        given = self._checked(dynamics, required=self._memory.embedding is None)
+        given = self._checked(dynamics, self._names, required=self._memory.embedding is None)
         given.pop("episodes", None)
         if pick == 0:
             given = {
@@ -137,7 +149,7 @@ class ValueEstimator(BaseEstimator):
         observed = as_rows(costs, "costs", 1)[:, 0]
         same_length(states=rows, costs=observed)
         if dynamics or self._memory.embedding:
-            predicted = self.predict_cost(rows, **dynamics)
+            predicted = self.predict_cost(states, **dynamics)
         else:
             predicted = self._fit.means(interpolated(self.kernel_, self._memory.recent, rows))
         scale = observed.var() if np.ptp(observed) else observed[0] ** 2 or 1.0
@@ -156,11 +168,14 @@ class ValueEstimator(BaseEstimator):
     def _learn(
         self, states: Any, costs: Any, anchors: Any, dynamics: dict[str, Any], resume: bool
     ) -> Self:
+        if resume:
+            self._check_names(states)
+        names = self._names if resume else column_names(states)
         rows = as_rows(states, "states", self.n_features_in_ if resume else None).copy()
         targets = as_rows(costs, "costs", 1)[:, 0]
         same_length(states=rows, costs=targets)
-        samples = {"states": rows, "costs": targets, **self._checked(dynamics)}
-        samples["anchors"] = _as_anchors(anchors, rows.shape[1])
+        samples = {"states": rows, "costs": targets, **self._checked(dynamics, names)}
+        samples["anchors"] = _as_anchors(anchors, rows.shape[1], names)
         kernel = self.kernel_ if resume else _as_kernel(self.kernel, rows)
         batch, memory = self._observe(kernel, samples, self._memory if resume else None)
         learner = self.learner_ if resume else self.learner
@@ -172,6 +187,10 @@ class ValueEstimator(BaseEstimator):
         self._value: Expansion = Expansion(kernel, fit.basis, fit.coefficients)
         self._fit, self._memory = fit, memory
         self.kernel_, self.learner_, self.n_features_in_ = kernel, learner, rows.shape[1]
+        if names:
+            self.feature_names_in_ = np.array(names, dtype=object)
+        elif self._names:
+            del self.feature_names_in_
         self.coef_, self.basis_ = fit.coefficients, fit.basis
         if isinstance(fit, Posterior) and isinstance(learner, ExactGP | SparseGP):
             self.noise_, self.amplitude_ = learner.noise, fit.amplitude
@@ -213,21 +232,38 @@ class ValueEstimator(BaseEstimator):
             raise InputError("tune needs a Gaussian process; use GridSearchCV for other learners.")
         return tuned(kernel, learner, batch, self.tune != "together")
 
-    def _checked(self, dynamics: dict[str, Any], required: bool = True) -> dict[str, Any]:
-        """Return the keywords that are not None, having checked their names."""
+    def _checked(
+        self, dynamics: dict[str, Any], columns: list[str], required: bool = True
+    ) -> dict[str, Any]:
+        """Return the keywords that are not None, with frames put in the order of `columns`."""
         names, me = self.operator.dynamics, type(self).__name__
         given = {name: value for name, value in dynamics.items() if value is not None}
         for name in sorted(given.keys() - set(names)):
             raise InputError(f"{me} takes {', '.join(names)}, not {name}.{suggestion(name, names)}")
         if required and names[0] not in given:
             raise InputError(f"{me} needs {names[0]}=..., with one row for each state.")
+        for name in given.keys() & {"drift", "next_states"}:
+            given[name] = by_name(given[name], columns, others=True)
         return given
+
+    @property
+    def _names(self) -> list[str]:
+        return list(getattr(self, "feature_names_in_", []))
+
+    def _check_names(self, states: Any) -> None:
+        """Hold a frame's columns to those of `fit`. An array has none, and is taken in order."""
+        if self._names and column_names(states):
+            try:
+                validate_data(self, states, reset=False, skip_check_array=True)
+            except ValueError as error:
+                raise InputError(str(error)) from None
 
     def _queries(self, states: ArrayLike) -> tuple[Floats, int | slice]:
         """Return the states as rows, and the index that gives a result the caller's shape."""
         if not hasattr(self, "coef_"):
             check_is_fitted(self)
-        array = as_floats(states, "states")
+        self._check_names(states)
+        array = as_floats(by_name(states, self._names), "states")
         if array.ndim == 1 and self.n_features_in_ == 1:
             array = array[:, None]
         rows, single = as_queries(array, self.n_features_in_)
@@ -244,13 +280,13 @@ def _as_kernel(kernel: object, states: Floats) -> Kernel:
     return deepcopy(kernel)
 
 
-def _as_anchors(anchors: Anchors | None, d: int) -> Floats:
+def _as_anchors(anchors: Anchors | None, d: int, names: list[str]) -> Floats:
     """Return rows of a state and its value."""
     if anchors is None:
         return np.empty((0, d + 1))
     if not isinstance(anchors, tuple | list) or len(anchors) != 2:
         raise InputError("anchors must be a pair (states, values), such as ([[0, 0]], [0]).")
-    points = as_floats(anchors[0], "The anchors' states")
+    points = as_floats(by_name(anchors[0], names), "The anchors' states")
     points, _ = as_queries(points.reshape(-1, 1) if d == 1 else points, d, "The anchors' states")
     values = as_floats(anchors[1], "The anchors' values").ravel()
     if len(values) not in (1, len(points)):

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import ArrayLike
 
-from kernelrl.checks import Floats, as_floats, as_queries
+from kernelrl.checks import Floats, as_floats, as_queries, by_name
 from kernelrl.errors import InputError
 from kernelrl.rkhs.estimator import ValueEstimator
 from kernelrl.safety.filter import SafetyFilter, Step
@@ -33,7 +33,7 @@ class GuardedPolicy:
     def step(self, states: ArrayLike) -> Step:
         """Return the controls with the filter's status and margin."""
         system = self.guard.system
-        rows, single = as_queries(states, len(system.low))
+        rows, single = as_queries(by_name(states, system.state_names), len(system.low))
         rows, pick = system.wrap(rows), 0 if single else slice(None)
         if self.nominal is None:
             gradients = 0 * rows if self.value is None else _gradients(system, self.value, rows)

@@ -21,7 +21,7 @@ from sklearn.base import BaseEstimator, clone
 from sklearn.utils.validation import check_is_fitted
 
 from kernelrl.archive import PathLike
-from kernelrl.checks import Floats, as_count, as_rows
+from kernelrl.checks import Floats, as_count, as_rows, by_name
 from kernelrl.errors import ConvergenceWarning, InputError
 from kernelrl.kernels import Gaussian, Kernel
 from kernelrl.rkhs.estimator import Anchors, ValueEstimator
@@ -109,11 +109,14 @@ class PolicyIteration(BaseEstimator):
             scattered = self.duration is None
             starts = _scatter(guard, self.samples if scattered else _TRAJECTORIES, rng)
         rest = equilibria(system, system.equations.cost)[: 0 if system.has_goal else None]
+        if isinstance(anchors, tuple | list) and len(anchors) == 2:
+            anchors = by_name(anchors[0], system.state_names), anchors[1]
         if anchors is None and len(rest) and system.discount_rate == 0:
             anchors = rest[:1, : len(system.low)], 0.0
         policies, changes = [GuardedPolicy(guard, nominal=policy)], []
         for _ in range(as_count(self.iterations, "iterations")):
-            first = as_rows(starts(rng) if callable(starts) else starts, "starts", len(system.low))
+            drawn = by_name(starts(rng) if callable(starts) else starts, system.state_names)
+            first = as_rows(drawn, "starts", len(system.low))
             data = self._experience(evaluator, plant, policies[-1], first, holds)
             value = clone(evaluator).fit(**data | ({} if anchors is None else {"anchors": anchors}))
             policies.append(GuardedPolicy(guard, value=value))

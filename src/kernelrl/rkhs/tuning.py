@@ -61,7 +61,9 @@ class _Evidence:
 
     def kernel_at(self, logs: Floats) -> Kernel:
         width = np.asarray(self.kernel.width) * np.exp(logs[1:] if len(logs) > 2 else logs[1])
-        return copy(self.kernel).set_params(width=width.tolist())
+        kernel = copy(self.kernel)
+        kernel.width = width.tolist()  # A subclass's constructor may call it something else.
+        return kernel
 
     def profile(self, logs: Floats) -> tuple[float, float, float]:
         """Return the loss, the best amplitude, and the noise over amplitude times its shape."""

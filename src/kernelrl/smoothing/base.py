@@ -116,7 +116,11 @@ def by_action(actions: Array) -> tuple[Array, list[Array]]:
 
     def rows_of(action: Array) -> Array:
         def matches(piece: Array) -> Array:
-            return piece == action if axis is None else (piece == action).all(axis=1)
+            return (
+                piece == action
+                if axis is None
+                else (piece == action).reshape(len(piece), -1).all(1)
+            )
 
         return _positions(matches, actions)
 

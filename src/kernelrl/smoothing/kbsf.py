@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 from scipy import sparse
 from sklearn.utils.validation import check_is_fitted
 
-from kernelrl.checks import Array, Floats, as_count, as_discount, as_positive, as_rows
+from kernelrl.checks import Array, Floats, as_count, as_discount, as_positive, as_rows, by_name
 from kernelrl.compute.engine import Device, engine_for
 from kernelrl.compute.neighbors import Neighbors
 from kernelrl.compute.placement import far_from_all
@@ -180,7 +180,8 @@ class KBSF(SmoothingEstimator):
             ends = np.where(data.terminated[:, None], data.states, data.next_states)
             states = choose_representatives(ends, count, self.placement, end_kernel, rng)
         else:
-            states = as_rows(self.representatives, "representatives", data.states.shape[1]).copy()
+            given = by_name(self.representatives, data.names)
+            states = as_rows(given, "representatives", data.states.shape[1]).copy()
         return Basis(states, kernel, end_kernel, neighbors, self.additive, self.device)
 
     def _grown(self, basis: Basis, ends: Floats) -> Basis:
@@ -193,7 +194,10 @@ class KBSF(SmoothingEstimator):
 
 
 def _keys(actions: Array) -> list[Any]:
-    return [tuple(action) if actions.ndim > 1 else action for action in actions.tolist()]
+    def frozen(action: Any) -> Any:
+        return tuple(map(frozen, action)) if isinstance(action, list) else action
+
+    return list(frozen(actions.tolist()))
 
 
 def _summarise(basis: Basis, data: Transitions, rows: Array) -> dict[Any, Any]:
