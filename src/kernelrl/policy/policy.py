@@ -189,5 +189,7 @@ def _is_structured(layout: Layout, states: Any) -> bool:
     if "classes" in layout:
         array = np.asarray(states)
         return array.ndim == 0 or (array.ndim == 1 and array.dtype.kind == "i")
-    rank = len(layout["shape"])
-    return np.ndim(states) <= 1 if rank == 0 else list(np.shape(states)[-rank:]) == layout["shape"]
+    if rank := len(layout["shape"]):
+        return list(np.shape(states)[-rank:]) == layout["shape"]
+    array = np.asarray(states)  # One float in an array is a flat state, as `explain` passes it.
+    return array.ndim <= 1 and (array.shape != (1,) or array.dtype.kind == "i")
