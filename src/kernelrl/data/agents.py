@@ -1,5 +1,6 @@
 """Let any kind of policy act in a simulator."""
 
+import inspect
 import math
 from collections.abc import Callable
 from typing import Any
@@ -41,13 +42,35 @@ def _asking(policy: Any, simulator: Simulator) -> Callable[[], Any]:
     if hasattr(policy, "get_params"):  # scikit-learn
         return lambda: policy.predict(simulator.states)
     if hasattr(policy, "predict"):
-        return lambda: [policy.predict(one, deterministic=True)[0] for one in observations()]
+        return _predicting(policy.predict, observations, simulator)
     if callable(policy):
         return lambda: [policy(one) for one in observations()]
     raise InputError(
         f"A policy must be callable or have predict(); {policy!r} is neither. "
         "kernelrl.load opens a saved one."
     )
+
+
+def _predicting(
+    predict: Callable[..., Any], observations: Callable[[], Any], simulator: Simulator
+) -> Callable[[], list[Any]]:
+    """Ask as stable-baselines3 does. Each copy of the task has a recurrent state of its own."""
+    takes = inspect.signature(predict).parameters
+    takes_all = any(parameter.kind == parameter.VAR_KEYWORD for parameter in takes.values())
+    states: list[Any] = [None] * simulator.count
+
+    def act(copy: int, observation: Any) -> Any:
+        starts = np.array([simulator.lengths[copy] == 0])
+        offered = {"state": states[copy], "episode_start": starts, "deterministic": True}
+        if starts[0] and not (takes_all or "episode_start" in takes):
+            offered["state"] = None  # Nothing else would tell it to forget.
+        answer = predict(observation, **{k: offered[k] for k in offered if takes_all or k in takes})
+        if not isinstance(answer, tuple | list) or len(answer) != 2:
+            raise InputError(f"predict() must return a pair (action, state), not {answer!r}.")
+        action, states[copy] = answer
+        return action
+
+    return lambda: [act(*pair) for pair in enumerate(observations())]
 
 
 def _as_actions(given: Array, space: Any, count: int) -> Array:

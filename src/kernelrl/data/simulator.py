@@ -1,6 +1,7 @@
 """Step any Gymnasium environment, single or vectorised, and keep a record of true transitions."""
 
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -8,13 +9,22 @@ import gymnasium
 import numpy as np
 
 from kernelrl.checks import Array, Floats
-from kernelrl.data.spaces import flatten, layout_of, names_in
+from kernelrl.data.spaces import flatten, is_tabular, layout_of, names_in
 from kernelrl.data.transitions import Transitions
 from kernelrl.errors import InputError
 
 __all__ = ["Simulator", "opened"]
 
 _CHUNK = 10_000  # transitions that wait as Python objects before they become arrays
+_OLD_API = (
+    "The old Gym API, whose step returns four values, is not supported. Subclass gymnasium.Env, "
+    "with reset(seed=, options=) returning (observation, info) and step returning (observation, "
+    "reward, terminated, truncated, info); or convert it with the package shimmy."
+)
+# What Python says when a wrapper, or the code here, meets the old API.
+_OLD_SIGNS = re.compile(
+    r"unpack \(expected 5, got 4\)|reset\(\) got an unexpected keyword argument '(seed|options)'"
+)
 
 
 @contextmanager
@@ -24,7 +34,10 @@ def opened(env: Any, seed: int) -> Iterator["Simulator"]:
         yield Simulator(env, seed)
         return
     if not isinstance(env, str):
-        raise InputError(f"Expected a Gymnasium id, Env or VectorEnv, not {type(env).__name__}.")
+        old = f" {_OLD_API}" if hasattr(env, "step") else ""
+        raise InputError(
+            f"Expected a Gymnasium id, Env or VectorEnv, not {type(env).__name__}.{old}"
+        )
     try:
         made = gymnasium.make(env)
     except (gymnasium.error.Error, ImportError, ValueError) as error:
@@ -39,25 +52,28 @@ class Simulator:
     Attributes:
         observation: what the environment last returned, for policies that want its own form.
         states: (count, d), the flat state from which each copy takes its next step.
+        tabular: whether the states are labels, which have no order and no in-between.
         taken: steps asked of the environment so far, those that only reset a copy included.
         recorded: transitions so far.
         rewards: what the last step paid each copy.
         returns, lengths: of each copy's episode so far.
         finished: (copy, step at the end, return, length) of each whole episode, in order.
+        watcher: is told each transition's state, action, next state and whether it terminated.
     """
 
     def __init__(self, env: Any, seed: int) -> None:
         self.env, self.vectorised = env, isinstance(env, gymnasium.vector.VectorEnv)
         self.count: int = env.num_envs if self.vectorised else 1
         self.action_space = env.single_action_space if self.vectorised else env.action_space
-        self.layout = layout_of(
-            env.single_observation_space if self.vectorised else env.observation_space
-        )
+        observations = env.single_observation_space if self.vectorised else env.observation_space
+        self.layout = layout_of(observations)
         self.structure = None if len(self.layout.get("shape", ())) == 1 else self.layout
+        self.tabular = is_tabular(observations)
         self.names = tuple(names_in(self.layout))
         self._mode = _autoreset_mode(env) if self.vectorised else None
         self.taken = self.recorded = self._started = 0
         self.finished: list[tuple[int, int, float, int]] = []
+        self.watcher: Callable[[Floats, Any, Floats, bool], None] | None = None
         self._record: list[tuple[Any, ...]] = []
         self._chunks: list[list[Array]] = []
         self.restart(seed)
@@ -86,15 +102,17 @@ class Simulator:
                 action, episode = kept[copy], self._episodes[copy]
                 self._record.append((before[copy], action, reward, after, stopped, cut, episode))
                 self.recorded += 1
+                if self.watcher:
+                    self.watcher(before[copy], action, after, stopped)
             if stopped or cut:
                 ended.append(copy)
                 self._close_episode(copy)
         if len(self._record) >= _CHUNK:
             self._compact()
         if ended and not self.vectorised:
-            self._see(self.env.reset()[0])
+            self._reset()
         elif ended and self._mode == "Disabled":
-            self._see(self.env.reset(options={"reset_mask": np.isin(range(self.count), ended)})[0])
+            self._reset(options={"reset_mask": np.isin(range(self.count), ended)})
         return ended
 
     def restart(self, seed: int | None = None) -> None:
@@ -103,7 +121,7 @@ class Simulator:
         self._started += self.count
         self.returns, self.lengths = [0.0] * self.count, [0] * self.count
         self._resetting = [False] * self.count
-        self._see(self.env.reset(seed=seed)[0])
+        self._reset(seed=seed)
 
     def transitions(self, most: int | None = None) -> Transitions:
         """Return the first `most` transitions, or all, with each episode's rows together."""
@@ -118,14 +136,29 @@ class Simulator:
     def _advance(self, actions: Array) -> tuple[Any, Any, Any, Any]:
         """Step the environment. Return each copy's reward and two end flags, and the info."""
         self.taken += self.count
-        if self.vectorised:
-            observation, rewards, terminated, truncated, info = self.env.step(actions)
-        else:
+        action: Any = actions
+        if not self.vectorised:
             action = actions[0] if actions.ndim > 1 or actions.dtype.kind == "f" else actions.item()
-            observation, *outcome, info = self.env.step(action)
-            rewards, terminated, truncated = ([value] for value in outcome)
+        try:
+            observation, reward, terminated, truncated, info = self.env.step(action)
+        except ValueError as error:
+            _refuse_old_api(error)
+            raise
         self._see(observation)
-        return rewards, terminated, truncated, info
+        if self.vectorised:
+            return reward, terminated, truncated, info
+        return [reward], [terminated], [truncated], info
+
+    def _reset(self, **options: Any) -> None:
+        try:
+            result = self.env.reset(**options)
+        except TypeError as error:
+            _refuse_old_api(error)
+            raise
+        paired = isinstance(result, tuple | list) and len(result) == 2
+        if not paired or not isinstance(result[1], Mapping | list | None):
+            raise InputError(f"The environment's reset returned no info. {_OLD_API}")
+        self._see(result[0])
 
     def _compact(self) -> None:
         if self._record:
@@ -141,6 +174,11 @@ class Simulator:
         self.returns[copy], self.lengths[copy] = 0.0, 0
         self._episodes[copy], self._started = self._started, self._started + 1
         self._resetting[copy] = self._mode == "NextStep"
+
+
+def _refuse_old_api(error: Exception) -> None:
+    if _OLD_SIGNS.search(str(error)):
+        raise InputError(f"{_OLD_API} ({error})") from error
 
 
 def _autoreset_mode(env: Any) -> str:

@@ -1,7 +1,8 @@
 """Flatten structured observations in an order that is saved with the policy.
 
 A layout is plain JSON: {"shape": [...]} for numbers, {"classes": n, "start": s} for a discrete
-value, which becomes one-hot, and {"parts": [[key, layout], ...]} for a dictionary or a tuple.
+value, which becomes one-hot, and {"parts": [[key, layout], ...]} for a dictionary or a tuple. The
+discrete values of a table stay the integers that they are, with the shape [].
 """
 
 import math
@@ -12,29 +13,52 @@ import numpy as np
 from kernelrl.checks import Floats, as_floats
 from kernelrl.errors import InputError
 
-__all__ = ["Layout", "flatten", "layout_of", "names_in"]
+__all__ = ["Layout", "flatten", "is_tabular", "layout_of", "names_in"]
 
 Layout = dict[str, Any]
 _IMAGE_SIZE = 64
 _MOST_CLASSES = 10_000
+_MOST_ONE_HOT = 64
 
 
 def layout_of(space: Any) -> Layout:
     """Describe a Gymnasium observation space, or say why it is not a vector of numbers."""
+    return _layout(space, is_tabular(space))
+
+
+def is_tabular(space: Any) -> bool:
+    """Tell whether a space holds only discrete values, and too many classes for a column each."""
+    return _MOST_ONE_HOT < _classes(space) < math.inf
+
+
+def _classes(space: Any) -> float:
     from gymnasium import spaces
 
     match space:
         case spaces.Dict():
-            return {"parts": [[key, layout_of(part)] for key, part in space.items()]}
+            return sum(map(_classes, space.values()))
         case spaces.Tuple():
-            return {"parts": [[i, layout_of(part)] for i, part in enumerate(space)]}
+            return sum(map(_classes, space))
+    return int(space.n) if isinstance(space, spaces.Discrete) else math.inf
+
+
+def _layout(space: Any, tabular: bool) -> Layout:
+    from gymnasium import spaces
+
+    match space:
+        case spaces.Dict():
+            return {"parts": [[key, _layout(part, tabular)] for key, part in space.items()]}
+        case spaces.Tuple():
+            return {"parts": [[i, _layout(part, tabular)] for i, part in enumerate(space)]}
         case spaces.Discrete() if space.n > _MOST_CLASSES:
             raise InputError(
                 f"An observation has {space.n:,} classes, and the limit is {_MOST_CLASSES:,}. Wrap "
                 "the environment so that it returns features, such as a row and a column."
             )
         case spaces.Discrete():
-            return {"classes": int(space.n), "start": int(space.start)}
+            return (
+                {"shape": []} if tabular else {"classes": int(space.n), "start": int(space.start)}
+            )
         case spaces.Box() | spaces.MultiDiscrete() | spaces.MultiBinary():
             shape = list(space.shape)
             if len(shape) > 1 and (math.prod(shape) > _IMAGE_SIZE or space.dtype == np.uint8):

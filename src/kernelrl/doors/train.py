@@ -18,6 +18,7 @@ from kernelrl.errors import InputError, SimulatorError
 from kernelrl.loading import load
 from kernelrl.planning.actors import as_actor, as_scores
 from kernelrl.planning.contest import LEAST_EPISODES, Contest
+from kernelrl.planning.counting import CountingExplorer
 from kernelrl.planning.effort import Effort
 from kernelrl.planning.expansion import Expansion
 from kernelrl.planning.exploration import Behaviour, Scores
@@ -123,7 +124,17 @@ class _Run:
         self.action_set, self.earlier = ActionSet.from_space(simulator.action_space), earlier
         check_dimensions(len(simulator.names))
         self.action_set.check_size()
+        if simulator.tabular and not self.action_set.is_list:
+            raise InputError(
+                "An observation of so many classes is learnt as a table, which needs Discrete "
+                "actions. Wrap the environment so that it has those, or returns features."
+            )
         self.behaviour = Behaviour(self.action_set, simulator.count, rng)
+        self.counter: CountingExplorer | None = None
+        if simulator.tabular:
+            known = earlier.experience if earlier else None
+            self.counter = CountingExplorer(self.action_set, rng, known)
+            simulator.watcher = self.counter.learn
         self.contest: Contest | None = None
         self.latest: Round | None = None
         self.study: Study | Table | None = None
@@ -157,7 +168,8 @@ class _Run:
         if self.earlier and self.earlier.experience:
             data = Transitions.concatenate([self.earlier.experience, data])
         with serial_blas():
-            if table := Table.of(data, self.action_set, self.discount):
+            tabulate = Table.of_labels if self.simulator.tabular else Table.of
+            if table := tabulate(data, self.action_set, self.discount):
                 self.study, self.scores = table, table.cautious()
                 self.latest = self._round(data, partial(table.policy, self.scores))
             else:
@@ -192,6 +204,10 @@ class _Run:
     def equip(self, rounds_left: int, until: int) -> None:
         """Give the behaviour the last plan and explorers, or at the end start a contest."""
         if self.study is None:
+            return
+        if counter := self.counter:
+            share = 1.0 if counter.has_untried else _SEARCHING if rounds_left > 2 else _SETTLED
+            self.behaviour.adopt(self.scores, lambda: [counter], share)
             return
         lengths = [length for *_, length in self.simulator.finished[-LEAST_EPISODES:]]
         room = len(lengths) == LEAST_EPISODES and sum(lengths) <= until - self.simulator.taken

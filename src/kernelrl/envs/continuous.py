@@ -84,7 +84,9 @@ class MountainCar(ContinuousTimeTask):
     control_cost = _CAR_CONTROL_COST
     covariance = np.zeros((2, 2))
 
-    def __init__(self, interval: float = 1.0, duration: float = 300.0) -> None:
+    def __init__(
+        self, interval: float = 1.0, duration: float = 300.0, *, render_mode: str | None = None
+    ) -> None:
         super().__init__([0.0, 0.0], [1.0, 1.0], _CAR_CONTROL_LIMIT, interval, duration)
         self._substeps = _pieces(self.interval, 0.25)
 
@@ -124,7 +126,9 @@ class Pendulum(ContinuousTimeTask):
     control_cost = _TORQUE_COST
     covariance = _DIFFUSION * np.eye(2)
 
-    def __init__(self, interval: float = 0.01, duration: float = 10.0) -> None:
+    def __init__(
+        self, interval: float = 0.01, duration: float = 10.0, *, render_mode: str | None = None
+    ) -> None:
         super().__init__([-math.pi, -20.0], [math.pi, 20.0], _TORQUE_LIMIT, interval, duration)
         self._substeps = _pieces(self.interval, 0.01)
 

@@ -44,7 +44,7 @@ class Helicopter(Task):
     crash pays the worst such reward for each of the 6,000 decisions that is left.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, *, render_mode: str | None = None) -> None:
         high = np.concatenate([4 * _LIMITS, np.ones(3)])  # a crash is seen after it happens
         super().__init__(-high, high, MultiDiscrete([len(_LEVELS)] * 4))
 

@@ -23,7 +23,7 @@ class HIV(Task):
     1000 E - 0.1 V - 20000 e1² - 2000 e2², on the state before the step.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, *, render_mode: str | None = None) -> None:
         super().__init__(np.full(6, -30.0), [6.0, 3.6, 6.0, 3.6, 7.0, 7.0], Discrete(4))
 
     def draw_starts(self, count: int, rng: Generator) -> Floats:

@@ -42,7 +42,7 @@ class Poles(Task):
 
     interval = _SUBSTEP * _SUBSTEPS
 
-    def __init__(self, poles: int = 1) -> None:
+    def __init__(self, poles: int = 1, *, render_mode: str | None = None) -> None:
         if poles not in (1, 2, 3):
             raise InputError(f"poles must be 1, 2 or 3, not {poles!r}.")
         self.poles = int(poles)

@@ -25,7 +25,7 @@ class PuddleWorld(Task):
     depth. Training episodes start anywhere outside the goal.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, *, render_mode: str | None = None) -> None:
         super().__init__([0.0, 0.0], [1.0, 1.0], Discrete(len(_MOVES)))
 
     def draw_starts(self, count: int, rng: Generator) -> Floats:

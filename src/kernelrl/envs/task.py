@@ -19,7 +19,8 @@ class Task(gymnasium.Env):
     """A Gymnasium environment whose simulator advances any number of episodes at once.
 
     The simulator's state is the observation unless a subclass overrides `observe` and `embed`.
-    `reset(options={"state": s})` starts from the state whose observation is s.
+    `reset(options={"state": s})` starts from the state whose observation is s. No task is
+    drawn: each takes Gymnasium's `render_mode`, of which `gymnasium.make` warns unless it is None.
     """
 
     observation_space: Box

@@ -19,7 +19,7 @@ from kernelrl.policy.actions import ActionSet
 from kernelrl.policy.evidence import Evidence
 from kernelrl.policy.policy import Policy
 from kernelrl.policy.rules import Rules, positions_of
-from kernelrl.policy.smoother import Smoother
+from kernelrl.policy.smoother import Projection, Smoother
 
 __all__ = ["Table"]
 
@@ -39,6 +39,8 @@ class _Counted(NamedTuple):
 
 class Table:
     """The distinct states of a log. `weights` are what each row counts for."""
+
+    _labels = False
 
     def __init__(
         self, data: Transitions, action_set: ActionSet, discount: float, weights: Floats | None
@@ -74,6 +76,15 @@ class Table:
                 return None
         return cls(data, action_set, discount, weights)
 
+    @classmethod
+    def of_labels(cls, data: Transitions, action_set: ActionSet, discount: float) -> "Table":
+        """Return the table of states that are labels: whole numbers with no order among them."""
+        table, width = cls(data, action_set, discount, None), len(data.names)
+        # So far apart that a label which was never seen has no support from its neighbours.
+        table._projection = Projection(np.zeros(width), np.zeros(width), 8.0 * np.eye(width))
+        table._labels = True
+        return table
+
     def cautious(self) -> Smoother:
         """Return the action values of the policy that is best if each pair is a little unlucky."""
         counts, rewards, _ = self._counted
@@ -103,7 +114,9 @@ class Table:
 
     def policy(self, scores: Smoother, **fields: Any) -> Policy:
         rows = np.unique(self._pairs, return_index=True)[1]
-        data, projection = self.data[rows], Evidence.spaced(self.states, self._projection)
+        data, projection = self.data[rows], self._projection
+        if not self._labels:
+            projection = Evidence.spaced(self.states, projection)
         actions = self.action_set.encode(data.actions)
         return Policy(
             scores=(scores,),
