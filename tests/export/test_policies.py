@@ -11,6 +11,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import kernelrl as krl
 from kernelrl.compute.jit import scalar
+from kernelrl.export.source import Source
 from kernelrl.expressions import FUNCTIONS
 from kernelrl.kernels import Exponential, Gaussian, Kernel, Matern52
 from kernelrl.policy.actions import ActionSet, Component
@@ -184,6 +185,36 @@ def test_two_exports_link_together_and_alike_names_differ(tmp_path, cc):
     assert subprocess.check_output([tmp_path / "both"]) == b"0 of 50 test vectors failed\n"
 
 
+@pytest.mark.parametrize("stem", ["x", "R", "test", "real", "int"])
+def test_any_name_compiles_beside_the_systems_headers(stem, tmp_path, cc):
+    written = made_up(size=2).export(tmp_path / f"{stem}.c")
+    includes = "".join(f"#include <{name}.h>\n" for name in ("stdio", "stdlib", "unistd", stem))
+    (tmp_path / "main.c").write_text(includes)
+    cc(f"-std=gnu99 -fsyntax-only -I{tmp_path}", tmp_path / "main.c", written.source)
+
+
+def test_a_private_name_is_never_a_public_one():
+    assert not Source().function("euler_step", "void $name(void) {}").endswith("_step")
+
+
+def test_where_double_has_four_bytes_it_agrees_or_does_not_compile(tmp_path, cc):
+    """Also where NAN is no constant, as in some versions of Microsoft's library."""
+    (tmp_path / "main.c").write_text(
+        "#include <math.h>\n#include <stdint.h>\n#include <stdio.h>\n#define double float\n"
+        'float zero;\n#undef NAN\n#define NAN (zero / zero)\n#include "p.c"\n'
+    )
+
+    def run(policy, precision):
+        policy.export(tmp_path / "p.c", precision=precision)
+        cc("-O0 -DP_SELF_TEST_MAIN", tmp_path / "main.c", "-lm", "-o", tmp_path / "p")
+        return subprocess.check_output([tmp_path / "p"])
+
+    assert run(made_up(), "single") == b"0 of 50 test vectors failed\n"
+    for policy, precision in (made_up(), "double"), (made_up(forbid=((0, "x > 0.1"),)), "single"):
+        with pytest.raises(AssertionError, match="needs_a_double_of_8_bytes"):
+            run(policy, precision)
+
+
 def test_the_self_test_notices_damage(tmp_path, cc):
     source = made_up().export(tmp_path / "p.c").source
     source.write_text(source.read_text().replace("scores[i] > scores", "scores[i] < scores"))
@@ -231,6 +262,8 @@ def test_shrinking_does_no_more_than_it_must(tmp_path):
     [
         ("p.h", {}, "must end in .c"),
         ('p".c', {}, "could not include"),
+        ("math.c", {}, "hide the C library's math.h"),
+        ("Features.c", {}, "hide the C library's features.h"),
         ("absent/p.c", {}, "Cannot write"),
         ("p.c", {"precision": "half"}, "'double' or 'single'"),
         ("p.c", {"max_bytes": 0}, "max_bytes must be"),

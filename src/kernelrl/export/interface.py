@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from kernelrl.checks import Array, Floats
-from kernelrl.export.source import Source, block, filled, initialiser, quoted, unique
+from kernelrl.export.source import Source, block, filled, initialiser, quoted, unique, uses_double
 
 __all__ = ["Answers", "Interface", "Module", "Status", "identifier"]
 
@@ -18,6 +18,9 @@ _VECTORS = 48
 _TOLERANCE = {False: 1e-6, True: 2e-3}  # of an action's range, in double and in single precision
 _TREMOR = {False: 1e-12, True: 1e-6}  # a relative change of state that stands in for rounding
 _LONGEST_NAME = 40
+_NEEDS_DOUBLE = (
+    "\ntypedef char this_export_needs_a_double_of_8_bytes[sizeof(double) >= 8 ? 1 : -1];"
+)
 
 
 class Status(IntEnum):
@@ -103,14 +106,15 @@ class Module:
 
     def code(self, header_name: str) -> str:
         """Return the text of the .c file."""
-        vectors = self._vectors()
+        vectors, body = self._vectors(), self.source.text(self.public)
+        wide = not self.source.single or uses_double(body)
         return filled(
             "file.c",
             **self._words,
             header=header_name,
             real="float" if self.source.single else "double",
-            real_bytes=4 if self.source.single else 8,
-            body=self.source.text(self.public),
+            widths=_NEEDS_DOUBLE if wide else "",
+            body=body,
             vectors=len(vectors["states"]),
             **{f"test_{name}": initialiser(values) for name, values in vectors.items()},
         )
@@ -124,7 +128,7 @@ class Module:
         return block(f"{constant}, /* {quoted(name)} */" for constant, name in pairs)
 
     def _vectors(self) -> dict[str, Array]:
-        """Return typical, remote and invalid states whose answers do not hang on rounding."""
+        """Return typical and remote states whose answers do not hang on rounding."""
         rng, single = np.random.default_rng(0), self.interface.single
         dtype, tolerances = np.float32 if single else float, _TOLERANCE[single] * self.spans
         drawn = rng.choice(self.samples, 2 * _VECTORS)
@@ -137,10 +141,10 @@ class Module:
             for shaken, verdicts in self.answers(states + tremor), self.answers(states - tremor):
                 firm &= (np.abs(shaken - actions) <= tolerances / 4).all(axis=1)
                 firm &= verdicts == statuses
-        kept, invalid = np.flatnonzero(firm)[:_VECTORS], states[:2].copy()
-        invalid[0, 0], invalid[1, -1] = np.nan, np.inf
+        kept = np.flatnonzero(firm)[:_VECTORS]
+        # The self-test makes the last two invalid as it runs.
         return {
-            "states": np.vstack([states[kept], invalid]).astype(dtype),
+            "states": np.vstack([states[kept], states[:2]]).astype(dtype),
             "actions": np.vstack([actions[kept], np.zeros((2, len(self.spans)))]).astype(dtype),
             "statuses": np.append(statuses[kept], [Status.NOT_FINITE] * 2),
             "tolerances": tolerances.astype(dtype),

@@ -15,9 +15,20 @@ import numpy as np
 from kernelrl.checks import Array
 from kernelrl.errors import InputError
 
-__all__ = ["Source", "Table", "block", "filled", "initialiser", "literal", "quoted", "unique"]
+__all__ = [
+    "Source",
+    "Table",
+    "block",
+    "filled",
+    "initialiser",
+    "literal",
+    "quoted",
+    "unique",
+    "uses_double",
+]
 
 _TYPES = {"f8": "double", "f4": "float", "u1": "uint8_t", "u2": "uint16_t", "u4": "uint32_t"}
+_PUBLIC_ENDINGS = "_act", "_step", "_filter", "_self_test"
 _COMMENT = re.compile(r"/\*.*?\*/", re.DOTALL)
 _WORD = re.compile(r"(?<![\w.])[A-Za-z_]\w*")
 # tests/export and benchmarks/export.py hold these against what compilers make.
@@ -46,6 +57,11 @@ def quoted(text: str) -> str:
     return f'"{escaped.decode()}"'
 
 
+def uses_double(text: str) -> bool:
+    """Tell whether some C computes in double."""
+    return "double" in _WORD.findall(_COMMENT.sub("", text))
+
+
 def unique(stem: str, taken: Iterable[str]) -> str:
     """Return the stem, with a number after it if it is taken."""
     taken = set(taken)
@@ -62,6 +78,8 @@ def initialiser(values: Array) -> str:
     """Return the braces that hold an array's entries, in order."""
     flat = values.ravel()
     if flat.dtype.kind == "f":
+        if np.isnan(flat).any():  # Not every compiler takes NAN for a constant.
+            raise InputError("A table holds NaN, so it cannot be exported.")
         words = [literal(value, flat.itemsize == 4) for value in flat.tolist()]
     else:
         words = list(map(str, flat.tolist()))
@@ -138,6 +156,7 @@ class Source:
 
     def _define(self, stem: str, key: Any, definition: str | Array) -> str:
         if key not in self._names:
+            stem += "_" * stem.endswith(_PUBLIC_ENDINGS)  # or some file's name would give it too
             self._names[key] = unique(stem, self._definitions)
             self._definitions[self._names[key]] = definition
         return self._names[key]

@@ -15,6 +15,17 @@ from kernelrl.policy.policy import Policy
 
 __all__ = ["Export", "export"]
 
+# ISO C's headers, and those that the usual C libraries include from them.
+_SYSTEM_HEADERS = re.findall(
+    r"\S+",
+    """assert complex ctype errno fenv float inttypes iso646 limits locale math setjmp signal
+    stdalign stdarg stdatomic stdbit stdbool stdckdint stddef stdint stdio stdlib stdnoreturn string
+    tgmath threads time uchar wchar wctype
+    _ansi _mingw _newlib_version alloca availability corecrt endian features features-time64 newlib
+    picolibc sal stdc-predef stdint-gcc strings unistd vadefs vcruntime""",
+)
+_TAKEN_PREFIXES = "F", "R", "W", "X", "S"  # X_OK and its kin are POSIX's macros, S_OK is Windows'.
+
 
 @dataclass(frozen=True)
 class Export:
@@ -86,12 +97,18 @@ def _checked(path: PathLike) -> Path:
             f"Cannot export to {str(path)!r}: C could not include a header of that name. Use "
             "letters, digits, underscores and hyphens."
         )
+    if source.stem.lower() in _SYSTEM_HEADERS:
+        raise InputError(
+            f"Cannot export to {str(path)!r}: its header would hide the C library's "
+            f"{source.stem.lower()}.h. Choose another name, such as {source.stem}_policy.c."
+        )
     return source
 
 
 def _prefix(stem: str) -> str:
     prefix = identifier(stem)
-    return prefix if prefix[:1].isalpha() else f"policy_{prefix}".rstrip("_")
+    free = prefix[:1].isalpha() and prefix.upper() not in _TAKEN_PREFIXES
+    return prefix if free else f"policy_{prefix}".rstrip("_")
 
 
 def _module(agent: Any, interface: Interface) -> Module:

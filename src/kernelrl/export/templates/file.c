@@ -8,8 +8,7 @@
 #error "Compile this file without -ffast-math, which would remove its checks for NaN."
 #endif
 
-typedef $real real;
-typedef char real_has_its_full_width[sizeof(real) == $real_bytes ? 1 : -1];
+typedef $real real;$widths
 
 $body
 
@@ -23,8 +22,11 @@ int ${p}_self_test(void)
 {
     int failures = 0;
     for (int i = 0; i < $vectors; i++) {
-        $number action[${P}_ACTIONS] = {0};
-        int right = ${p}_act(test_states + i * ${P}_STATES, action) == test_statuses[i];
+        $number state[${P}_STATES], action[${P}_ACTIONS] = {0};
+        for (int k = 0; k < ${P}_STATES; k++) state[k] = test_states[i * ${P}_STATES + k];
+        if (i == $vectors - 2) state[0] = NAN;
+        if (i == $vectors - 1) state[${P}_STATES - 1] = INFINITY;
+        int right = ${p}_act(state, action) == test_statuses[i];
         for (int j = 0; j < ${P}_ACTIONS; j++) {
             const $number miss = action[j] - test_actions[i * ${P}_ACTIONS + j];
             right = right && -test_tolerances[j] <= miss && miss <= test_tolerances[j];
