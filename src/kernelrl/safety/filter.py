@@ -68,7 +68,10 @@ class SafetyFilter:
     Attributes:
         backups: the policies whose rollouts certify states.
         tables: the numbers that the run-time algorithm uses.
+        metric: the one that calls use by default, if `weighted` has set one.
     """
+
+    metric: Floats | None = None
 
     def __init__(
         self, system: System | PathLike, disturbance: Mapping[str, float] | ArrayLike | None = None
@@ -121,6 +124,18 @@ class SafetyFilter:
         )
         self._shapes = np.diag(system.control_span)[None]
         self._fixed, self._controls = (*self.tables, self._shapes), len(system.control_span)
+        self._measure_by(self.metric)
+
+    def _measure_by(self, metric: ArrayLike | None) -> None:
+        if metric is not None:
+            self._shapes = _shapes(metric, 1, self._controls)
+            self.metric, self._fixed = as_floats(metric, "metric"), (*self.tables, self._shapes)
+
+    def weighted(self, metric: ArrayLike) -> Self:
+        """Return this filter with a default `metric` (m, m), which is saved and exported too."""
+        guard = copy(self)
+        guard._measure_by(metric)
+        return guard
 
     def __call__(
         self, state: ArrayLike, nominal: ArrayLike, metric: ArrayLike | None = None
@@ -201,6 +216,7 @@ class SafetyFilter:
             "backup_limits": self._backup_limits.tolist(),
             "backups": [backup.to_json() for backup in self.backups],
             "barriers": self.tables.barriers[:TAILS].tolist(),
+            "metric": None if self.metric is None else self.metric.tolist(),
         }
 
     @classmethod
@@ -214,6 +230,7 @@ class SafetyFilter:
             raise ValueError("the safety filter does not fit its system")
         guard = cls.__new__(cls)
         guard._adopt(system, _bounds(system, saved["disturbance"]), limits, backups, barriers)
+        guard._measure_by(saved.get("metric"))
         return guard
 
     def __reduce__(self) -> tuple[Any, ...]:
