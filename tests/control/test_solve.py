@@ -15,6 +15,7 @@ from kernelrl.archive import read_archive, write_archive
 from kernelrl.cli import main
 from kernelrl.control.problem import Problem
 from kernelrl.control.refinement import refined
+from kernelrl.errors import ProblemWarning
 
 EXAMPLES = Path(__file__).parents[2] / "examples" / "systems"
 pytestmark = pytest.mark.filterwarnings("error")
@@ -101,8 +102,11 @@ def test_a_poor_result_says_so():
     system = krl.System(
         states, {"u": (-1, 1)}, "x**2 + y**2 + u**2", sample_time=0.05, discount_rate=0.5
     )
-    with pytest.warns(krl.ConvergenceWarning, match="This controller is poor: .*diverge"):
-        assert krl.solve(system, effort=0.1).info["verdict"] == "poor"
+    with pytest.warns(ProblemWarning) as caught:
+        info = krl.solve(system, effort=0.1).info
+    assert [str(warning.message) for warning in caught] == info["problems"]
+    assert caught[0].filename == __file__
+    assert (info["verdict"], info["cost"]) == ("poor", None) and "diverge" in info["problems"][0]
 
 
 def test_a_seed_repeats_and_a_file_restores_the_controller(tmp_path):

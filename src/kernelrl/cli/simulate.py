@@ -44,6 +44,7 @@ def evaluate_controller(
     import numpy as np
 
     import kernelrl as krl
+    from kernelrl.systems.simulation import divergences
 
     with working("Simulating"):
         system = controller.system if source is None else krl.read_system(source)
@@ -53,6 +54,7 @@ def evaluate_controller(
             states = _random_starts(controller, episodes, seed)
         duration = 3 * controller.info["duration"] if duration is None else duration
         runs = krl.simulate(system, controller, states, duration, seed=seed)
+    problems = divergences(system, runs)
     result: dict[str, Any] = {
         "runs": len(states),
         "duration": runs.times[-1],
@@ -64,8 +66,11 @@ def evaluate_controller(
         "reached": runs.reached.sum() if system.has_goal else None,
         "costs": list(map(_plain, runs.costs)),
         "starts": states,
+        "problems": problems,
     }
     lines = [f"Mean cost {runs.cost:.5g} in {len(states)} runs of duration {runs.times[-1]:.4g}."]
+    if problems:
+        lines = ["There is no mean cost.", *problems]
     if system.has_goal:
         lines.append(f"{result['reached']} reached the goal.")
     if system.constraints:

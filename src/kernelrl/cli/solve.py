@@ -56,15 +56,20 @@ def _bound(text: str) -> tuple[str, float]:
 
 
 def _summary(result: Mapping[str, Any], constrained: bool) -> str:
-    lines = [f"The controller is {result['verdict']}."]
+    lines = [f"The controller is {result['verdict']}.", *result["problems"]]
     if result["cost"] is not None:
+        price = result["resting_rate"]
+        beyond = f", beyond {price:.3g} in each unit of time for resting" * bool(price)
         lines.append(
-            f"Its mean cost from {result['runs']} new starts is {result['cost']:.4g}. Without "
-            f"noise it is {result['gap']:+.1%} from the best paths found."
+            f"Its mean cost from {result['runs']} new starts is {result['cost']:.4g}{beyond}."
         )
+    if result["gap"] is not None:
+        lines.append(f"Without noise it is {result['gap']:+.1%} from the best paths found.")
+    if result["failing_runs"] and not result["problems"]:
+        lines.append(f"{result['failing_runs']:.1%} of the runs did not get where they should.")
     if constrained:
         lines.append(
-            f"{result['violating_runs']:.0%} of the runs broke a constraint. The safety filter "
-            f"certifies {result['certified']:.0%} of the allowed states."
+            f"{result['violating_runs']:.1%} of the runs broke a constraint. The safety filter "
+            f"certifies {result['certified']:.1%} of the allowed states."
         )
     return "\n".join([*lines, f"Saved it to {result['output']} after {result['seconds']:.1f} s."])

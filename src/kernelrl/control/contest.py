@@ -6,7 +6,7 @@ import numpy as np
 
 from kernelrl.control.controller import Controller
 from kernelrl.control.paths import Planner, Policy
-from kernelrl.control.verdict import Trial
+from kernelrl.control.trial import Trial
 
 __all__ = ["Contest"]
 
@@ -34,8 +34,8 @@ class Contest:
 
     def enter(self, method: str, controller: Controller, favour: float = 0.0) -> bool:
         """Run a controller, and return whether it is the best so far, or within `favour` of it."""
-        problem, costs = self.planner.problem, self._trial.run(controller)[1]
-        self.costs[method] = float(costs.mean() + problem.base)
+        problem, costs = self.planner.problem, self._trial.run(controller)
+        self.costs[method] = float((costs + problem.base_models(self._trial.starts)[0]).mean())
         saved = costs < self._trial.lost
         size = np.abs(costs[saved] - problem.floor).sum() / len(costs) + 1e-100
         errors = (controller.cost_to_go(self._trial.starts) - costs)[saved]
@@ -45,5 +45,5 @@ class Contest:
             return False
         self.winner, self.method, self._least = controller, method, score
         if not problem.system.noisy:
-            self.gap = self._trial.gap(costs, [controller.laws, *self.guesses])[0] + handicap
+            self.gap = self._trial.gap(costs, [controller.laws, *self.guesses]) + handicap
         return True

@@ -31,7 +31,8 @@ class Controller:
     def __init__(
         self, laws: LocalLaws, guard: SafetyFilter, info: Mapping[str, Any] | None = None
     ) -> None:
-        self.system, self.laws, self.guard, self.info = guard.system, laws, guard, dict(info or {})
+        self.system, self.laws, self.guard = guard.system, laws, guard
+        self.info: dict[str, Any] = {"problems": [], **(info or {})}
 
     def __call__(self, states: Any) -> Floats:
         """Return the controls, with an `InfeasibleWarning` if any may not keep the constraints."""

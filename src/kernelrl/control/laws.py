@@ -23,7 +23,7 @@ from kernelrl.compute.neighbors import Neighbors, Tree, search
 from kernelrl.compute.threads import over_rows
 from kernelrl.systems.system import System
 
-__all__ = ["COST", "DISTANCE", "NEIGHBORS", "SPREAD", "LocalLaws", "embed", "spread"]
+__all__ = ["COST", "DISTANCE", "NEIGHBORS", "SPREAD", "LocalLaws", "embed", "even_points", "spread"]
 
 COST, SPREAD, DISTANCE = -3, -2, -1  # the columns of a blend that follow its controls
 NEIGHBORS = 10
@@ -38,6 +38,14 @@ _PARTS = "centres", "values", "gradients", "hessians", "controls", "gains"
 def embed(system: System, states: Floats) -> Floats:
     """Return points whose distances are in units of the ranges; a periodic state is a circle."""
     return _embed(np.array([system.periods, system.span]), np.ascontiguousarray(states))
+
+
+def even_points(count: int, d: int, rng: np.random.Generator) -> Floats:
+    """Return a shifted Kronecker sequence in the unit cube, which leaves no large holes."""
+    root = 2.0
+    for _ in range(50):
+        root = (1 + root) ** (1 / (d + 1))
+    return (rng.random(d) + np.outer(np.arange(count), root ** -np.arange(1.0, d + 1))) % 1
 
 
 def spread(points: Floats, order: Array, most: int) -> Array:
@@ -107,9 +115,10 @@ class LocalLaws:
         chosen = spread(points, np.arange(len(self))[::-1], most)[::-1]
         return type(self)(self.system, *(part[chosen] for part in self.parts))
 
-    def raised(self, system: System, amount: float) -> Self:
-        """Return the same law for a system whose cost-to-go is higher by this much."""
-        return type(self)(system, self.centres, self.values + amount, *self.parts[2:])
+    def raised(self, system: System, *amounts: Floats) -> Self:
+        """Return the laws with these amounts added to the values, gradients and Hessians."""
+        raised = (part + amount for part, amount in zip(self.parts[1:4], amounts, strict=True))
+        return type(self)(system, self.centres, *raised, self.controls, self.gains)
 
     def arrays(self) -> dict[str, Floats]:
         """Return the models by name."""

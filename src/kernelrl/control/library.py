@@ -3,10 +3,10 @@
 import numpy as np
 
 from kernelrl.checks import Array, Floats
+from kernelrl.control.cost import rounded_cost
 from kernelrl.control.laws import embed, spread
 from kernelrl.control.paths import Paths, Planner
 from kernelrl.control.problem import Problem
-from kernelrl.control.regulator import rounded_cost
 from kernelrl.control.rest import states_that_matter
 from kernelrl.safety.judging import SIZE
 
@@ -62,8 +62,8 @@ def models(planner: Planner, paths: Paths, most: int) -> tuple[Floats, ...]:
 
 def _in_corner(problem: Problem, states: Floats) -> Array:
     """Return which states to leave to the regulator: paths stall near a corner of the cost."""
-    system = problem.system
-    if problem.regulator is None or rounded_cost(system) is system.equations.cost:
+    system, schedule = problem.system, problem.regulator and problem.schedule
+    if not schedule or rounded_cost(system) is system.equations.cost:
         return np.zeros(len(states), bool)
-    gaps = system.difference(states, problem.regulator.centres[0]) / system.span
+    gaps = system.difference(states, schedule.at(states)[:, : len(system.low)]) / system.span
     return np.linalg.norm(gaps[:, states_that_matter(system)], axis=1) < _CORNER

@@ -11,20 +11,17 @@ from typing import Any
 
 import numpy as np
 
-from kernelrl.checks import Array, Floats
+from kernelrl.checks import Array
+from kernelrl.control.cost import rounded_cost
 from kernelrl.control.problem import Problem
-from kernelrl.control.regulator import rounded_cost
-from kernelrl.control.rest import states_that_matter
 from kernelrl.systems.calculus import jacobian
 from kernelrl.systems.native import Native, compile_terms
-from kernelrl.systems.stepping import advance, at, difference
-from kernelrl.systems.system import System
+from kernelrl.systems.stepping import advance, at
 from kernelrl.systems.terms import Term, apply, as_term, substitute, variables
 
 __all__ = ["Passes", "compile_passes"]
 
 _SWEEPS = 8  # of coordinate descent on the limited controls, if there are several
-_FLAT = 1e-3  # a regulator that foresees less than this share of the usual cost tells nothing
 _RIDGE = 1e-5  # on the controls' curvature, relative to the cost's scale
 
 
@@ -36,12 +33,10 @@ class Passes:
 
     forward: carries (x, cost, discount, share of k); (x, u, k, K) -> (x, u).
     backward: carries (V, Vx, upper triangle of Vxx); (x, u) -> (x, u, k, K, free law, V, Vx, Vxx).
-    final: x -> (V, Vx, Vxx, how much of V is a guess).
     """
 
     forward: Native
     backward: Native
-    final: Native
 
 
 def compile_passes(problem: Problem, steps: int) -> Passes:
@@ -59,7 +54,7 @@ def compile_passes(problem: Problem, steps: int) -> Passes:
         cost, onward = apply("where", over, ending, cost), onward * ~over
     forward = _forward(problem, settings, moved, cost, onward)
     backward = _backward(problem, settings, moved, cost, curvature, onward)
-    return Passes(forward, backward, _final(problem))
+    return Passes(forward, backward)
 
 
 def _array(terms: Any) -> Array:
@@ -165,39 +160,3 @@ def _limited_step(Qu: Array, Quu: Array, Qux: Array, low: Array, high: Array) ->
             table[j] -= table[i] * table[j, i]
     K = table[:, m:]
     return k, K, wanted, K - (Qux + Quu @ K) * inverse[:, None]
-
-
-def _final(problem: Problem) -> Native:
-    """Paths end with the regulator's cost-to-go, levelled off far away, or else with a constant.
-
-    One that misses a sought goal pays the ceiling, and more for the distance, which draws it in.
-    """
-    system, regulator, ceiling = problem.system, problem.regulator, problem.ceiling
-    x = system.equations.x
-    for margin in problem.aim() if problem.seeks_goal else []:
-        miss = apply("min", margin, 0) / system.goal_margins(system.sample(512)).std()
-        [slope] = _array(jacobian([miss], x))
-        hessian = np.outer(slope * (2 * ceiling), slope)[np.triu_indices(len(x))]
-        value = ceiling * (1 + miss * (miss - 1))
-        return compile_terms(x, [value, *jacobian([value], x)[0], *hessian, value])
-    if regulator is None:
-        return compile_terms(x, [*[0] * ((len(x) + 1) * (len(x) + 2) // 2), ceiling])
-    gap, P = _array(difference(problem.system, x, regulator.centres[0])), regulator.hessians[0]
-    bowl = gap @ (P @ gap) / 2
-    level = 1 / (1 + bowl / ceiling)
-    value = regulator.values[0] + regulator.gradients[0] @ gap + bowl * level
-    hessian = P[np.triu_indices(len(x))] * level**2
-    doubt = bowl * level
-    usual = problem.cost_scale * problem.fastest
-    if system.span**2 @ P.diagonal() < _FLAT * usual:  # as under a cost that is linear
-        shares = (gap / system.span)[states_that_matter(system)]
-        doubt += usual * sum(shares**2)
-    if system.has_goal:  # the regulator knows nothing of the forfeit, which may be far ahead
-        doubt += problem.forfeit * _nearness(system, regulator.centres[0])
-    return compile_terms(x, [value, *jacobian([value], x)[0], *hessian, doubt])
-
-
-def _nearness(system: System, rest: Floats) -> Term:
-    """Return 0 up to halfway from the rest point to the goal, and from there rise to 1."""
-    [margin], [at_rest] = system.equations.goal, system.goal_margins(rest)
-    return apply("clip", 1 - 2 * margin / at_rest, 0, 1)

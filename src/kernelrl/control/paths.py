@@ -13,6 +13,7 @@ from kernelrl.compute.jit import compiled
 from kernelrl.compute.threads import over_rows
 from kernelrl.control.passes import compile_passes
 from kernelrl.control.problem import Problem
+from kernelrl.control.terminal import free_end, terminal_cost
 from kernelrl.systems.native import WIDTH, Native, call
 from kernelrl.systems.stepping import steps_needed
 
@@ -57,7 +58,7 @@ class Planner:
         self.problem, self._compiled = problem, cache(partial(compile_passes, problem))
         self.d, self.m = len(problem.system.low), len(problem.system.control_low)
         self._correction = self.d + 2 * self.m + self.m * self.d  # columns of (x, u, k, K)
-        self.berth = 0.0
+        self.berth, self.final = 0.0, terminal_cost(problem)
         self.resize(step, length)
 
     def wary(self) -> Self:
@@ -67,6 +68,13 @@ class Planner:
         """
         planner = copy(self)
         planner.berth = _BERTH
+        return planner
+
+    def free_ended(self, step: float, length: int) -> Self:
+        """Return a planner of another size, whose paths owe nothing to the rest point."""
+        planner = copy(self)
+        planner.final = free_end(self.problem)
+        planner.resize(step, length)
         return planner
 
     def resize(self, step: float, length: int) -> None:
@@ -90,6 +98,19 @@ class Planner:
             out = self.passes.forward(carried, settings, states, controls, nothing)
             carried, rows[:, k] = out[:, : d + 3], out[:, d + 3 :]
         return self._finish(rows, carried)
+
+    def track(self, rows: Floats) -> Paths:
+        """Return paths that keep, by feedback, near rows (x, u) that need not fit the steps."""
+        n = len(rows)
+        corrections = self.corrections(Paths(rows, rows[:, -1, : self.d], np.zeros(n), np.ones(n)))
+        out = np.empty_like(rows)
+        return self._forward(corrections, out, np.arange(n), np.zeros(n), _PENALTIES[-1])
+
+    def corrections(self, paths: Paths) -> Floats:
+        """Return each step's (x, u, k, K), where K is the gain that holds a run to the path."""
+        out = np.empty((len(paths.rows), self.length, self._correction))
+        self._backward(paths, out, np.arange(len(out)), _PENALTIES[-1])
+        return out
 
     def improve(self, paths: Paths, iterations: int) -> Paths:
         """Optimise the paths in place, and return them."""
@@ -125,14 +146,19 @@ class Planner:
         width = len(self.passes.backward.program.outputs) - (self.d + 1) * (self.d + 2) // 2
         out = np.empty((len(paths.costs), self.length, width))
         self._backward(paths, out, np.arange(len(out)), _PENALTIES[-1])
+        if (schedule := self.problem.varying) is not None:
+            starts, (i, j) = paths.rows[:, 0, : self.d], np.triu_indices(self.d)
+            slopes, curvatures = schedule.price_derivatives(starts)
+            prices = np.column_stack([schedule.prices(starts), slopes, curvatures[:, i, j]])
+            out[:, :, -prices.shape[1] :] -= self._weights_left()[:, None] * prices[:, None]
         return out[:, :, self._correction :]
 
     def doubts(self, paths: Paths) -> Floats:
         """Return how much of each path's cost is a guess at what follows its end."""
-        return np.nan_to_num(paths.discounts * self.passes.final(paths.ends)[:, -1], nan=np.inf)
+        return np.nan_to_num(paths.discounts * self.final(paths.ends)[:, -1], nan=np.inf)
 
     def _backward(self, paths: Paths, out: Floats, active: Array, penalty: float) -> None:
-        carried = self.passes.final(paths.ends)[:, :-1].copy()
+        carried = self.final(paths.ends)[:, :-1].copy()
         self._scan(self.passes.backward, active, carried, penalty, paths.rows, out, True)
 
     def _forward(
@@ -146,8 +172,16 @@ class Planner:
     def _finish(self, rows: Floats, carried: Floats) -> Paths:
         ends, discounts = carried[:, : self.d].copy(), carried[:, self.d + 1].copy()
         with np.errstate(all="ignore"):
-            costs = carried[:, self.d] + discounts * self.passes.final(ends)[:, 0]
+            costs = carried[:, self.d] + discounts * self.final(ends)[:, 0]
+        if self.problem.varying is not None:
+            costs -= self.problem.surcharges(rows[:, 0, : self.d]) * self._weights_left()[0]
         return Paths(rows, ends, np.where(np.isfinite(costs), costs, np.inf), discounts)
+
+    def _weights_left(self) -> Floats:
+        """Return the cost of a rate of 1 from each step to the end, as the passes discount it."""
+        fall = self.problem.rate * self.step
+        onward = (1 + fall * (1 + fall / 2)) ** -np.arange(float(self.length))
+        return onward.cumsum()[::-1] * self.step / (1 + fall / 2)
 
     def _scan(
         self, program: Native, active: Array, carried: Floats, penalty: float, *tables: object

@@ -6,8 +6,9 @@ import numpy as np
 
 from kernelrl.checks import Floats
 from kernelrl.control.laws import LocalLaws
-from kernelrl.control.regulator import regulator
+from kernelrl.control.regulator import regulators
 from kernelrl.control.rest import GOAL_BERTH, destination, goal_depths
+from kernelrl.control.schedule import Schedule
 from kernelrl.safety.filter import SafetyFilter
 from kernelrl.safety.judging import CLEARANCE, SIZE
 from kernelrl.safety.selection import allowed_states
@@ -17,6 +18,7 @@ from kernelrl.systems.terms import Term, apply, as_term
 
 __all__ = ["Problem"]
 
+_CHEAPEST = 1e-3  # of all controls' weight in the filter's metric
 _DEAREST = 200  # a control that costs this many times what the states do is seldom of use
 
 
@@ -24,13 +26,15 @@ class Problem:
     """A system with its filter. Costs count from that of resting, so that no offset drowns them.
 
     Attributes:
-        system: the filter's system, less the cost rate at rest.
-        rest: the rest point (x, u) of least cost, or None.
-        regulator: the linear-quadratic regulator about it, or None.
+        guard: the filter, which shares a correction among the controls by what they cost.
+        system: the filter's system, less `resting`.
+        resting: the cost rate at the rest point of least cost, or 0.
+        schedule: the rest point for each value of the invariants, such as set-points; or None.
+        varying: the schedule again, but None unless there are invariants.
+        regulator: the linear-quadratic regulators about those, or None.
         seeks_goal: whether runs must end at the goal. Then there is no rest point.
         floor: the regulator's cost-to-go at rest, or 0.
         forfeit: the cost of ending at the goal, which is what resting would have earned.
-        base: what turns a cost-to-go into the user's. Undiscounted, that too counts from rest.
         useful: the range (2, m) of controls worth trying, which is less than very wide limits.
         fastest, slowest: how long the states typically take to cross their ranges.
         rate: the discount rate, or a slight one if it is 0.
@@ -40,22 +44,48 @@ class Problem:
 
     def __init__(self, guard: SafetyFilter, rng: np.random.Generator) -> None:
         self.guard, self.rng, e = guard, rng, guard.system.equations
-        self.rest, resting, self.seeks_goal = destination(guard.system)
+        rest, resting, self.seeks_goal = destination(guard.system)
+        self.resting = resting
         self.system = system = System.of(replace(e, cost=e.cost - resting))
         states = system.sample(512, rng)
         slight = 1e-4 / max(time_scale(system)[1], 1e3 * system.sample_time)
         self.rate = system.discount_rate or slight
-        self.regulator = None if self.rest is None else regulator(system, self.rest, self.rate)
-        self.floor = 0.0 if self.regulator is None else float(self.regulator.values[0])
+        self.schedule: Schedule | None = None
+        self.regulator: LocalLaws | None = None
+        if rest is not None:
+            self.schedule, self.regulator = regulators(Schedule.about(system, rest), self.rate)
+        self.varying = self.schedule if self.schedule and len(self.schedule.invariants) else None
+        self.floor = 0.0 if self.regulator is None else float(self.regulator.values[-1])
+        if self.regulator is not None and system.constraints and len(system.control_low) > 1:
+            self.guard = guard.weighted(_metric(system, self.regulator))
         self.useful = _useful_controls(system, self.regulator, states)
         controls = self.controls(len(states))
         self.fastest, self.slowest = time_scale(system, controls)
         costs = system.cost(states, controls)
         self.cost_scale = float(np.abs(costs).mean() if system.has_goal else costs.std()) or 1.0
         self.ceiling = 3 * self.cost_scale / max(self.rate, 0.05 / self.slowest)
-        self.base = resting / self.rate if system.discount_rate else -self.floor
-        earned = -self.base if system.discount_rate else self.ceiling * (resting < 0)
+        self._base = resting / self.rate if system.discount_rate else -self.floor
+        earned = -self._base if system.discount_rate else self.ceiling * (resting < 0)
         self.forfeit = earned * system.has_goal
+
+    def surcharges(self, states: Floats) -> Floats:
+        """Return how much more than `resting` it costs to rest with each state's invariants."""
+        return np.zeros(len(states)) if self.varying is None else self.varying.prices(states)
+
+    def base_models(self, states: Floats) -> tuple[Floats, Floats, Floats]:
+        """Return what turns costs-to-go into the user's, with its gradients and Hessians.
+
+        Undiscounted, the user's too count from rest.
+        """
+        if self.varying is None or not self.system.discount_rate:
+            return np.full(len(states), self._base), np.zeros(1), np.zeros(1)
+        slopes, curvatures = self.varying.price_derivatives(states)
+        values = self._base + self.surcharges(states) / self.rate
+        return values, slopes / self.rate, curvatures / self.rate
+
+    def weight(self, duration: float) -> float:
+        """Return the cost of a rate of 1 that lasts this long."""
+        return -np.expm1(-self.rate * duration) / self.rate
 
     def controls(self, count: int) -> Floats:
         """Return random controls from the useful range."""
@@ -69,8 +99,9 @@ class Problem:
         """
         table = self.guard.tables.barriers
         rooms = table[SIZE]
-        if self.rest is not None:
-            rooms = self.system.barriers(self.rest[: len(self.system.low)]).clip(0)
+        if self.schedule is not None:
+            rests = self.schedule.points[:, : len(self.system.low)]
+            rooms = self.system.barriers(rests).min(axis=0).clip(0)
         rows = zip(barriers, table[CLEARANCE], table[SIZE], rooms / 4, strict=True)
         return [
             apply("max", as_term(0), (clearance - h) / size + apply("min", berth, room / size))
@@ -86,7 +117,7 @@ class Problem:
         system, rng = self.system, self.rng
         states = allowed_states(system, 3 * count, rng)
         middle = (system.low + system.high) / 2
-        centre = middle if self.rest is None else self.rest[: len(middle)]
+        centre = middle if self.schedule is None else self.schedule.at(states)[:, : len(middle)]
         shares = np.minimum(rng.uniform(0, 2, states.shape), 1) ** 2
         shares[::2] = 1.0
         states = system.wrap(centre + shares * system.difference(states, centre))
@@ -108,6 +139,15 @@ class Problem:
         return [apply("clip", depth + GOAL_BERTH, 0, GOAL_BERTH) for depth in depths]
 
 
+def _metric(system: System, regulator: LocalLaws) -> Floats:
+    """Return the curvature in the controls of one sample's cost and the cost-to-go after it."""
+    B, M = system.control_matrix(regulator.centres), system.cost_terms(regulator.centres)[2]
+    scales = np.outer(system.control_span, system.control_span)
+    curvature = (M + system.sample_time * B.mT @ regulator.hessians @ B).mean(axis=0) * scales
+    levels, axes = np.linalg.eigh(curvature / (np.trace(curvature) or 1.0))
+    return axes * np.maximum(levels, _CHEAPEST) @ axes.T / scales
+
+
 def _useful_controls(system: System, regulator: LocalLaws | None, states: Floats) -> Floats:
     """Narrow the limits to what the regulator asks for over the ranges, or else is affordable."""
     limits = np.array([system.control_low, system.control_high])
@@ -116,6 +156,6 @@ def _useful_controls(system: System, regulator: LocalLaws | None, states: Floats
     Q, _, M = system.cost_terms(states)
     dearness = np.diagonal(M, axis1=1, axis2=2).min(axis=0) + 1e-300
     affordable = np.sqrt(_DEAREST * Q.std() + 1e-100) / np.sqrt(np.abs(dearness))
-    reach = np.maximum(np.abs(regulator.gains[0]) @ system.span, affordable)
-    idle = regulator.controls[0]
+    reach = np.maximum(np.abs(regulator.gains[-1]) @ system.span, affordable)
+    idle = regulator.controls[-1]
     return np.clip([idle - reach, idle + reach], *limits)

@@ -20,8 +20,8 @@ def refined(problem: Problem, policy: Policy) -> LocalLaws:
     system, states = problem.guard.system, problem.starts(_STATES)
     iteration = PolicyIteration(barrier=problem.guard, iterations=_ROUNDS, tol=0.0)
     value = iteration.fit(system, policy, states).value_
-    if problem.rest is not None:
-        states = np.vstack([states, problem.rest[: len(system.low)]])
+    if problem.schedule is not None:
+        states = np.vstack([states, problem.schedule.points[-1, : len(system.low)]])
 
     def unlimited(x: Floats) -> Floats:
         return system.greedy(x, value.gradient(x))[0]
@@ -31,6 +31,6 @@ def refined(problem: Problem, policy: Policy) -> LocalLaws:
         changes = [(function(states + n) - function(states - n)) / (2 * n.sum()) for n in nudges]
         return np.stack(changes, axis=-1)
 
-    values = value.predict(states) - problem.base
-    cost_to_go = values, value.gradient(states), slopes(value.gradient)
-    return LocalLaws(system, states, *cost_to_go, unlimited(states), slopes(unlimited))
+    cost_to_go = value.predict(states), value.gradient(states), slopes(value.gradient)
+    laws = LocalLaws(system, states, *cost_to_go, unlimited(states), slopes(unlimited))
+    return laws.raised(system, *(-amount for amount in problem.base_models(states)))

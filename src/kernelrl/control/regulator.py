@@ -3,66 +3,101 @@
 import numpy as np
 
 from kernelrl.checks import Floats
+from kernelrl.control.cost import quadratic_cost
 from kernelrl.control.laws import LocalLaws
 from kernelrl.control.rest import states_that_matter
-from kernelrl.systems.calculus import jacobian
+from kernelrl.control.schedule import Schedule
 from kernelrl.systems.equilibria import linearise, riccati
-from kernelrl.systems.native import compile_terms
 from kernelrl.systems.plant import steps_per_sample
 from kernelrl.systems.system import System
-from kernelrl.systems.terms import Term, rewrite
 
-__all__ = ["regulator", "rounded_cost"]
+__all__ = ["regulators"]
 
 _ROUNDS = 30
-_ROUNDING = 0.1  # of the spread of what is inside abs()
 
 
-def regulator(system: System, point: Floats, rate: float) -> LocalLaws | None:
-    """Solve the sampled problem about a row (x, u), discounted at `rate`; None if that fails.
+def regulators(schedule: Schedule, rate: float) -> tuple[Schedule, LocalLaws | None]:
+    """Return the equilibria that can be held, and the regulator of each; or all of them, and None.
 
-    In units of the ranges, z = (x, u) costs c + w·z + z·W z / 2 a sample, the cost-to-go is
-    value + p·x + x·P x / 2, and the control is k + K x.
+    The cost-to-go is discounted at `rate`, and counts from the price of resting.
     """
+    system, points = schedule.system, schedule.points
+    d, span = len(system.low), np.diff(system.equations.ranges)[:, 0]
+    steps = np.concatenate(linearise(system, points, steps_per_sample(system)), axis=2)
+    steps *= span / span[:d, None]
+    steps[:, ~states_that_matter(system)] = 0.0  # there is no need to hold them
+    rows = zip(points, schedule.tangents, steps, *quadratic_cost(system, points), strict=True)
+    models = [_regulator(schedule, rate, *row) for row in rows]
+    if not (found := [model for model in models if model is not None]):
+        return schedule, None
+    centres, values, *others = map(np.array, zip(*found, strict=True))
+    if not system.discount_rate:  # what noise adds for ever is part of the price
+        values[:] = values[-1]
+    held = np.array([model is not None for model in models])
+    return schedule.only(held), LocalLaws(system, centres, values, *others)
+
+
+def _regulator(
+    schedule: Schedule,
+    rate: float,
+    point: Floats,
+    tangent: Floats,
+    step: Floats,
+    gradient: Floats,
+    hessian: Floats,
+) -> tuple[Floats, ...] | None:
+    """Solve the sampled problem about a row (x, u); return the parts of a local model, or None.
+
+    In units of the ranges, and measured from the equilibrium that the invariants θ pick,
+    z = (x, u) costs w·z + z·W z / 2 a sample, the cost-to-go is value + p·x + x·P x / 2, and the
+    control is k + K x. Of w, p and k, the first column is constant and the others multiply θ.
+    """
+    system, invariants = schedule.system, schedule.invariants
     d, dt, span = len(system.low), system.sample_time, np.diff(system.equations.ranges)[:, 0]
-    cost, gradient, hessian = _quadratic_cost(system, point, span)
-    step = np.eye(len(span))
-    step[:d] = np.hstack(linearise(system, point, steps_per_sample(system))) * span / span[:d, None]
-    step[:d][~states_that_matter(system)] = 0.0  # there is no need to hold them
-    middle, discount = (np.eye(len(span)) + step) / 2, np.exp(-rate * dt)
-    weight, A, B = dt * np.sqrt(discount), step[:d, :d], step[:d, d:]
-    W, w = weight * middle.T @ hessian @ middle, weight * middle.T @ gradient
+    shift, away = tangent @ invariants, np.eye(len(span))
+    away[:d, :d] -= shift[:d]
+    step, discount = step @ away, np.exp(-rate * dt)
+    middle = np.vstack([(away[:d] + step) / 2, away[d:]])
+    weight, A, B = dt * np.sqrt(discount), step[:, :d], step[:, d:]
+    W = weight * middle.T @ hessian @ middle
+    w = weight * middle.T @ np.column_stack([gradient, hessian @ tangent])
     shakes = _noise_slopes(system, point[:d]) * span[:d] / span[:d, None] * np.sqrt(dt * discount)
     P = np.zeros((d, d))
     for _ in range(_ROUNDS if shakes.any() else 1):  # noise that grows with x adds to its cost
         weights = (W + W.T) / 2
         weights[:d, :d] += (shakes.mT @ P @ shakes).sum(axis=0)
-        if (solution := riccati(np.sqrt(discount) * A, np.sqrt(discount) * B, weights)) is None:
+        if (solution := _riccati(np.sqrt(discount) * step, weights, invariants, away)) is None:
             return None
         P, K = solution
     for linear in w, 0 * w:  # the cost's slope is left out if it pulls towards a forbidden state
         p = np.linalg.solve(np.eye(d) - discount * (A + B @ K).T, linear[:d] + K.T @ linear[d:])
         pull = linear[d:] + discount * B.T @ p
         k = -np.linalg.solve(W[d:, d:] + discount * B.T @ P @ B, pull)
-        x = np.linalg.lstsq(np.eye(d) - A - B @ K, B @ k)[0]
-        if _is_allowed(system, point + span * np.r_[x, k + K @ x]):
+        x = np.linalg.lstsq(np.eye(d) - A - B @ K, B @ k[:, 0])[0]
+        if schedule.allows(point + span * np.r_[x, k[:, 0] + K @ x]):
             break
-    P, p = P / np.outer(span[:d], span[:d]), p / span[:d]
-    shaking = dt * np.sum(system.covariance(point[:d]) * P) / 2
-    value = (weight * cost + pull @ k / 2 + shaking) / -np.expm1(-rate * dt)
-    law = point[d:] + k * span[d:], K * span[d:, None] / span[:d]
-    return LocalLaws(system, *(np.array([part]) for part in (point[:d], value, p, P, *law)))
+    scales, forever = np.outer(span[:d], span[:d]), 1 / -np.expm1(-rate * dt)
+    saving = forever * pull.T @ k  # of resting a little elsewhere, as a quadratic in (1, θ)
+    value = (saving[0, 0] + forever * dt * np.sum(system.covariance(point[:d]) * P / scales)) / 2
+    saving *= system.discount_rate > 0
+    cross = (p[:, 1:] + invariants.T @ saving[1:, 1:] / 2) @ invariants
+    slope, gain = p[:, 0] + saving[0, 1:] @ invariants, K + shift[d:] + k[:, 1:] @ invariants
+    law = point[d:] + k[:, 0] * span[d:], gain * span[d:, None] / span[:d]
+    return point[:d], value, slope / span[:d], (P + cross + cross.T) / scales, *law
 
 
-def rounded_cost(system: System) -> Term:
-    """Return the cost rate with the corner of each abs() rounded, so that it has a curvature."""
-    e, points = system.equations, (system.sample(256), system.sample_controls(256, seed=1))
+def _riccati(
+    step: Floats, weights: Floats, invariants: Floats, away: Floats
+) -> tuple[Floats, Floats] | None:
+    """Return P and K, found without the invariants, which would make the equation singular."""
+    from scipy.linalg import block_diag, null_space
 
-    def rounded(inside: Term) -> Term:
-        spread = np.nanstd(compile_terms([*e.x, *e.u], [inside])(*points))
-        return (inside**2 + (_ROUNDING * spread) ** 2) ** 0.5
-
-    return rewrite([e.cost], {"abs": rounded})[0]
+    (d, size), q = step.shape, len(invariants)
+    basis = null_space(invariants) if q else np.eye(d)
+    lift, drop = block_diag(basis, np.eye(size - d)), basis.T @ away[:d, :d]
+    A, B = np.hsplit(basis.T @ step @ lift, [d - q])
+    solution = riccati(A, B, lift.T @ weights @ lift)
+    return solution and (drop.T @ solution[0] @ drop, solution[1] @ drop)
 
 
 def _noise_slopes(system: System, state: Floats) -> Floats:
@@ -70,22 +105,3 @@ def _noise_slopes(system: System, state: Floats) -> Floats:
     nudges = np.diag(1e-6 * system.span)
     change = system.diffusion(state + nudges) - system.diffusion(state - nudges)
     return np.nan_to_num(change.T / (2e-6 * system.span))
-
-
-def _is_allowed(system: System, row: Floats) -> bool:
-    d, (low, high) = len(system.low), system.equations.ranges.T
-    row = np.r_[system.wrap(row[:d]), row[d:]]
-    return bool(((low <= row) & (row <= high)).all() and system.allows(row[:d]))
-
-
-def _quadratic_cost(system: System, point: Floats, span: Floats) -> tuple[float, Floats, Floats]:
-    """Return the cost rate's value, gradient and a positive definite Hessian."""
-    e = system.equations
-    z = [*e.x, *e.u]
-    [slope] = jacobian([rounded_cost(system)], z)
-    terms = [e.cost, *slope, *(entry for row in jacobian(slope, z) for entry in row)]
-    values = np.nan_to_num(compile_terms(z, terms)(point[None])[0], posinf=0.0, neginf=0.0)
-    gradient, hessian = values[1 : 1 + len(z)], values[1 + len(z) :].reshape(len(z), -1)
-    levels, axes = np.linalg.eigh(hessian * np.outer(span, span))
-    least = 1e-8 * (system.cost_terms(system.sample(256))[0].std() or 1.0)
-    return values[0], gradient * span, axes * np.maximum(levels, least) @ axes.T

@@ -23,6 +23,8 @@ _PILOTS = 48
 _SHORTEST, _TRIAL, _LONGEST = 64, 128, 512  # steps of a path
 _STEPS_PER_CROSSING = 15  # of the fastest state's range
 _SETTLED = 2e-3  # of the cost still to come
+_FADING = 0.9  # a path is still on its way if that falls to this share in its second half
+_MISTAKEN = 0.02  # of the cost: how wrong the terminal cost may be
 _DETOURS = 0, 4, 0, 8, 0  # steps, in each round
 _CLEAR = 0.01  # a gain that is more than rounding and convergence explain
 _NEWS = 0.02  # rounds end when fewer paths than this share gain clearly
@@ -58,7 +60,7 @@ def _settling_time(planner: Planner, paths: Paths) -> float:
     states = np.nan_to_num(paths.rows[:, :, : planner.d].reshape(-1, planner.d))
     times = planner.step * np.arange(length)
     with np.errstate(all="ignore"):
-        left = planner.passes.final(states)[:, -1] * ~system.at_goal(states)
+        left = planner.final(states)[:, -1] * ~system.at_goal(states)
         left = left.reshape(n, length) * np.exp(-planner.problem.rate * times)
         size = np.abs(paths.costs - planner.problem.floor)
         usual = np.median(size) if np.isfinite(size).all() else 0.0
@@ -70,7 +72,27 @@ def _settling_time(planner: Planner, paths: Paths) -> float:
         return float(2 * ends.max() + planner.step)
     if len(settled) < n / 2:
         return math.inf
-    return float(min(np.quantile(settled, 0.95), 4 * np.median(settled)) + planner.step)
+    usual_end = min(np.quantile(settled, 0.95), 4 * np.median(settled))
+    fading = (ends < np.inf) | (left[:, -1] < _FADING * left[:, length // 2])
+    return float(max(usual_end, _trust_time(planner, paths[fading])) + planner.step)
+
+
+def _trust_time(planner: Planner, paths: Paths) -> float:
+    """Return from when on the terminal cost foretells what the paths go on to pay.
+
+    A regulator knows no limits, so it can seem to have little left to do on a slow approach.
+    """
+    problem, (n, length, _), d, m = planner.problem, paths.rows.shape, planner.d, planner.m
+    if problem.regulator is None or problem.system.has_goal:
+        return 0.0
+    times = planner.step * np.arange(length)
+    with np.errstate(all="ignore"):
+        foretold = planner.final(paths.rows[:, :, :d].reshape(-1, d))[:, 0].reshape(n, length)
+        errors = np.abs(planner.expansions(paths)[:, :, m + m * d] - foretold)
+    sound = np.isfinite(errors).all(axis=1) & np.isfinite(paths.costs)
+    allowed = _MISTAKEN * np.abs(paths.costs[sound] - problem.floor).sum()
+    late = errors[sound].sum(axis=0) * np.exp(-problem.rate * times) > allowed
+    return math.inf if late[-length // 4 :].any() else (late * times).max()
 
 
 def search(

@@ -14,7 +14,7 @@ from kernelrl.checks import Floats
 from kernelrl.compute.neighbors import Neighbors
 from kernelrl.compute.sums import normalised_weights
 from kernelrl.compute.sweeps import SparseRows
-from kernelrl.control.laws import COST, LocalLaws, embed
+from kernelrl.control.laws import COST, LocalLaws, embed, even_points
 from kernelrl.control.problem import Problem
 from kernelrl.kernels import Gaussian
 from kernelrl.mdp import solve_mdp
@@ -39,7 +39,7 @@ class Smoothing:
         d, self.actions = len(system.low), _actions(problem)
         outcomes = len(self.actions) * max(2 * len(system.equations.noise[0]), 1)
         count = min(max(work // outcomes, _FEWEST), _FINEST**d)
-        self.states = system.low + system.span * _even_points(count, d, problem.rng)
+        self.states = system.low + system.span * even_points(count, d, problem.rng)
         self._index = Neighbors(embed(system, self.states))
         # A step must outrun the blur, which is about the spacing of the representatives.
         self.hold = max(problem.fastest * min(0.75 * count ** (-0.5 / d), 0.25), system.sample_time)
@@ -109,6 +109,7 @@ class Smoothing:
         """Return the costs (n, actions), and the representatives to which each such pair leads."""
         (n, d), count = states.shape, len(self.actions)
         out = self._step(np.repeat(states, count, axis=0), np.tile(self.actions, (n, 1)))
+        out[:, 0] -= self.problem.surcharges(states).repeat(count) * self.problem.weight(self.hold)
         failed = ~np.isfinite(out).all(axis=1)
         out[failed] = 0.0
         out[failed, 0] = _PENALTY * self.problem.cost_scale * self.hold / (1 - self.discount)
@@ -122,22 +123,14 @@ class Smoothing:
         )
 
 
-def _even_points(count: int, d: int, rng: np.random.Generator) -> Floats:
-    """Return a shifted Kronecker sequence in the unit cube, which leaves no large holes."""
-    root = 2.0
-    for _ in range(50):
-        root = (1 + root) ** (1 / (d + 1))
-    return (rng.random(d) + np.outer(np.arange(count), root ** -np.arange(1.0, d + 1))) % 1
-
-
 def _actions(problem: Problem) -> Floats:
     """Return a grid of controls that holds the limits and the resting control."""
     system = problem.system
     low, high = problem.useful
     idle = (
         (low + high) / 2
-        if problem.rest is None
-        else problem.rest[len(system.low) :].clip(low, high)
+        if problem.schedule is None
+        else problem.schedule.points[-1, len(system.low) :].clip(low, high)
     )
     levels = 3 if len(low) > 1 else 9 if system.noisy else 5  # under noise no path refines them
     shares = np.array(list(product(np.linspace(-1, 1, levels), repeat=len(low))))

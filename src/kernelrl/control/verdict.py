@@ -1,71 +1,30 @@
-"""Judge a controller by running it, beside the best paths known from the same starts."""
+"""Judge a controller by what it does on the user's system, beside rivals from the same starts."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from kernelrl.checks import Floats
+from kernelrl.checks import Array, Floats
 from kernelrl.control.controller import Controller
 from kernelrl.control.laws import COST
-from kernelrl.control.paths import Planner, Policy
-from kernelrl.control.search import best_paths
+from kernelrl.control.paths import Policy
+from kernelrl.control.problem import Problem
+from kernelrl.control.rivals import rival_costs
+from kernelrl.control.trial import MOST_SAMPLES, Trial
 from kernelrl.safety.judging import SIZE
 from kernelrl.safety.selection import allowed_states
 from kernelrl.systems.simulation import Simulation, simulate
 
-__all__ = ["Trial", "Verdict", "judge"]
+__all__ = ["Verdict", "judge"]
 
-_STARTS, _NOISY_STARTS = 64, 256
-_MOST_SAMPLES = 20_000
 _GAP, _NOISY_GAP = 0.05, 0.25  # a controller that is wary of noise pays for it in calm runs
-_LOST = 30  # times the cost of never getting anywhere
-_TRIFLE = 1e-4  # of the cost of crossing the ranges
 _RESTLESS = 0.2  # of the cost at the starts
 _FAILURES = 0.1  # the share of runs that may miss the goal or the rest point
-
-
-class Trial:
-    """Fresh starts, on which controllers are compared under the same noise.
-
-    `share` scales their number.
-    """
-
-    def __init__(self, planner: Planner, share: float = 1.0) -> None:
-        self.planner, self.problem = planner, planner.problem
-        system = self.problem.system
-        self.starts = self.problem.starts(int(share * (_NOISY_STARTS if system.noisy else _STARTS)))
-        self.seed = int(self.problem.rng.integers(2**32))
-        self.lost = self.problem.floor + self.problem.forfeit + _LOST * self.problem.ceiling
-        longest = _MOST_SAMPLES * system.sample_time
-        self.duration = min((1 + system.has_goal) * planner.step * planner.length, longest)
-
-    def run(self, controller: Controller, noise: bool = True) -> tuple[Simulation, Floats]:
-        """Return the runs, and their costs with an estimate of what comes after their ends.
-
-        The costs stop at that of a lost run, so that a start which nothing saves decides nothing.
-        """
-        system = self.problem.system
-        runs = simulate(system, controller, self.starts, self.duration, seed=self.seed, noise=noise)
-        after = self.planner.passes.final(runs.states[:, -1])[:, 0]
-        ends = np.full(len(after), runs.times[-1])
-        for run in np.flatnonzero(runs.reached):
-            after[run] = self.problem.forfeit
-            ends[run] = runs.times[system.at_goal(runs.states[run]).argmax()]
-        costs = runs.costs + np.exp(-self.problem.rate * ends) * after
-        return runs, np.fmin(costs, self.lost)
-
-    def gap(self, costs: Floats, guesses: Sequence[Policy]) -> tuple[float, float]:
-        """Return how much more the runs cost than these policies' best paths, and its error."""
-        best = np.minimum(best_paths(self.planner, self.starts, guesses).costs, costs)
-        saved = best < self.lost
-        if not saved.any():
-            return 0.0, 0.0
-        floor, discounted = self.problem.floor, self.problem.system.discount_rate > 0
-        least = _TRIFLE * self.problem.cost_scale * self.problem.fastest
-        size = max(np.abs(best[saved] - floor).mean(), abs(best[saved].mean()) * discounted, least)
-        excess = (costs - best)[saved] / size
-        return float(excess.mean()), float(excess.std() / np.sqrt(len(excess)))
+_MISJUDGED = 0.25  # of the cost: how far `cost_to_go` may be from it
+_BLOCKS = 8  # a run's cost rate is steady when its last two such parts agree
+_STEADY = 0.005  # of the cost
+_EXTENSIONS = 6  # each makes the runs half as long again
 
 
 @dataclass(frozen=True)
@@ -75,9 +34,12 @@ class Verdict:
     verdict: str
     problems: list[str]
     cost: float | None
-    gap: float
+    resting_rate: float
+    expected_cost: float
+    gap: float | None
     violation: float | None
     violating_runs: float
+    failing_runs: float
     certified: float
     runs: int
     duration: float
@@ -85,62 +47,148 @@ class Verdict:
 
 def judge(controller: Controller, trial: Trial, guesses: Sequence[Policy]) -> Verdict:
     """Run the controller on the trial's starts, which must have had no part in choosing it."""
-    system, problem = controller.system, trial.problem
-    runs, costs = trial.run(controller)
-    calm, calm_costs = trial.run(controller, noise=False) if system.noisy else (runs, costs)
-    gap, error = trial.gap(calm_costs, [controller.laws, *guesses])
+    system, problem, starts = controller.system, trial.problem, trial.starts
+    runs = calm = _until_steady(controller, trial)
+    duration, prices = float(calm.times[-1]), problem.resting + problem.surcharges(starts)
+    if system.noisy:
+        runs = simulate(system, controller, starts, duration, seed=trial.seed)
+    gap = _gap(trial, calm, rival_costs(trial.planner, calm, controller.laws, guesses), prices)
+    resting = (prices + problem.rate * problem.floor * system.noisy) * (not system.discount_rate)
+    costs, expected = _whole_costs(problem, runs, resting), controller.cost_to_go(starts)
+    diverged = float((np.isinf(costs) | _strays(problem, calm)).mean())
     certified = float(controller.certifies(allowed_states(system, 512, problem.rng)).mean())
     rounding = 1e-9 * controller.guard.tables.barriers[SIZE].max(initial=0.0)
-    violating = float((runs.violations > rounding).mean())
-    failures, strays = _failures(trial, calm, calm_costs), _strays(trial, calm)
+    violating, failing = float((runs.violations > rounding).mean()), _failures(trial, calm)
     aim = "reach the goal" if problem.seeks_goal else "come to rest where the cost is least"
     most_gap, most_violating = (_NOISY_GAP, _FAILURES) if system.noisy else (_GAP, 0.0)
-    checks = {
-        f"{violating:.0%} of runs break a constraint": violating > most_violating,
-        f"the safety filter certifies only {certified:.0%} of the allowed states": certified < 0.1,
-        f"{failures:.0%} of runs do not {aim}": failures > _FAILURES,
-        f"{strays:.0%} of runs diverge or end far outside the ranges": strays > _FAILURES,
-        f"the cost is {gap:.1%} above that of the best paths found": gap - error > most_gap,
-    }
-    problems = [text for text, failed in checks.items() if failed]
+    problems = []
+    if violating > most_violating:
+        problems.append(f"{violating:.1%} of the runs break a constraint.")
+    if certified < 0.1:
+        problems.append(f"The safety filter certifies only {certified:.1%} of the allowed states.")
+    if diverged:
+        problems.append(
+            f"{diverged:.1%} of the runs diverge or end far outside the ranges. Narrow the ranges "
+            "to states that the controls can save."
+        )
+    if failing > _FAILURES:
+        problems.append(
+            f"{failing:.1%} of the runs do not {aim}. Check that it can be done within the limits."
+        )
+    if gap is not None and gap > most_gap:
+        problems.append(
+            f"The controller costs {gap:.1%} more than the best paths found. Raise effort, or "
+            "fit the ranges to the motion."
+        )
+    if not diverged and _misjudges(trial, costs, expected):
+        problems.append(
+            f"cost_to_go expects a mean cost of {expected.mean():.4g}, but the runs cost "
+            f"{costs.mean():.4g}."
+        )
     return Verdict(
         verdict="poor" if problems else "good",
         problems=problems,
-        cost=float(costs.mean() + problem.base) if costs.max() < trial.lost else None,
+        cost=None if diverged else float(costs.mean()),
+        resting_rate=float(resting.mean()),
+        expected_cost=float(expected.mean()),
         gap=gap,
         violation=runs.violation if runs.violation < np.inf else None,
         violating_runs=violating,
+        failing_runs=failing,
         certified=certified,
         runs=len(costs),
-        duration=float(trial.duration),
+        duration=duration,
     )
 
 
-def _failures(trial: Trial, runs: Simulation, costs: Floats) -> float:
+def _until_steady(controller: Controller, trial: Trial) -> Simulation:
+    """Run without noise until the cost rate is steady, however short the planner's horizon is."""
+    system, problem = controller.system, trial.problem
+    runs = simulate(system, controller, trial.starts, trial.duration, noise=False)
+    prices = problem.resting + problem.surcharges(trial.starts)
+    for _ in range(_EXTENSIONS):
+        duration, sound = runs.times[-1], np.isfinite(runs.costs) & ~_strays(problem, runs)
+        more = min(duration / 2, MOST_SAMPLES * system.sample_time - duration)
+        earlier, later = (_mean_rates(problem, runs, block) for block in (-2, -1))
+        change = np.abs(later - earlier)[sound].sum() * _future(problem, duration)
+        size = np.abs(runs.costs - prices * problem.weight(duration))[sound].sum()
+        late = problem.seeks_goal and not runs.reached[sound].all()
+        if more < system.sample_time or not (late or change > _STEADY * size + trial.trifle):
+            break
+        sequel = simulate(system, controller, runs.states[:, -1], more, noise=False)
+        runs = runs.followed_by(sequel, system.discount_rate)
+    return runs
+
+
+def _future(problem: Problem, duration: float) -> float:
+    """Return the weight of a cost rate that stays after a run; undiscounted, for as long again."""
+    rate = problem.system.discount_rate
+    return np.exp(-rate * duration) / rate if rate else duration
+
+
+def _mean_rates(problem: Problem, runs: Simulation, block: int) -> Floats:
+    """Return each run's mean cost rate in one of its parts, or 0 if it has ended."""
+    n, samples, m = runs.controls.shape
+    chosen = np.array_split(np.arange(samples).repeat(1 + _BLOCKS // samples), _BLOCKS)[block]
+    states, controls = runs.states[:, chosen], runs.controls[:, chosen]
+    rates = problem.guard.system.cost(states.reshape(n * len(chosen), -1), controls.reshape(-1, m))
+    return np.where(runs.reached | np.isinf(runs.costs), 0.0, rates.reshape(n, -1).mean(axis=1))
+
+
+def _whole_costs(problem: Problem, runs: Simulation, resting: Floats) -> Floats:
+    """Return the costs with their last rates kept up for ever; undiscounted, those beyond rest."""
+    if not problem.system.discount_rate:
+        return runs.costs - resting * runs.times[-1]
+    return runs.costs + _mean_rates(problem, runs, -1) * _future(problem, runs.times[-1])
+
+
+def _gap(trial: Trial, runs: Simulation, rivals: Floats, prices: Floats) -> float | None:
+    """Return the runs' excess, as a share of what the best cost beyond resting.
+
+    A run that diverges, or that misses a sought goal, is counted as such and not here.
+    """
+    counted = np.isfinite(runs.costs) & (runs.reached | (not trial.problem.seeks_goal))
+    if not counted.any():
+        return None
+    costs, best = runs.costs[counted], np.minimum(rivals, runs.costs)[counted]
+    size = np.abs(best - prices[counted] * trial.problem.weight(runs.times[-1])).mean()
+    return float((costs - best).mean() / max(size, trial.trifle))
+
+
+def _misjudges(trial: Trial, costs: Floats, expected: Floats) -> bool:
+    """Return whether the mean cost-to-go is further from the mean cost than chance explains."""
+    errors = expected - costs
+    chance = 2 * errors.std() / np.sqrt(len(errors)) * trial.problem.system.noisy
+    return abs(errors.mean()) > _MISJUDGED * np.abs(costs).mean() + chance + trial.trifle
+
+
+def _failures(trial: Trial, runs: Simulation) -> float:
     """Return the share of runs that miss the goal, or end at a cost rate well above the least.
 
     A run is excused if it has little left to pay, or if it costs what the regulator foretold:
     discounting can make it best to drift.
     """
-    problem, system, rest = trial.problem, trial.problem.system, trial.problem.rest
-    if rest is None or system.has_goal:  # a goal that is avoided may be some starts' fate
+    problem, system, starts = trial.problem, trial.problem.system, trial.starts
+    if problem.schedule is None or system.has_goal:  # an avoided goal may be some starts' fate
         return float((~runs.reached).mean()) if problem.seeks_goal else 0.0
-    d = len(system.low)
-    rates = system.cost(runs.states[:, -1], runs.controls[:, -1])
-    usual = np.abs(system.cost(trial.starts, np.tile(rest[d:], (len(rates), 1)))).mean()
+    surcharges, idle = problem.surcharges(starts), problem.schedule.at(starts)[:, len(system.low) :]
+    rates = system.cost(runs.states[:, -1], runs.controls[:, -1]) - surcharges
+    usual = np.abs(system.cost(starts, idle) - surcharges).mean()
     restless = rates > _RESTLESS * usual + 1e-6 * problem.cost_scale
     if problem.regulator is not None:
-        first, last = (trial.planner.passes.final(runs.states[:, k])[:, -1] for k in (0, -1))
-        restless &= last > _RESTLESS * first.mean()
-        foretold = problem.regulator.blend(trial.starts)[:, COST]
+        first, last = (trial.planner.final(runs.states[:, k]) for k in (0, -1))
+        restless &= last[:, -1] > _RESTLESS * first[:, -1].mean()
+        duration, foretold = runs.times[-1], problem.regulator.blend(starts)[:, COST]
+        costs = runs.costs - (problem.resting + surcharges) * problem.weight(duration)
+        costs += np.exp(-problem.rate * duration) * last[:, 0]
         restless &= np.abs(costs - foretold) > _GAP * np.abs(foretold - problem.floor)
     return float(restless.mean())
 
 
-def _strays(trial: Trial, runs: Simulation) -> float:
-    """Return the share of runs that end more than a range's width outside it, in a costly state."""
-    system = trial.problem.system
+def _strays(problem: Problem, runs: Simulation) -> Array:
+    """Return which runs end more than a range's width outside it, in a costly state."""
+    system = problem.system
     ends, inside = runs.states[:, -1], runs.states[:, -1].clip(system.low, system.high)
-    far = (np.abs(ends - inside) > system.span).any(axis=1)
+    far = (np.abs(ends - inside) > system.span).any(axis=1) & ~runs.reached
     controls = runs.controls[:, -1]
-    return float((far & (system.cost(ends, controls) != system.cost(inside, controls))).mean())
+    return far & (system.cost(ends, controls) != system.cost(inside, controls))

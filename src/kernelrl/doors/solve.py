@@ -9,7 +9,6 @@ Each stage's result is kept only if closed-loop runs show that it helps. Runs fr
 then judge the winner.
 """
 
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict
@@ -28,8 +27,9 @@ from kernelrl.control.problem import Problem
 from kernelrl.control.refinement import refined
 from kernelrl.control.search import best_paths, fitted_planner, search
 from kernelrl.control.smoothing import Smoothing
-from kernelrl.control.verdict import Trial, judge
-from kernelrl.errors import ConvergenceWarning, InputError
+from kernelrl.control.trial import Trial
+from kernelrl.control.verdict import judge
+from kernelrl.errors import InputError, warn_of
 from kernelrl.safety.filter import SafetyFilter
 from kernelrl.systems.system import System, as_system
 
@@ -45,7 +45,6 @@ _MODEL_NUMBERS = 800_000  # in all local models together
 _PATH_NUMBERS = 12_000_000  # in one table of all paths' steps
 
 
-@serial_blas()
 def solve(
     system: System | PathLike,
     *,
@@ -56,7 +55,7 @@ def solve(
 ) -> Controller:
     """Return a near-optimal controller that keeps the system's constraints.
 
-    If the result is poor, a `ConvergenceWarning` and `controller.info` say why.
+    If the result is poor, a `ProblemWarning` and `controller.info["problems"]` say why.
 
     Args:
         system: a `System`, or the path of a system file.
@@ -68,7 +67,20 @@ def solve(
     system, rng = as_system(system), np.random.default_rng(as_count(seed, "seed", 0))
     if np.ndim(effort) or not 0 < as_floats(effort, "effort") <= MAX_EFFORT:
         raise InputError(f"effort must be above 0 and at most {MAX_EFFORT}, not {effort!r}.")
-    report = progress or (lambda _: None)
+    controller = _solved(system, disturbance, effort, rng, progress or (lambda _: None))
+    controller.info["seed"] = int(seed)
+    warn_of(controller.info["problems"])
+    return controller
+
+
+@serial_blas()
+def _solved(
+    system: System,
+    disturbance: Mapping[str, float] | ArrayLike | None,
+    effort: float,
+    rng: np.random.Generator,
+    report: Callable[[float], None],
+) -> Controller:
     problem = Problem(SafetyFilter(system, disturbance), rng)
     smoothing = _smoothing(problem, effort)
     guesses: list[Policy] = [guess for guess in (smoothing, problem.regulator) if guess is not None]
@@ -77,17 +89,12 @@ def solve(
     contest = Contest(planner, guesses, effort)
     _run_stages(contest, smoothing, effort, lambda done: report(0.2 + 0.7 * done))
     report(0.9)
-    verdict = judge(contest.winner, Trial(planner), guesses)
-    controller = Controller(contest.winner.laws.raised(system, problem.base), contest.winner.guard)
-    controller.info = {**asdict(verdict), "method": contest.method, "seed": int(seed)}
+    laws = contest.winner.laws
+    laws = laws.raised(system, *problem.base_models(laws.centres))
+    controller = Controller(laws, contest.winner.guard)
+    verdict = judge(controller, Trial(planner), guesses)
+    controller.info = {**asdict(verdict), "method": contest.method}
     controller.info |= {"models": len(controller.laws), "stages": contest.costs}
-    if verdict.problems:
-        warnings.warn(
-            f"This controller is poor: {'; '.join(verdict.problems)}. Check that the task can be "
-            "done within the limits and that the ranges cover the motion, or raise effort.",
-            ConvergenceWarning,
-            stacklevel=3,
-        )
     report(1.0)
     return controller
 

@@ -46,17 +46,20 @@ def settle(
     resting: Array | None = None,
     limits: Sequence[Term] = (),
     free: Floats | None = None,
+    bounds: Floats | None = None,
 ) -> tuple[Floats, Floats]:
     """Move each row (x, u) to a rest point as in `equilibria`; return them with scaled objectives.
 
     The objective is infinite where none was found. `free` projects each move, in units of the
-    ranges. The method is Levenberg-Marquardt on a rising penalty.
+    ranges. `bounds` stand in for the ranges as limits.
+    The method is Levenberg-Marquardt on a rising penalty.
     """
     e, (low, high) = system.equations, system.equations.ranges.T
     z, span, d = [*e.x, *e.u], high - low, len(e.x)
     rates = [rate for i, rate in enumerate(e.rates) if resting is None or resting[i]]
     limits, periodic_flags = [*limits, *e.barriers], [*e.periodic, *[False] * len(e.u)]
-    for variable, ends, periodic in zip(z, e.ranges, periodic_flags, strict=True):
+    bounds = e.ranges if bounds is None else bounds
+    for variable, ends, periodic in zip(z, bounds, periodic_flags, strict=True):
         limits += [] if periodic else [variable - ends[0], ends[1] - variable]
     terms = [objective, *rates, *limits]
     slopes = jacobian(terms, z)

@@ -12,9 +12,10 @@ from kernelrl.archive import PathLike
 from kernelrl.checks import Array, Floats, as_count, as_floats, as_queries
 from kernelrl.errors import InputError
 from kernelrl.systems.plant import Plant
+from kernelrl.systems.soundness import undefined_at
 from kernelrl.systems.system import System, as_system
 
-__all__ = ["Simulation", "simulate"]
+__all__ = ["Simulation", "divergences", "simulate"]
 
 MAX_NUMBERS = 2**27  # in the recorded states and controls
 _DIVERGED = 1e9  # ranges away
@@ -51,6 +52,19 @@ class Simulation:
     def violation(self) -> float:
         """The worst violation of any run."""
         return float(self.violations.max())
+
+    def followed_by(self, sequel: "Simulation", discount_rate: float) -> "Simulation":
+        """Return these runs, continued by those that start where they end."""
+        weight = max(math.exp(-discount_rate * self.times[-1]), 1e-300)
+        return Simulation(
+            np.r_[self.times, self.times[-1] + sequel.times[1:]],
+            np.concatenate([self.states, sequel.states[:, 1:]], axis=1),
+            np.concatenate([self.controls, sequel.controls], axis=1),
+            self.costs + weight * sequel.costs,
+            np.maximum(self.violations, sequel.violations),
+            self.infeasible + sequel.infeasible,
+            sequel.reached,
+        )
 
     def __repr__(self) -> str:
         figures = f"cost={self.cost:.6g}, violation={self.violation:.3g}"
@@ -100,6 +114,16 @@ def simulate(
     states[:, length] = x
     violations = np.nan_to_num(-lowest, nan=np.inf, posinf=np.inf).max(axis=1, initial=0.0)
     return Simulation(times, states, controls, costs, violations, infeasible, system.at_goal(x))
+
+
+def divergences(system: System, runs: Simulation) -> list[str]:
+    """Return a sentence on the runs whose cost is infinite, with its cause if known; or none."""
+    lost = np.isinf(runs.costs)
+    if not lost.any():
+        return []
+    cause = undefined_at(system, runs.states[lost, -1])
+    cause = f": {cause}" if cause else f", as from {system.describe(runs.states[lost][0, 0])}"
+    return [f"{lost.sum()} of {len(lost)} runs diverged{cause}."]
 
 
 def _samples(system: System, duration: float, runs: int) -> int:

@@ -1,0 +1,75 @@
+"""The terminal cost of a path: what is expected to follow its end."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from kernelrl.checks import Array, Floats
+from kernelrl.control.problem import Problem
+from kernelrl.control.rest import states_that_matter
+from kernelrl.systems.calculus import jacobian
+from kernelrl.systems.native import compile_terms
+from kernelrl.systems.stepping import difference
+from kernelrl.systems.system import System
+from kernelrl.systems.terms import Term, apply, variables
+
+__all__ = ["Terminal", "free_end", "terminal_cost"]
+
+#: From states to rows of V, Vx, the upper triangle of Vxx, and how much of V is a guess.
+Terminal = Callable[[Floats], Floats]
+
+_FLAT = 1e-3  # a regulator that foresees less than this share of the usual cost tells nothing
+
+
+def terminal_cost(problem: Problem) -> Terminal:
+    """Paths end with their own regulator's cost-to-go, levelled off far away, if there is one."""
+    regulator, schedule = problem.regulator, problem.schedule
+    if regulator is None or schedule is None:
+        return free_end(problem)
+    x, n = problem.system.equations.x, len(regulator)
+    table = np.column_stack([part.reshape(n, -1) for part in regulator.parts[:4]])
+    if n == 1:
+        return compile_terms(x, _levelled(problem, table[0]))
+    model = variables(table.shape[1])
+    program = compile_terms([*x, *model], _levelled(problem, np.array(model, object)))
+    return lambda states: program(states, table[schedule.nearest(states)])
+
+
+def free_end(problem: Problem) -> Terminal:
+    """Paths may end anywhere at one cost, unless they seek a goal.
+
+    One that misses it pays the ceiling, and more for the distance, which draws it in.
+    """
+    system, x, ceiling = problem.system, problem.system.equations.x, problem.ceiling
+    for margin in problem.aim() if problem.seeks_goal else []:
+        miss = apply("min", margin, 0) / system.goal_margins(system.sample(512)).std()
+        [slope] = np.array(jacobian([miss], x), object)
+        hessian = np.outer(slope * (2 * ceiling), slope)[np.triu_indices(len(x))]
+        value = ceiling * (1 + miss * (miss - 1))
+        return compile_terms(x, [value, *jacobian([value], x)[0], *hessian, value])
+    return compile_terms(x, [problem.floor, *[0] * (len(x) * (len(x) + 3) // 2), ceiling])
+
+
+def _levelled(problem: Problem, model: Array) -> list[Term]:
+    """`model` holds a regulator's centre, value, gradient and Hessian, as numbers or variables."""
+    system, x = problem.system, problem.system.equations.x
+    centre, [least], gradient, square = np.split(model, np.cumsum([len(x), 1, len(x)]))
+    gap, P = np.array(difference(system, x, list(centre)), object), square.reshape(len(x), -1)
+    bowl = gap @ (P @ gap) / 2
+    level = 1 / (1 + abs(bowl) / problem.ceiling)
+    value, doubt = least + gradient @ gap + bowl * level, abs(bowl) * level
+    usual = problem.cost_scale * problem.fastest
+    flat = system.span**2 @ P.diagonal() < _FLAT * usual  # as under a cost that is linear
+    moving = gap / system.span
+    if problem.schedule is not None:
+        moving -= problem.schedule.invariants.T @ (problem.schedule.invariants @ moving)
+    doubt += sum(moving[states_that_matter(system)] ** 2) * flat * usual
+    if system.has_goal:  # the regulator knows nothing of the forfeit, which may be far ahead
+        doubt += problem.forfeit * _nearness(system, centre)
+    return [value, *jacobian([value], x)[0], *(P[np.triu_indices(len(x))] * level**2), doubt]
+
+
+def _nearness(system: System, rest: Floats) -> Term:
+    """Return 0 up to halfway from the rest point to the goal, and from there rise to 1."""
+    [margin], [at_rest] = system.equations.goal, system.goal_margins(rest)
+    return apply("clip", 1 - 2 * margin / at_rest, 0, 1)
