@@ -198,42 +198,6 @@ def test_an_empty_row_inside_an_episode_is_a_fault(read, log):
         read(log.full)
 
 
-@pytest.mark.parametrize(
-    "spelt",
-    [
-        lambda times: times,
-        lambda times: times.tz_localize("UTC").tz_convert("Europe/Berlin"),
-        lambda times: times.strftime("%Y-%m-%dT%H:%M:%SZ"),
-        lambda times: times.strftime("%d/%m/%Y %H:%M"),
-        lambda times: times.strftime("%m/%d/%Y %I:%M %p"),
-        lambda times: times.strftime("%d.%m.%Y %H:%M:%S"),
-        lambda times: (times - times[0]).total_seconds(),
-    ],
-)
-def test_gaps(read, spelt):
-    minutes = [0, 1, 2, 3, 4, 6, 7, 8]
-    times = pd.Timestamp("2024-02-01 23:57") + pd.to_timedelta(minutes, unit="min")
-    frame = walk(minutes, timestamp=spelt(times))
-    data = read(frame)
-    assert pairs(data) == [(0, 1), (1, 2), (2, 3), (3, 4), (6, 7), (7, 8)]
-    assert data.truncated.tolist() == [0, 0, 0, 1, 0, 1]
-    assert len(read(frame, max_gap=120)) == len(read(frame, time="")) == 7
-
-
-def test_clocks(read):
-    assert pairs(read(walk([1, 2, 3, 7, 8, 9], t=[0, 1, 2] * 2))) == [
-        (1, 2),
-        (2, 3),
-        (7, 8),
-        (8, 9),
-    ]
-    uneven = walk(range(6), time=[0, 1, 4, 6, 15, 20])
-    assert len(read(uneven)) == 5
-    assert len(read(uneven, time="time")) == 3
-    with pytest.raises(krl.InputError, match="row 1, column 'at': 'noon' is not a time"):
-        read(walk([1, 2], at=["11:00:00", "noon"]), time="at")
-
-
 def test_lags(read):
     frame = walk([1, 2, 3, 4, 11, 12, 13, 14], episode=np.repeat([0, 1], 4), action=range(8))
     data = read(frame, lags=2, periodic={"state": 20})
@@ -251,3 +215,61 @@ def test_every_row_is_accounted_for(read, log):
 
 def test_unmarked_resets_are_pointed_out(read):
     assert "leaps across its range 2 time(s)" in read(walk([*range(30)] * 3)).reading["notes"][0]
+
+
+def test_a_next_state_that_is_the_reset(read, tmp_path):
+    states = [0, 0.1, 0.2, -3, -2.9, -2.8, 2, 2.1, 2.2, 5]
+    frame = walk(states[:-1], next_state=states[1:], truncated=[0, 0, 1] * 3)
+    for ends in (
+        frame,
+        frame.rename(columns={"truncated": "done"}),
+        frame.assign(episode=np.arange(9) // 3),
+    ):
+        data = read(ends)
+        assert np.allclose(data.next_states - data.states, 0.1)
+        assert (data.truncated.tolist(), data.reading["unused_rows"]["reset"]) == ([0, 1] * 3, 3)
+    data = read(frame.rename(columns={"truncated": "terminated"}))
+    assert [pair for pair, end in zip(pairs(data), data.terminated, strict=True) if end] == [
+        (x, x) for x in states[2::3]
+    ]
+    assert len(read(frame.assign(state=range(9), next_state=range(1, 10)))) == 9  # Merely cut up
+    kept = krl.Transitions(
+        frame.state, frame.action, frame.reward, states[1:], None, frame.truncated
+    )
+    krl.write_transitions(kept, tmp_path / "log.csv")
+    assert len(read(tmp_path / "log.csv")) == 9
+
+
+def test_a_time_limit_ends_episodes_that_no_flag_ends(read, log):
+    bare = log.steps.drop(columns=["episode", "truncated"])
+    log.check_steps(read(bare, time_limit=6))
+    log.check_steps(read(bare.rename(columns={"terminated": "done"}), time_limit=6))
+    log.check(read(log.closed.drop(columns=["episode", "truncated"]), time_limit=6))
+    data = read(walk([0, 1, 9, 1]), time_limit=2, terminated="next(state) > 5")
+    assert (pairs(data), data.terminated.any()) == ([(0, 1), (9, 1)], False)
+
+
+@pytest.mark.parametrize("blank", [["state"], ["state", "action", "reward", "done"]])
+@pytest.mark.parametrize("marks", [{}, {"episode": np.arange(14) // 7}])
+def test_a_blank_reading_costs_the_steps_that_need_it(read, blank, marks):
+    frame = walk(np.arange(14.0), done=(np.arange(14) % 7 == 6) * 1.0, time=range(14), **marks)
+    frame.loc[2, blank] = np.nan
+    data = read(frame)
+    assert pairs(data) == [(x, x + 1) for x in (0, 3, 4, 5, 7, 8, 9, 10, 11, 12)]
+    assert data.reading["unused_rows"]["missing_reading"] == 2
+    assert (data.truncated.nonzero()[0].tolist(), data.reading["episodes"]) == ([0, 3, 9], 3)
+    assert read(frame, lags=1).states[:3].tolist() == [[4, 3], [5, 4], [8, 7]]
+
+
+def test_blanks_in_a_record_of_readings(read):
+    frame = pd.DataFrame({"y": range(9), "u": 1.0, "power": 2.0, "unused": np.nan})
+    frame.loc[2, "u"] = frame.loc[6, "power"] = np.nan
+    data = read(frame, state="y", action="u", reward="next(y) - power")
+    assert pairs(data) == [(x, x + 1) for x in (0, 1, 3, 4, 5, 7)]
+
+
+def test_a_blank_next_state(read, log):
+    log.full.loc[1, "next_obs_0"] = log.full.loc[2, "obs_0"] = np.nan
+    data = read(with_done(log.full).drop(columns="episode"))
+    assert_array_equal(data.rewards, log.full.reward.drop([1, 2]))
+    assert (data.terminated.sum(), data.truncated[0]) == (2, True)

@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import zipfile
 from types import SimpleNamespace
 
 import gymnasium as gym
@@ -10,6 +11,7 @@ import pandas as pd
 import polars as pl
 import pyarrow as pa
 import pytest
+import scipy.io
 from numpy.testing import assert_array_equal
 
 import kernelrl as krl
@@ -24,6 +26,7 @@ WRITERS = {
     "log.jsonl": lambda frame, path: frame.to_json(path, orient="records", lines=True),
     "log.json": lambda frame, path: frame.to_json(path, orient="records"),
     "log.xlsx": lambda frame, path: frame.to_excel(path, index=False, startrow=2, startcol=1),
+    "log.mat": lambda frame, path: scipy.io.savemat(path, dict(frame.astype(float).items())),
     "log.npz": lambda frame, path: np.savez(path, **frame.astype(float)),
 }
 IN_MEMORY = {
@@ -111,7 +114,7 @@ def test_json_fractions_after_many_whole_numbers(read, write):
 def test_json_names_that_differ_in_case_and_dates_with_the_month_first(read, write):
     times = ["01/02/2024 23:58", "01/02/2024 23:59", "01/03/2024 00:00", "01/03/2024 00:01"]
     rows = [{"t": 0, "T": 20 + i, "time": t, "action": 0, "reward": 1} for i, t in enumerate(times)]
-    data = read(write("\n".join(map(json.dumps, rows)), "log.jsonl"), state="T_1", time="time")
+    data = read(write("\n".join(map(json.dumps, rows)), "log.jsonl"), state="T", time="time")
     assert data.next_states.ravel().tolist() == [21, 22, 23]
 
 
@@ -202,7 +205,7 @@ def test_shards_that_cut_episodes(read, log, tmp_path):
         part.to_csv(tmp_path / f"part{number}.csv", index=False)
     for source in (tmp_path, str(tmp_path / "part*.csv")):
         log.check(data := read(source))
-    assert data.locate(8) == f"{tmp_path / 'part10.csv'}, line 2"
+    assert data.locate(8) == "part10.csv, line 2"
 
 
 @pytest.mark.parametrize("ids", [{}, {"episode": 0}, {"time": [0, 1]}])
@@ -226,7 +229,9 @@ def test_sheets(read, log, tmp_path):
     assert data.rows[0] == 2
 
 
-@pytest.mark.parametrize("suffix", ["csv", "parquet", "jsonl", "xlsx", "npz", "pkl", "csv.gz"])
+@pytest.mark.parametrize(
+    "suffix", ["csv", "parquet", "jsonl", "xlsx", "npz", "mat", "pkl", "csv.gz"]
+)
 @pytest.mark.parametrize("content", [b"", gzip.compress(b"\xff" * 99)[:-9]])
 def test_damaged_files_are_named(read, tmp_path, suffix, content):
     (path := tmp_path / f"bad.{suffix}").write_bytes(content)
@@ -251,3 +256,108 @@ def test_times_in_the_index(read):
 def test_missing_file(read, write):
     with pytest.raises(krl.InputError, match=r"Did you mean 'log\.csv'"):
         read(write("").with_name("lag.csv"))
+
+
+@pytest.mark.parametrize("nested", [False, True])
+@pytest.mark.parametrize("name", ["log.parquet", "log.jsonl", "log.json"])
+def test_names_that_differ_in_case(read, tmp_path, name, nested):
+    rows = [{"t": i, "T": 20 + i, "T_1": 50 + i} for i in range(3)]
+    frame = pd.DataFrame({"s": rows} if nested else rows).assign(action=0, reward=1)
+    WRITERS[name](frame, tmp_path / name)
+    state = [("s." if nested else "") + column for column in ("T", "T_1", "t")]
+    assert read(tmp_path / name, state=state).states.tolist() == [[20, 50, 0], [21, 51, 1]]
+
+
+@pytest.mark.parametrize(
+    "label",
+    ["08:00", "2024-01-02", "2024-01-02T08:00:00Z", "550E8400-E29B-41D4-A716-446655440000"],
+)
+def test_json_text_stays_as_written(read, write, label):
+    lines = [json.dumps({"state": i, "action": {"at": label}, "reward": 1}) for i in range(3)]
+    assert read(write("\n".join(lines), "log.jsonl")).actions.tolist() == [label] * 2
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_rllib_records(read, log, write, packed):
+    frame = log.full.rename(columns={"episode": "eps_id", "obs_0": "obs", "next_obs_0": "new_obs"})
+    frame = frame.rename(columns={"reward": "rewards", "terminated": "terminateds"})
+    frame = frame.drop(columns=["obs_1", "next_obs_1"]).assign(agent_id=None)
+    batch = frame.to_dict("list") | ({"obs": "BCJNGGhAmQ=="} if packed else {})
+    rows = frame.assign(obs="BCJNGGhAmQ==") if packed else frame
+    for text in json.dumps(batch), rows.to_json(orient="records", lines=True):
+        if packed:
+            with pytest.raises(krl.InputError, match="output_compress_columns"):
+                read(write(text, "log.json"))
+        else:
+            data = read(write(text, "log.json"))
+            assert_array_equal(data.next_states[:, 0], frame.new_obs)
+            assert_array_equal(data.episodes, frame.eps_id)
+
+
+@pytest.mark.parametrize("added", [3, 5, 8])
+@pytest.mark.parametrize("form", ["object", "npz", "dictionaries", "saves memory"])
+def test_replay_buffers_give_their_filled_rows_oldest_first(read, tmp_path, added, form):
+    size, lean = 5, form == "saves memory"
+    now, later, actions = np.zeros((3, size, 2, 1))
+    for step in range(added):
+        now[step % size], later[step % size] = [[step], [step + 50]], [[step + 1], [step + 51]]
+        if lean:
+            now[(step + 1) % size] = later[step % size]
+    buffer = {"observations": now, "actions": actions, "pos": added % size, "full": added >= size}
+    buffer |= {"rewards": now[..., 0] + 1, "dones": np.zeros((size, 2)), "device": object()}
+    buffer |= {} if lean else {"next_observations": later}
+    if form == "dictionaries":
+        buffer |= {"observations": {"x": now}, "next_observations": {"x": later}}
+    np.savez(tmp_path / "buffer.npz", **buffer)
+    data = read(tmp_path / "buffer.npz" if form == "npz" else SimpleNamespace(**buffer))
+    kept = range(max(added - size + lean, 0), added - lean)
+    assert [x for x in data.states[:, 0] if x < 50] == list(kept)
+    assert_array_equal(data.next_states, data.states + 1)
+    assert data.reading["episodes"] == 2
+
+
+@pytest.mark.parametrize("oned_as", ["row", "column"])
+def test_matlab(read, tmp_path, oned_as):
+    path, u, y = tmp_path / "rig.mat", np.arange(5.0), np.arange(10.0).reshape(5, 2)
+    matrix = np.column_stack([u, y])
+    for variables, options in [
+        ({"u": u, "y": y, "Ts": 0.1, "note": "dry"}, {"state": "y", "action": "u"}),
+        ({"rig": {"u": u, "y": y.T}}, {"state": "rig.y", "action": "rig.u"}),
+        ({"data": matrix}, {"state": "a,b", "action": "u", "columns": "u,a,b"}),
+    ]:
+        scipy.io.savemat(path, variables, oned_as=oned_as)
+        data = read(path, reward=0, **options)
+        assert (data.next_states.tolist(), data.actions.tolist()) == (y[1:].tolist(), [0, 1, 2, 3])
+    assert_array_equal(read(matrix, reward=0, **options).next_states, y[1:])
+    path.write_bytes(b"MATLAB 7.3 MAT-file".ljust(124) + b"\x00\x02IM" + bytes(400))
+    with pytest.raises(krl.InputError, match=r"version 7\.3.*'-v7'"):
+        read(path)
+
+
+def test_a_sheet_without_a_header(read, log, tmp_path):
+    log.full.to_excel(tmp_path / "log.xlsx", header=False, index=False)
+    log.check(read(tmp_path / "log.xlsx", columns=list(log.full)))
+
+
+def test_partitioned_parquet(read, log, tmp_path):
+    log.closed.to_parquet(tmp_path / "log.parquet", partition_cols=["episode"])
+    (tmp_path / "log.parquet" / "_SUCCESS").touch()
+    log.check(data := read(tmp_path / "log.parquet"))
+    assert data.reading["options"]["episode"] == ["episode"]
+
+
+@pytest.mark.parametrize("chunk_rows", [None, 20])
+def test_a_policy_holds_no_folder(tmp_path, chunk_rows):
+    x = np.cumsum(np.random.default_rng(0).normal(size=60)) + 500 * (np.arange(60) > 40)
+    frame = pd.DataFrame({"time": np.arange(60.0), "state": x, "action": x > x[0], "reward": -x})
+    frame.loc[9, "time"] = np.nan
+    for folder in "secret_a", "secret_b":
+        (tmp_path / folder).mkdir()
+        frame.to_csv(tmp_path / folder / "log.csv", index=False)
+    log = krl.open_log(str(tmp_path / "*" / "log.csv"), chunk_rows=chunk_rows, verbose=False)
+    krl.KBSF(5, krl.kernels.Gaussian(1.0)).fit(log).policy_.save(tmp_path / "policy.krl")
+    with zipfile.ZipFile(tmp_path / "policy.krl") as file:
+        text = b"".join(map(file.read, file.namelist()))
+    assert b"log.csv (2)" in text
+    assert b"first at log.csv, line 11" in text
+    assert b"secret" not in text

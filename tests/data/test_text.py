@@ -1,6 +1,8 @@
 """Text files as people save them give the clean result, or a message that names the place."""
 
+import gc
 import re
+import tempfile
 
 import pandas as pd
 import pytest
@@ -44,8 +46,10 @@ def test_same_as_clean(read, log, write, change):
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        (",1,2,b", "line 3, column 'state': a value is missing"),
-        ("NaN,1,2,b", "line 3, column 'state': a value is missing or NaN"),
+        ("2.5,1,NaN,b", "line 3, column 'reward': a value is missing or NaN"),
+        ("1_2,1,2,b", "line 3, column 'state': '1_2' is not a number"),
+        ("+-1,1,2,b", "line 3, column 'state': '+-1' is not a number"),
+        ("OFF,1,2,b", "line 3, column 'state': 'OFF' is not a number"),
         ("-inf,1,2,b", "line 3, column 'state': '-inf' is infinite"),
         ("2.5,,2,b", "line 3, column 'action': a value is missing"),
         ("2.5,err,2,b", "line 3, column 'action': 'err' is not a number"),
@@ -66,9 +70,10 @@ def test_faults_are_located(read, write, line, message):
         read(write(CLEAN.replace("2.5,1,2,b", line)))
 
 
-def test_vector_of_another_length(read, write):
-    with pytest.raises(krl.InputError, match=r"line 3, column 'obs': '\[1 2 3\]' is not a vector"):
-        read(write("obs,action,reward\n[1 2],0,1\n[1 2 3],0,1\n[3 4],0,1\n"))
+@pytest.mark.parametrize("cell", ["[1 2 3]", "[1_0, 2]", "[1, +-2]"])
+def test_faulty_vectors(read, write, cell):
+    with pytest.raises(krl.InputError, match=r"line 3, column 'obs': '\[1.*\]' is not a vector"):
+        read(write(f"obs;action;reward\n[1, 2];0;1\n{cell};0;1\n[3, 4];0;1\n"))
 
 
 def test_thousands_or_decimals_are_not_guessed(read, write):
@@ -85,12 +90,92 @@ def test_total_row(read, write):
         read(write("day,state,action,reward\nMon,1,0,1\nTue,4,1,1\nTotal,5,1,2\n"))
 
 
-@pytest.mark.parametrize("encoding", ["latin-1", "utf-16"])
-def test_other_encodings_are_named(read, write, encoding):
-    path = write(CLEAN.replace("state", "°C"), encoding=encoding)
+@pytest.mark.parametrize(
+    ("name", "mark", "saved", "encoding"),
+    [
+        ("°C", "", "latin-1", "latin-1"),
+        ("€", "", "cp1252", "Windows-1252"),
+        ("温度", "", "shift_jis", "shift_jis"),
+        ("°C", "", "utf-16", "utf-16"),
+        ("°C", "\ufeff", "utf-16-be", "utf-16"),
+        ("°C", "\ufeff", "utf-16-be", "utf-16-be"),
+    ],
+)
+def test_other_encodings_are_named(read, write, tmp_path, monkeypatch, name, mark, saved, encoding):
+    path = write(mark + CLEAN.replace("state", name), encoding=saved)
     with pytest.raises(krl.InputError, match="--encoding"):
-        read(path, state="°C")
-    assert_array_equal(read(path, state="°C", encoding=encoding).rewards, [1, 2, 3])
+        read(path, state=name)
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    assert_array_equal(read(path, state=name, encoding=encoding).rewards, [1, 2, 3])
+    gc.collect()
+    assert list(tmp_path.iterdir()) == [path]
+
+
+@pytest.mark.parametrize("encoding", ["klingon", "base64"])
+def test_unknown_encodings(read, write, encoding):
+    with pytest.raises(krl.InputError, match="none of Python's text codecs"):
+        read(write(CLEAN), encoding=encoding)
+
+
+OVEN = {"state": "temp", "action": "heater", "reward": 0}
+BARE = "0,0,20.1\n1,50,20.5\n2,50,20.6\n3,0,21.0\n"
+TABS = BARE.replace(",", "\t")
+LABVIEW = "LabVIEW Measurement\t\nSeparator\tTab\n***End_of_Header***\t\n\t\nChannels\t2\t\t\n"
+LABVIEW += (
+    "Y_Unit_Label\tVolts\tDeg C\t\n***End_of_Header***\t\t\t\nX_Value\theater\ttemp\tComment\n"
+)
+
+
+def assert_oven(data):
+    assert data.states[:, 0].tolist() == [20.1, 20.5, 20.6]
+    assert (data.actions.tolist(), data.next_states[-1, 0]) == ([0, 50, 50], 21)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        BARE,
+        "\ufeff" + BARE,
+        "Oven, second try\n\n" + BARE,
+        "a,b,c\n" + BARE,
+        BARE.replace(",", ";").replace(".", ","),
+        BARE.replace(",", " "),
+        re.sub(r"(?m)^|,", "   ", BARE),
+        BARE.replace(",", "\t  ").replace("\n", "\t\n"),
+        re.sub(r"(?m)^(\d)", r"2024-02-03 06:0\1:00", BARE),
+        re.sub(r"(?m)^(.*),(.*),(.*)$", r"\3,\2,\1", "time,heater,temp\n" + BARE),
+    ],
+)
+def test_columns_stand_in_for_a_header(read, write, text):
+    assert_oven(read(write(text), columns="time,heater,temp", **OVEN))
+
+
+@pytest.mark.parametrize("columns", [None, "heater,temp", "a,b,heater,temp"])
+def test_every_column_needs_a_name(read, write, columns):
+    with pytest.raises(krl.InputError, match="--columns"):
+        read(write(BARE.replace("20.5", "nan")), columns=columns, **OVEN)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "  time  heater   temp\n" + re.sub(r"[^,\n]+,?", lambda m: m[0].strip(",").rjust(7), BARE),
+        "time (s)  heater  temp\n" + BARE.replace(",", "    "),
+        LABVIEW + TABS,
+        LABVIEW + re.sub(r"(?m)^\d", "", TABS).replace(".", ","),
+        re.sub(r"\d,(.*),(.*)", r"temp:\2,heater:\1", BARE),
+        "Ready\n" + re.sub(r"\d,(.*),(.*)", r"heater = \1\ttemp = \2", BARE),
+        re.sub(r"(\d),(.*),(.*)", r"12:00:0\1.250 -> temp: \3 heater: \2", BARE),
+    ],
+)
+def test_layouts_of_instruments(read, write, text):
+    assert_oven(data := read(write(text, "oven.txt"), **OVEN))
+    assert "20.1" in text.splitlines()[data.rows[0] - 1].replace(",1", ".1")
+
+
+def test_a_switch_is_a_number(read, write):
+    data = read(write("state,action,reward\nOFF,0,1\nON,1,1\nOff,1,1\n"))
+    assert (data.states.tolist(), data.next_states.tolist()) == ([[0], [1]], [[1], [0]])
 
 
 @pytest.mark.parametrize("suffix", ["csv", "parquet"])

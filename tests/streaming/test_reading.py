@@ -47,6 +47,11 @@ def paused(frame):
     return frame.assign(time=np.arange(len(frame)) + 5.0 * (np.arange(len(frame)) // 23))
 
 
+def same_step(frame):
+    frame = frame.assign(obs=frame.obs + 100 * frame.episode)
+    return frame.assign(next_obs=frame.obs.shift(-1, fill_value=0))
+
+
 LOG = steps()
 FLAGS = "terminated", "truncated"
 LAYOUTS = {
@@ -64,6 +69,9 @@ LAYOUTS = {
     "left out": (pick(LOG, "episode", "step"), {"terminated": "next(obs) > 1.2"}),
     "gaps": (pick(paused(LOG), "time"), {"lags": {"action": 3}}),
     "newest first": (pick(paused(LOG), "time")[::-1], {}),
+    "blanks": (pick(LOG.assign(obs=LOG.obs.mask(LOG.index % 13 == 5)), "episode"), {"lags": 1}),
+    "same-step resets": (pick(same_step(LOG), "next_obs", *FLAGS), {}),
+    "fixed length": (pick(LOG, "terminated"), {"time_limit": 7}),
     "late rewards": (pick(LOG, "episode", "done"), {"reward_shift": 1}),
     "text": (pick(LOG, "episode").replace({"action": {0: "up", 1: "down", 2: "stay"}}), {}),
 }
@@ -111,6 +119,23 @@ def test_episodes_cross_chunks_and_shards(name, scheduler, tmp_path, write_shard
 @pytest.mark.parametrize("suffix", [".csv", ".csv.gz", ".jsonl"])
 def test_text_files(suffix, tmp_path, write_shards):
     assert_same(write_shards(LAYOUTS["ids"][0], tmp_path, [50], suffix))
+
+
+def test_text_that_is_copied_to_be_read(tmp_path):
+    text = LAYOUTS["ids"][0].to_string(header=False, index=False)
+    (tmp_path / "log.dat").write_text(text, "utf-16")
+    assert_same(tmp_path / "log.dat", encoding="utf-16", columns=list(LAYOUTS["ids"][0]))
+
+
+@pytest.mark.parametrize("ending", [[], [118], [119]])
+def test_fixed_lengths_are_counted_past_any_halo(ending, tmp_path, write_shards, short_head):
+    frame = pick(LOG).assign(terminated=LOG.index.isin(ending))
+    source, halo = write_shards(frame, tmp_path), 11
+    if ending == [118]:  # Off the beat, so each row must see where its count began.
+        with pytest.raises(krl.InputError, match="chunk_rows"):
+            krl.open_log(source, chunk_rows=halo, time_limit=10)
+        halo = 150
+    assert assert_same(source, halo, time_limit=10).reading["episodes"] == 18
 
 
 def test_cells_with_line_ends(tmp_path, write_shards):

@@ -19,7 +19,7 @@ Logs = Annotated[
     list[str],
     typer.Argument(
         metavar="LOG...",
-        help="CSV, TSV, Parquet, JSON Lines, Excel or .npz files, a glob, or a Minari dataset.",
+        help="Text, Parquet, JSON, Excel, .mat or .npz files, a glob, or a Minari dataset.",
     ),
 ]
 #: The log options that were given on the command line, as keywords of `read_transitions`.
@@ -40,7 +40,8 @@ _OPTIONS: dict[str, tuple[Any, str | None, str]] = {
     "step": (str, "COLUMN", "A step counter; no transition spans a gap in it."),
     "time": (str, "COLUMN", "A clock; no transition spans a gap in it."),
     "max_gap": (float, "TIME", "The longest step; by default 1.5 usual steps."),
-    "time_limit": (int, "STEPS", "The length at which --done is a time-out; 0 for none."),
+    "resample": (str, "TIME", "Take each column's latest reading at this step, as in 5*60."),
+    "time_limit": (int, "STEPS", "The length at which an episode times out; 0 for none."),
     "reward_shift": (int, "0|1", "1 if rewards and end flags stand a row after their action."),
     "names": (list[str], "NAMES", "What to call the state's numbers."),
     "periodic": (list[str], "NAME[=PERIOD]", "Angles, as in theta or heading=360."),
@@ -49,8 +50,9 @@ _OPTIONS: dict[str, tuple[Any, str | None, str]] = {
     "continuous": (bool, None, "Whether actions between the logged ones are possible."),
     "vector_action": (bool, None, "Give a single action as an array of one number."),
     "labels": (bool, None, "Take the actions as text, exactly as they are written."),
+    "columns": (list[str], "NAMES", "Names for the columns of a file that has no header."),
     "decimal": (str, ".|,", "The decimal mark, where the numbers leave it in doubt."),
-    "encoding": (str, "NAME", "utf-8 (the default), utf-16 or latin-1."),
+    "encoding": (str, "NAME", "A codec, such as cp1252 or utf-16; by default utf-8."),
     "sheet": (str, "NAME", "The workbook's sheet."),
 }
 

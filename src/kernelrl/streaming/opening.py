@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, Unpack
 
 from kernelrl.checks import as_count
+from kernelrl.data.logs.historian import Tags
 from kernelrl.data.logs.layout import Layout
 from kernelrl.data.logs.options import LogOptions
 from kernelrl.data.logs.reading import first_layout, open_tables, read_tables, read_transitions
@@ -55,6 +56,8 @@ def open_log(
         return Log.in_memory(read_transitions(items, like=like, verbose=verbose, **options))
     others = open_tables(items, like, options)
     first = next(others)
+    if isinstance(first, Tags):  # They are joined in memory.
+        return Log.in_memory(read_tables([first], like, options, verbose))
     layout, given = first_layout(first, like, options)
     if scheduler is None and (tables := _if_short(chain([first], others), layout, chunk_rows)):
         return Log.in_memory(read_tables(tables, like, options, verbose))

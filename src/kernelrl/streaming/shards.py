@@ -10,7 +10,7 @@ import numpy as np
 from kernelrl.compute.threads import thread_count
 from kernelrl.data.logs.layout import Layout
 from kernelrl.data.logs.options import Options
-from kernelrl.data.logs.reading import decimal_mark
+from kernelrl.data.logs.reading import decimal_mark, sources_of
 from kernelrl.data.logs.rows import Rows, refusing_totals
 from kernelrl.data.logs.sources import open_table
 from kernelrl.data.logs.sql import connect
@@ -41,8 +41,7 @@ class Shards:
 
     def sources(self) -> list[Options]:
         """Return the entry of `Transitions.reading` by which a row is found."""
-        pairs = enumerate(self.paths)
-        return [{"name": str(path), "unit": "row", "offset": i * _STRIDE} for i, path in pairs]
+        return sources_of(self.paths, ["row"] * len(self), range(0, len(self) * _STRIDE, _STRIDE))
 
     def tasks(self) -> list[range]:
         """Group the shards into runs that are worth a task each."""

@@ -19,7 +19,7 @@ from kernelrl.streaming.passes import Pass
 from kernelrl.streaming.shards import Shards
 from kernelrl.streaming.summaries import Progress, Summarise
 from kernelrl.streaming.survey import Survey
-from kernelrl.streaming.windows import HaloTooNarrow, Reach, Tally
+from kernelrl.streaming.windows import HaloTooNarrow, OutOfPhase, Reach, Tally, in_phase
 
 __all__ = ["Stream"]
 
@@ -45,6 +45,7 @@ class Stream:
         # With an empty span these rows report no faults, since the last ones lack their context.
         chain = arrange(quiet := replace(rows, span=(0, 0)), layout)
         ends = find_endings(chain, layout)
+        layout.findings["in phase"] = in_phase(chain, ends, layout)
         reach = Reach.of(quiet, chain, ends, layout)
         self.halo = min(max(2 * reach.episodes, _USUAL_HALOS[0]), _USUAL_HALOS[1], self.size)
         self._widen(reach.needed, rows.place(0))
@@ -71,7 +72,7 @@ class Stream:
         """Take a further pass, after the survey."""
         try:
             tally, summary = self._run(summarise, progress) or (None, None)
-        except HaloTooNarrow:
+        except (HaloTooNarrow, OutOfPhase):
             tally = None
         if tally is None or tally.transitions != self._transitions:
             raise InputError(
@@ -88,6 +89,9 @@ class Stream:
                 tally, survey = self._run(Survey.of, progress)
             except HaloTooNarrow as narrow:
                 self._widen(*narrow.args)
+                continue
+            except OutOfPhase:
+                layout.findings["in phase"] = False
                 continue
             limit = time_limit(tally.longest, tally.done_there)
             inferred = tally.longest and "time_limit" not in layout.options

@@ -21,7 +21,7 @@ from kernelrl.data.logs.sequence import Chain, ahead, arrange, first_rows
 from kernelrl.data.logs.steps import pair
 from kernelrl.streaming.summaries import Summarise
 
-__all__ = ["HaloTooNarrow", "Reach", "Slider", "Tally", "read_window"]
+__all__ = ["HaloTooNarrow", "OutOfPhase", "Reach", "Slider", "Tally", "in_phase", "read_window"]
 
 _STEPS_SEEN = 4  # besides the lags: closing rows, rewards a row late, the steps before an ending
 _MOST_NOTES = 8
@@ -29,6 +29,17 @@ _MOST_NOTES = 8
 
 class HaloTooNarrow(Exception):
     """Its arguments are how many rows apart two that belong together are, and where."""
+
+
+class OutOfPhase(Exception):
+    """Episodes that only `time_limit` ends do not all start at its multiples."""
+
+
+def in_phase(chain: Chain, ends: Endings, layout: Layout) -> bool:
+    """Tell whether a row's place in its file shows when its episode will time out."""
+    if ends.counted is None:
+        return True
+    return not ((ends.counted - 1 - chain.rows.record) % layout.options["time_limit"]).any()
 
 
 class Slider:
@@ -78,6 +89,12 @@ class Reach(NamedTuple):
         starts = at[first_rows(chain.run if layout.marks["episode"] else ends.episode)]
         if ends.lengths is not None and layout.options.get("time_limit") != 0:
             needed.append(furthest(starts, (ends.terminated | ends.truncated) & ~ends.left_out))
+        if ends.counted is not None and not layout.findings["in phase"]:
+            needed.append(
+                furthest(
+                    at[first_rows(ends.episode | (ahead(ends.counted, 0) > 1))], ~ends.left_out
+                )
+            )
         return cls(max(needed), furthest(starts, ~ends.left_out))
 
 
@@ -118,6 +135,8 @@ def read_window(rows: Rows, layout: Layout, halo: int, summarise: Summarise) -> 
     layout = replace(layout, options=dict(layout.options), findings=deepcopy(layout.findings))
     chain = arrange(rows, layout)
     ends = find_endings(chain, layout)
+    if layout.findings["in phase"] and not in_phase(chain, ends, layout):
+        raise OutOfPhase
     if (needed := Reach.of(rows, chain, ends, layout).needed) >= halo:
         raise HaloTooNarrow(needed, rows.place(len(rows) // 2))
     data, account = pair(chain, ends, layout)

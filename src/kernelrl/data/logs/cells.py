@@ -1,4 +1,4 @@
-"""What cells hold: SQL that turns text into numbers, vectors and times.
+"""What cells hold: SQL that turns text into numbers and vectors.
 
 A missing value becomes NaN and an unreadable one infinity. Whether either matters is known only
 later, once the rows that make transitions are known.
@@ -14,26 +14,14 @@ import numpy as np
 
 from kernelrl.checks import Array
 
-__all__ = [
-    "BAD",
-    "MISSING",
-    "are_labels",
-    "as_labels",
-    "decimal_mark",
-    "factorise",
-    "flag_sql",
-    "is_numeric",
-    "literal",
-    "number_sql",
-    "time_sql",
-    "vector_sql",
-    "width",
-]
+__all__ = ["BAD", "MISSING", "are_labels", "as_labels", "decimal_mark", "factorise", "filled"]
+__all__ += ["is_numeric", "is_word", "literal", "number_sql", "strict_sql", "unread_sql"]
+__all__ += ["vector_sql", "width"]
 
 BAD, MISSING = "'inf'::DOUBLE", "'nan'::DOUBLE"
 
 _ABSENT = ("", "nan", "null", "n/a", "#n/a", "<na>", "nat")
-_NO_NUMBER = (*_ABSENT, "na", "none", "-")
+_NO_NUMBER = (*_ABSENT, "na", "none", "-", "bad", "bad input", "no data", "i/o timeout")
 _TRUE, _FALSE = ("true", "yes", "wahr"), ("false", "no", "falsch")
 # What Python prints around numbers: np.float32(0.5), array([0.5], dtype=float32), tensor(0.5).
 _WRAPPER = r"(?:np\.|numpy\.)?(?:float\d+|int\d+|array|tensor)\(|,\s*dtype=[\w.]+"
@@ -41,7 +29,6 @@ _NUMBER = r"[-+−]?(?:\d[\d.,]*|[.,]\d+)(?:[eE][-+]?\d+)?"
 _VECTOR = re.compile(rf"(?:array\(|tensor\()?\[.*|\(.*[,\s].*\)|{_NUMBER}(?:[ ;]+{_NUMBER})+", re.S)
 _ENTRY = r"(?i)\d|\bnan\b"
 _GROUPED = r"[-+]?[1-9]\d{0,2}%s\d{3}"
-_CLOCKS = ("", " %H:%M", " %H:%M:%S", " %H:%M:%S.%f", " %I:%M %p", " %I:%M:%S %p")
 
 
 def literal(text: str) -> str:
@@ -61,20 +48,25 @@ def is_numeric(cell: str) -> bool:
     return re.fullmatch(pattern, cell.strip(), re.I | re.S) is not None or _is_vector(cell)
 
 
+def is_word(cell: str) -> bool:
+    """Tell whether text is neither numeric nor a way to say that a number is missing."""
+    return cell.strip().lower() not in _NO_NUMBER and not is_numeric(cell)
+
+
 def _is_vector(cell: str) -> bool:
     thousands = re.fullmatch(_GROUPED % " " + r"(?: \d{3})*(?:[.,]\d+)?", cell.strip())
     return not thousands and bool(_VECTOR.fullmatch(cell.strip()) and re.search(_ENTRY, cell))
 
 
-def _filled(cells: Sequence[str]) -> list[str]:
+def filled(cells: Sequence[str]) -> list[str]:
+    """Return the cells that are not missing."""
     return [cell.strip() for cell in cells if cell.strip().lower() not in _ABSENT]
 
 
 def are_labels(cells: Sequence[str]) -> bool:
     """Tell whether most cells are words. A few words among numbers are faults instead."""
-    filled = [cell for cell in _filled(cells) if cell.lower() not in ("na", "-")]
-    words = [cell for cell in filled if not is_numeric(cell)]
-    return 2 * len(words) > len(filled)
+    texts = [cell for cell in filled(cells) if cell.lower() not in ("na", "-")]
+    return 2 * sum(not is_numeric(text) for text in texts) > len(texts)
 
 
 def width(cells: Sequence[str], decimal: str) -> int:
@@ -87,7 +79,7 @@ def width(cells: Sequence[str], decimal: str) -> int:
         bare = re.sub(_WRAPPER, " ", cell.replace(", ", " ") if "dtype" not in cell else cell)
         return len(re.findall(rf"[^\s;\[\](){commas}]+", bare))
 
-    counts = Counter(map(count, _filled(cells)[:50]))
+    counts = Counter(map(count, filled(cells)[:50]))
     return counts.most_common(1)[0][0] if counts else 0
 
 
@@ -103,9 +95,25 @@ def decimal_mark(cells: Iterable[str]) -> str:
     return "," if shown(",") and not shown(r"\.") else "."
 
 
-def number_sql(text: str, decimal: str) -> str:
-    """Return SQL for the number in a text. The slow forms are tried only where a cast fails."""
-    plain = text
+def strict_sql(text: str, cast: str) -> str:
+    """Return SQL that is NULL where a cast of a text would make 12 of 1_2, or -1 of +-1."""
+    return f"CASE WHEN contains({text}, '_') OR contains({text}, '+-') THEN NULL ELSE {cast} END"
+
+
+def unread_sql(text: str) -> str:
+    """Return SQL for what stands in for a text that holds no number."""
+    absent = f"{text} IS NULL OR lower(trim({text})) {_among(_NO_NUMBER)}"
+    return f"CASE WHEN {absent} THEN {MISSING} ELSE {BAD} END"
+
+
+def number_sql(text: str, decimal: str, sample: Sequence[str] = ()) -> str:
+    """Return SQL for the number in a text. The slow forms are tried only where a cast fails.
+
+    On and off are 1 and 0 only in a column whose `sample` holds nothing else.
+    """
+    plain, word = text, f"lower(trim({text}))"
+    if (words := {cell.lower() for cell in filled(sample)}) and words <= {"on", "off"}:
+        return f"CASE {word} WHEN 'on' THEN 1 WHEN 'off' THEN 0 ELSE {unread_sql(text)} END"
     if decimal == ",":
         # Beside decimal commas, 1.234 could be a thousand times as much as it seems.
         grouped = literal(r"\s*" + _GROUPED % r"\." + r"\s*")
@@ -115,18 +123,11 @@ def number_sql(text: str, decimal: str) -> str:
         )
     bare = f"regexp_replace({plain}, {literal(f'^(?:{_WRAPPER})(.*)[)]$')}, '\\1')"
     tidy = f"""trim(replace({bare}, '−', '-'), ' "' || chr(9) || chr(13) || chr(160))"""
-    word = f"lower(trim({text}))"
-    return (
+    number = (
         f"coalesce(TRY_CAST({plain} AS DOUBLE), CASE WHEN {word} {_among(_FALSE)} THEN 0 "
-        f"WHEN {word} {_among(_TRUE)} THEN 1 "
-        f"WHEN {text} IS NULL OR {word} {_among(_NO_NUMBER)} THEN {MISSING} "
-        f"ELSE coalesce(TRY_CAST({tidy} AS DOUBLE), {BAD}) END)"
+        f"WHEN {word} {_among(_TRUE)} THEN 1 ELSE TRY_CAST({tidy} AS DOUBLE) END)"
     )
-
-
-def flag_sql(text: str, decimal: str) -> str:
-    """Return SQL for a truth value as 0 or 1. DuckDB knows t, y, true and yes in any case."""
-    return f"coalesce(TRY_CAST({text} AS BOOLEAN)::DOUBLE, {number_sql(text, decimal)})"
+    return f"coalesce({strict_sql(text, number)}, {unread_sql(text)})"
 
 
 def vector_sql(text: str, decimal: str, first: str) -> str:
@@ -144,22 +145,8 @@ def vector_sql(text: str, decimal: str, first: str) -> str:
     general = f"list_transform({parts}, lambda part: {number_sql('part', '.')})"
     empty = f"{text} IS NULL OR lower(trim({text})) {_among((*_NO_NUMBER, '[]'))}"
     listed = decimal == "." and re.fullmatch(r"\[[-+.\deE]+(, ?[-+.\deE]+)*\]", first)
-    quick = f"TRY_CAST(nullif({text}, '[]') AS DOUBLE[])" if listed else "NULL"
+    quick = strict_sql(text, f"TRY_CAST(nullif({text}, '[]') AS DOUBLE[])") if listed else "NULL"
     return f"coalesce({quick}, CASE WHEN {empty} THEN NULL ELSE {general} END)"
-
-
-def time_sql(text: str, slashes: str) -> str:
-    """Return SQL for a time: a number as it is, or else seconds. `slashes` reads 01/02/2024."""
-    dates = (slashes, "%d.%m.%Y", "%d %b %Y", "%d-%b-%Y")
-    formats = ", ".join(literal(date + clock) for date in dates for clock in _CLOCKS)
-    cell = f"trim({text})"
-    iso = rf"CASE WHEN regexp_matches({cell}, '^\d{{4}}') THEN TRY_CAST({cell} AS TIMESTAMPTZ) END"
-    return (
-        f"coalesce(TRY_CAST(replace({cell}, ',', '.') AS DOUBLE), epoch_us({iso}) / 1e6, "
-        f"epoch(try_strptime({cell}, [{formats}])), epoch(TRY_CAST({cell} AS INTERVAL)), "
-        f"CASE WHEN {text} IS NULL OR lower({cell}) {_among(_NO_NUMBER)} THEN {MISSING} "
-        f"ELSE {BAD} END)"
-    )
 
 
 def factorise(values: Array) -> tuple[Array, list[Any]]:

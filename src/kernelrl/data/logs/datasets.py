@@ -1,6 +1,8 @@
-"""The datasets of Minari and d3rlpy, read through their public attributes."""
+"""Arrays as other tools keep them: MATLAB, stable-baselines3, Minari and d3rlpy."""
 
-from collections.abc import Iterable
+import zipfile
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -8,9 +10,68 @@ import numpy as np
 
 from kernelrl.data import spaces
 from kernelrl.data.logs.arrays import ArrayTable, flatten
+from kernelrl.data.logs.names import key
 from kernelrl.errors import InputError
 
-__all__ = ["d3rlpy_table", "is_minari", "minari_table", "open_minari"]
+__all__ = [
+    "arrays_table",
+    "d3rlpy_table",
+    "is_minari",
+    "matlab_table",
+    "minari_table",
+    "open_minari",
+]
+
+_BUFFER = ("observations", "nextobservations", "actions", "rewards", "dones", "timeouts")
+
+
+def arrays_table(name: str, arrays: Mapping[str, Any]) -> ArrayTable:
+    """Wrap named arrays. A buffer, shaped (steps, environments, ...), gives its filled rows."""
+    if not isinstance(arrays, np.lib.npyio.NpzFile):  # which loads each array when it is asked for
+        arrays = {k: v for n, part in arrays.items() for k, v in flatten(str(n), part).items()}
+    with suppress(ValueError, zipfile.BadZipFile):  # Reported by name when the array is read.
+        shape, ring = np.shape(arrays.get("rewards", ())), "pos" in arrays and "full" in arrays
+        ring = ring and np.size(arrays["pos"]) == np.size(arrays["full"]) == 1
+        if ring or (len(shape) == 2 and np.shape(arrays.get("observations", ()))[:-1] == shape):
+            steps = np.arange(shape[0])
+            if ring:
+                pos, full = (int(np.ravel(arrays[k])[0]) for k in ("pos", "full"))
+                # One that saves memory has overwritten the state in its oldest row.
+                spoilt = "dones" in arrays and not any(k.startswith("next_obs") for k in arrays)
+                steps = np.roll(steps, -pos)[spoilt:] if full else steps[:pos]
+            kept = [k for k in arrays if key(k).startswith((*_BUFFER, "term", "trunc", "episode"))]
+            grids = {
+                k: a for k in kept if (a := np.asarray(arrays[k])).shape[: len(shape)] == shape
+            }
+            flat = {k: a[steps].reshape(-1, *a.shape[len(shape) :]) for k, a in grids.items()}
+            flat["env_index"] = np.tile(np.arange(np.prod(shape[1:], dtype=int)), len(steps))
+            return ArrayTable(name, flat, flat)
+    return ArrayTable(name, arrays, arrays)
+
+
+def matlab_table(path: Path, columns: list[str] | None) -> ArrayTable:
+    """Open a MAT-file's arrays. `columns` names those of its only matrix that fits."""
+    from scipy.io import loadmat
+
+    advice = "Save plain arrays, or structs of them, with save(FILE, '-v7')."
+    try:
+        variables = loadmat(path, simplify_cells=True)
+    except Exception as error:  # A damaged file may raise almost anything.
+        cause = "it is of version 7.3" if isinstance(error, NotImplementedError) else error
+        raise InputError(f"{path} cannot be read as a MAT-file: {cause}. {advice}") from None
+    found = {
+        k: v for n, part in variables.items() if n[:2] != "__" for k, v in flatten(n, part).items()
+    }
+    arrays = {k: a for k, a in found.items() if isinstance(a, np.ndarray) and a.size > 1}
+    arrays = {
+        k: np.moveaxis(a, np.argmax(a.shape), 0) for k, a in arrays.items() if not a.dtype.names
+    }
+    fitting = [k for k, a in arrays.items() if columns and a.shape[1:] == (len(columns),)]
+    if columns and len(fitting) == 1:
+        arrays |= dict(zip(columns, arrays.pop(fitting[0]).T, strict=True))
+    if not arrays:
+        raise InputError(f"{path} has no arrays; a table or an iddata is MATLAB's own. {advice}")
+    return ArrayTable(str(path), arrays, arrays)
 
 
 def is_minari(path: Path) -> bool:

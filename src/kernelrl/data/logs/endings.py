@@ -15,7 +15,6 @@ from kernelrl.data.logs.sequence import Chain, ahead, behind, count_along, first
 
 __all__ = ["Endings", "evaluate", "find_endings", "time_limit"]
 
-
 _ENDS = ("terminated", "truncated", "done")
 
 
@@ -46,6 +45,7 @@ class Endings:
     episode: Array  # The next row is of the same episode.
     time_limit: int
     lengths: Array | None  # Where time-outs are told by length: each row's step, or 0 past the end.
+    counted: Array | None  # Where `time_limit` alone ends episodes: steps since the last other end.
 
 
 class _Flags:
@@ -93,7 +93,12 @@ def find_endings(chain: Chain, layout: Layout) -> Endings:
     """Apply the flags to the chain, and report those that cannot be read."""
     flags, formulas, has_ids = _Flags(chain, layout), layout.formulas, bool(layout.marks["episode"])
     run = chain.run & ~ahead(flags("start"))
-    blank = chain.rows.missing(layout.action.values())
+    blank, holed = (
+        chain.rows.missing(layout.action.values()),
+        chain.rows.holed(layout.state.values()),
+    )
+    dropout = blank & holed & run & ~behind(flags.any(flags.bare))  # The episode goes on past it.
+    blank &= ~dropout
     closing = blank | flags.any(["closing", *flags.arriving])
     closing |= _reset_rows(flags.any(flags.bare), run, closing, chain, layout)
 
@@ -108,7 +113,15 @@ def find_endings(chain: Chain, layout: Layout) -> Endings:
     if not has_ids and not ("terminated" in formulas and formulas["terminated"].later):
         linked &= ~terminated | closes
 
-    limit, lengths = 0, None
+    limit, lengths, counted = 0, None, None
+    if (every := layout.options.get("time_limit")) and not has_ids and "truncated" not in formulas:
+        counted = count_along(~closing, episode) + 1
+        if layout.findings.get("in phase"):  # A window on a long log lacks the start of its count.
+            counted[first_rows(episode) == 0] += chain.rows.record[0]
+        cut = (counted % every == 0) & ~closing
+        if not layout.next_state and "terminated" in formulas and formulas["terminated"].later:
+            terminated = terminated & (~cut | closes)  # The next row is of another episode.
+        ended, linked, episode = ended | cut, linked & (~cut | closes), episode & (~cut | closes)
     if "terminated" not in formulas:
         late = truncated
         if "truncated" not in formulas:
@@ -118,10 +131,12 @@ def find_endings(chain: Chain, layout: Layout) -> Endings:
     left_out = _after_termination(terminated, run, chain, layout)
     if "terminated" in flags.bare and "truncated" not in formulas:
         _note_possible_time_outs(terminated & ~left_out, closing, episode, chain, layout)
-    flags.check(~closing & ~left_out)
+    flags.check(~closing & ~left_out & ~dropout)
     _check_closing(blank & ~left_out, run & chain.linked, ended, chain, layout)
     truncated = ended & ~terminated
-    return Endings(closing, terminated, truncated, left_out, linked, episode, limit, lengths)
+    return Endings(
+        closing, terminated, truncated, left_out, linked, episode, limit, lengths, counted
+    )
 
 
 def _reset_rows(stops: Array, run: Array, closing: Array, chain: Chain, layout: Layout) -> Array:
@@ -184,7 +199,7 @@ def _note_possible_time_outs(
     terminated: Array, closing: Array, episode: Array, chain: Chain, layout: Layout
 ) -> None:
     limit, late, _ = _time_outs(terminated, closing, episode, chain, layout)
-    if limit and 4 * late.sum() >= terminated.sum():
+    if late.any() and 4 * late.sum() >= terminated.sum():
         chain.notes.append(
             f"{late.sum():,} terminations come at the greatest length, {limit:,} steps. If they "
             f"are time-outs, pass that column as {option('done')} instead."
@@ -207,6 +222,8 @@ def _check_closing(
 ) -> None:
     """Tell rows that close an episode from rows that have lost their action."""
     rows, reward = chain.rows, layout.formulas["reward"]
+    if not layout.logs_rewards and not layout.next_state:
+        return  # In a record of readings either kind of row is the end of a stretch.
     closes = ~goes_on | behind(ended)
     if reward.bare and not layout.marks["episode"]:
         closes |= rows.missing(reward.now.values())
@@ -214,8 +231,8 @@ def _check_closing(
         closes &= rows.missing(layout.next_state)
     remedy = "Only a row that closes an episode may be without an action."
     rows.require(layout.action.values(), blank & ~closes, remedy)
-    (column,) = reward.now.values() if reward.bare else (None,)
-    if column and column not in layout.state.values() and not layout.options.get("reward_shift"):
+    if layout.logs_rewards and not layout.options.get("reward_shift"):
+        (column,) = reward.now.values()
         rows.require(
             layout.action.values(),
             blank & (np.nan_to_num(rows[column]) != 0),

@@ -2,9 +2,9 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
-from kernelrl.data.logs.cells import is_numeric
+from kernelrl.data.logs.cells import is_numeric, is_word
 
 __all__ = ["HEAD_ROWS", "Header", "find_header"]
 
@@ -12,43 +12,47 @@ __all__ = ["HEAD_ROWS", "Header", "find_header"]
 HEAD_ROWS = 120
 
 
-@dataclass(frozen=True)
-class Header:
-    """Row `at` holds `names`, of which `score` stand above numbers. Data start at row `body`."""
+class Header(NamedTuple):
+    """Row `at` has `width` cells. Data start at row `body`, with numbers below `score` names."""
 
     at: int
+    width: int
     body: int
     names: list[str]
     score: int
-
-    def notes(self, grid: Sequence[Sequence[str]]) -> list[str]:
-        """Say what was skipped."""
-        title = [f"Skipped {self.at} row(s) above the header."] if self.at else []
-        units = [f"Skipped the units below the header: {', '.join(grid[self.body - 1])}."]
-        return title + (units if self.body > self.at + 1 else [])
+    notes: list[str]
 
 
-def find_header(grid: Sequence[Sequence[str]]) -> Header | None:
-    """Return the first row with the most different words above columns of numbers, if any."""
+def find_header(grid: Sequence[Sequence[str]], given: Sequence[str] | None) -> Header | None:
+    """Return the first row with the most different words above columns of numbers, if any.
+
+    Names that are `given` for every column stand in for a header that lacks them, or for none.
+    """
     numeric = [[is_numeric(cell) for cell in row] for row in grid]
     filled = [i for i, row in enumerate(numeric) if any(row)]
     lower = filled[len(filled) // 2 :]
     counts = Counter(j for i in lower for j, number in enumerate(numeric[i]) if number)
     columns = [j for j, count in counts.items() if 3 * count >= len(lower)]
-
-    def score(i: int) -> int:
-        words = {grid[i][j].strip() for j in columns if j < len(grid[i]) and not numeric[i][j]}
-        return len(words - {""})
-
-    at = max(range(filled[-1] if filled else 0), key=score, default=None)
-    if at is None or not score(at):
+    if not columns:
         return None
-    names = [cell.strip() for cell in grid[at]]
-    names[0] = names[0].removeprefix("#").strip()
+    words = [{row[j].strip() for j in columns if j < len(row) and is_word(row[j])} for row in grid]
+    labview = [row[:1] == ["X_Value"] for row in grid]  # Its settings hold rows of words too.
+    at = max(range(filled[-1]), key=lambda i: (labview[i], len(words[i])), default=0)
+    names = [cell.strip().lstrip("#%" * (j == 0)).strip() for j, cell in enumerate(grid[at])]
+    if given and not set(given) <= set(names):
+        used = max(j + 1 for i in lower for j, cell in enumerate(grid[i]) if cell.strip())
+        whole = [i for i in filled if len(grid[i]) > max(columns) and not words[i]]
+        if whole and used <= len(given) <= max(len(grid[i]) for i in lower):
+            notes = [f"Skipped {whole[0]} row(s) above the numbers."] * bool(whole[0])
+            return Header(whole[0], len(grid[whole[0]]), whole[0], [*given], len(columns), notes)
+    amid = at - 1 in filled and not words[at - 1] and at in filled  # A slip among the numbers
+    if not words[at] or at == filled[-1] or amid or len(names) < 2:
+        return None
     while not names[-1] and len(names) > max(columns) + 1:
         names.pop()
-    below = [cell.strip().lower() for cell in grid[at + 1]]
-    faults = any(cell in ("nan", "n/a", "null") or cell.startswith("#") for cell in below)
-    units = score(at + 1) > 0 and not any(numeric[at + 1]) and not faults
+    faults = any(cell.strip().startswith("#") for cell in grid[at + 1])
+    units = bool(words[at + 1]) and not any(numeric[at + 1]) and not faults
+    notes = [f"Skipped {at} row(s) above the header."] * bool(at)
+    notes += [f"Skipped the units below the header: {', '.join(grid[at + 1])}."] * units
     named = [name or f"column_{j}" for j, name in enumerate(names)]
-    return Header(at, at + 1 + units, named, score(at))
+    return Header(at, len(grid[at]), at + 1 + units, named, len(words[at]), notes)

@@ -5,14 +5,9 @@ from collections.abc import Sequence
 from typing import Any, TypeVar
 
 from kernelrl.data.logs import cells
+from kernelrl.data.logs.clocks import clock_fields
 from kernelrl.data.logs.formulas import Formula, compared_with_text, refuse_late
-from kernelrl.data.logs.names import (
-    find,
-    key,
-    listed,
-    locate,
-    rename,
-)
+from kernelrl.data.logs.names import find, key, listed, locate, rename
 from kernelrl.data.logs.options import FLAGS, Options, option
 from kernelrl.data.logs.roles import FORMULAS, MARKS, with_roles
 from kernelrl.data.logs.rows import Field
@@ -56,6 +51,12 @@ class Layout:
     def width(self) -> int:
         """How many values a row takes in memory."""
         return len(self.fields()) + len(self.lags)
+
+    @property
+    def logs_rewards(self) -> bool:
+        """Whether the reward is a column of its own, as opposed to being worked out of readings."""
+        reward = self.formulas["reward"]
+        return reward.bare and not set(reward.now.values()) & set(self.state.values())
 
     def length(self, table: Table) -> int:
         """Return roughly how many rows a table has."""
@@ -103,7 +104,7 @@ class _Decision:
             )
         self.known = action | state
         formulas = {role: self._formula(role) for role in FORMULAS if options.get(role)}
-        marks = {role: self._marks(role) for role in MARKS}
+        marks = {role: self._marks(role, role in given) for role in MARKS}
         if "max_gap" in options and not marks["time"] + marks["step"]:
             raise InputError(f"max_gap needs a clock; name its column with {option('time')}.")
         layout = Layout(
@@ -160,11 +161,17 @@ class _Decision:
         name = self.options["action"][0]
         return {name: Field(self._column(name, "action"), "label")}
 
-    def _marks(self, role: str) -> list[Field]:
+    def _marks(self, role: str, given: bool) -> list[Field]:
         names = self.options.get(role) or []
-        if role in ("step", "time"):
-            return [Field(self._column(names, role), "time")] if names else []  # type: ignore[arg-type]
-        return [Field(self._column(name, role), "label") for name in names]
+        if role in ("step", "time") and names:
+            fields = clock_fields(self.table, str(names))
+        else:
+            fields = [Field(self._column(name, role), "label") for name in names]
+        if not given and fields:  # A recorder may leave a column empty that it has no use for.
+            fields = [f for f in fields if cells.filled(self.table.sample(f.column))]
+            names = [field.column for field in fields]
+            self.options[role] = ",".join(names) if role in ("step", "time") else names
+        return fields
 
     def _single(self, name: str, role: str) -> Field:
         alias = find(name, list(self.known)) if name not in self.known else name

@@ -21,7 +21,7 @@ FLAGS = ("terminated", "truncated", "done", "start", "closing")
 #: The column in whose first cell `write_transitions` keeps the options that its file needs.
 STORED = "kernelrl_options"
 
-_LISTS = ("state", "next_state", "action", "episode", "stream", "names")
+_LISTS = ("state", "next_state", "action", "episode", "stream", "names", "columns")
 
 
 class LogOptions(TypedDict, total=False):
@@ -39,8 +39,9 @@ class LogOptions(TypedDict, total=False):
     episode: Names
     stream: Names
     step: str | None
-    time: str | None
+    time: Names
     max_gap: float | None
+    resample: float | str | None
     time_limit: int | None
     reward_shift: int | None
     names: Names
@@ -50,6 +51,7 @@ class LogOptions(TypedDict, total=False):
     continuous: bool | None
     vector_action: bool | None
     labels: bool | None
+    columns: Names
     decimal: str | None
     encoding: str | None
     sheet: str | None
@@ -86,8 +88,10 @@ def _plain(name: str, value: Any) -> Any:
             return {key: _lag(1 if k is None else k) for key, k in _pairs(value).items()}
         case "forbid":
             return _rules(value)
-        case "max_gap":
+        case "max_gap" | "resample":
             return _positive(value, name)
+        case "time" if not isinstance(value, str):
+            return ",".join(_items(value))
         case "time_limit":
             return as_count(value, name, least=0)
         case "continuous" | "vector_action" | "labels":
@@ -97,7 +101,10 @@ def _plain(name: str, value: Any) -> Any:
         case "decimal":
             return _choice(name, value, (".", ","))
         case "encoding":
-            return _choice(name, str(value).lower(), ("utf-8", "utf-16", "latin-1"))
+            try:
+                "".encode(str(value))
+            except (LookupError, ValueError):
+                raise InputError(f"encoding {value!r} is none of Python's text codecs.") from None
     return str(value)
 
 

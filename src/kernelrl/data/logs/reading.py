@@ -2,15 +2,22 @@
 
 import json
 import sys
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
-from itertools import accumulate
+from itertools import accumulate, chain
+from pathlib import Path
 from typing import Any, Unpack
 
+import numpy as np
+
 from kernelrl.data.logs import meaning
+from kernelrl.data.logs.historian import Tags, holds_tags
 from kernelrl.data.logs.layout import Layout, decide
 from kernelrl.data.logs.names import key, listed, locate
 from kernelrl.data.logs.options import STORED, LogOptions, Options, normalise
+from kernelrl.data.logs.roles import recognise
 from kernelrl.data.logs.rows import Rows, refusing_totals
 from kernelrl.data.logs.sources import expand, open_table
 from kernelrl.data.logs.sql import connect
@@ -21,6 +28,7 @@ from kernelrl.data.transitions import Transitions
 from kernelrl.errors import InputError
 
 __all__ = ["decimal_mark", "first_layout", "open_tables", "read_tables", "read_transitions"]
+__all__ += ["sources_of"]
 
 MAX_CELLS = 10**9
 
@@ -39,8 +47,8 @@ def read_transitions(
     result's `reading` records what was decided, and `locate(i)` finds a transition in the log.
 
     Args:
-        source: a CSV, TSV, Parquet, JSON Lines, Excel or .npz file; a folder or a glob; a pandas or
-            Polars frame; a dictionary of arrays; a Minari or d3rlpy dataset; or a list of these.
+        source: a text, Parquet, JSON, Excel, .mat or .npz file; a folder or a glob; a data frame; a
+            dictionary of arrays; a replay buffer; a Minari or d3rlpy dataset; or a list of these.
         like: the `reading` of an earlier log, whose options serve where none are given.
         verbose: print the reading and the first transitions on standard error.
         state, action: columns, whose cells may hold vectors. The action may be text.
@@ -55,7 +63,8 @@ def read_transitions(
         stream: columns that tell apart machines which each run one episode after another.
         step, time: a counter and a clock. No transition spans a gap or a restart in either.
         max_gap: the longest step, in the clock's units or seconds; by default 1.5 usual steps.
-        time_limit: the length at which `done` is a time-out; 0 for none.
+        resample: the step, in those units, at which to take each column's latest reading.
+        time_limit: the length at which an episode times out; 0 for none.
         reward_shift: 1 if rewards and end flags stand in the row after their action.
         names: what to call the state's numbers, in expressions too.
         periodic: angles, as names (in radians) or a mapping to periods.
@@ -64,7 +73,8 @@ def read_transitions(
         continuous: whether actions between the logged ones are possible.
         vector_action: give a single action as an array of one number, as Gymnasium's Box wants.
         labels: take the actions as text, exactly as they are written.
-        decimal, encoding, sheet: "." or ","; utf-8, utf-16 or latin-1; a workbook's sheet.
+        columns: names for the columns of a file that has no header, or of a matrix.
+        decimal, encoding, sheet: "." or ","; any of Python's codecs; a workbook's sheet.
     """
     return read_tables(list(open_tables(source, like, options)), like, options, verbose)
 
@@ -76,7 +86,9 @@ def read_tables(
     verbose: bool,
 ) -> Transitions:
     """Read all of the tables that `open_tables` gave."""
-    layout, given = first_layout(tables[0], like, options)
+    layout, given = first_layout(first := tables[0], like, options)
+    if isinstance(first, Tags):
+        tables = [first.aligned(layout)]
     if (cells := layout.width * sum(map(layout.length, tables))) > MAX_CELLS:
         raise InputError(
             f"The log has about {cells:.1e} values, and at most {MAX_CELLS:.0e} are read into "
@@ -89,7 +101,7 @@ def read_tables(
     data.forbid, rule_notes = meaning.rules(data, layout, strict=options.get("forbid") is not None)
     skipped = dict.fromkeys(note for table in tables for note in table.notes)
     notes = [*skipped, *account.notes, *rule_notes, *meaning.jump_notes(data, layout)]
-    data.reading |= summarise(data, layout, replace(account, notes=notes), tables[0].columns)
+    data.reading |= summarise(data, layout, replace(account, notes=notes), first.columns)
     if verbose:
         print(describe(data), file=sys.stderr)
     return data
@@ -98,15 +110,23 @@ def read_tables(
 def open_tables(
     source: Any, like: Mapping[str, Any] | None, options: Mapping[str, Any]
 ) -> Iterator[Table]:
-    """Open the source's tables one by one, leaving out empty ones unless all are."""
-    known, database, found = _given_before(like) | normalise(options), connect(), False
-    items = expand(source)
-    for item in items:
-        if not (table := open_table(item, known, database)).is_empty():
-            found = True
-            yield table
-    if not found:
-        yield open_table(items[0], known, database)
+    """Open the source's tables one by one, leaving out empty ones unless all are.
+
+    Where no table is a log by itself, or a step is asked for, there is one table of all the tags.
+    """
+    known, database, items = _given_before(like) | normalise(options), connect(), expand(source)
+    opened = (open_table(item, known, database) for item in items)
+    rest = (table for table in opened if not table.is_empty())
+    first = next(rest, None) or open_table(items[0], known, database)
+    given = _remembered(first, like, known) | normalise(options)
+    with suppress(InputError):
+        if "resample" not in given and first_layout(first, like, options):
+            return chain([first], rest)
+    tables = [first, *rest]
+    timed = "time" in known or recognise("time", first.columns, []) or "t" in first.columns
+    differ = any({*map(key, t.columns)} != {*map(key, first.columns)} for t in tables)
+    joined = "resample" in given or (timed and (differ or holds_tags(first)))
+    return iter([Tags(tables, known)] if joined else tables)
 
 
 def first_layout(
@@ -115,7 +135,10 @@ def first_layout(
     """Return the layout of a log's first table, and the options from which it follows."""
     remembered = _remembered(table, like, _given_before(like))
     given = _over(_stored(table), _over(remembered, normalise(options)))
-    return decide(table, given), given
+    layout = decide(table, given)
+    if STORED in table.columns:  # What `write_transitions` wrote reads back as it was.
+        layout.findings["same step"] = False
+    return layout, given
 
 
 def _given_before(like: Mapping[str, Any] | None) -> Options:
@@ -165,9 +188,23 @@ def _read(tables: Sequence[Table], layout: Layout, given: Options) -> tuple[Rows
     for part in parts:
         list(refusing_totals([part], layout.state.values()))
     offsets = [0, *accumulate(int(part.row.max(initial=0)) + 1 for part in parts[:-1])]
-    pairs = zip(tables, offsets, strict=True)
-    sources = [{"name": t.name, "unit": t.unit, "offset": offset} for t, offset in pairs]
-    return Rows.join(parts, offsets), sources
+    sources = sources_of([t.name for t in tables], [t.unit for t in tables], offsets)
+    if len(parts) == 1:
+        return parts[0], sources
+    rows, table = Rows.concatenate(parts), np.repeat(range(len(parts)), [*map(len, parts)])
+    return replace(
+        rows, row=rows.row + np.take(offsets, table), table=table, tables=tables
+    ), sources
+
+
+def sources_of(paths: Sequence[Any], units: Sequence[str], offsets: Sequence[int]) -> list[Options]:
+    """Return a reading's list of files. Policies keep it, so it names no folder."""
+    sources, seen = [], Counter[str]()
+    for path, unit, offset in zip(paths, units, offsets, strict=True):
+        seen[name := Path(path).name] += 1
+        name += f" ({seen[name]})" * (seen[name] > 1)
+        sources.append({"name": name, "unit": unit, "offset": offset})
+    return sources
 
 
 def decimal_mark(table: Table, first: Layout, given: Options) -> str:

@@ -7,7 +7,7 @@ from kernelrl.data.logs.names import find, key, listed, natural, words_of
 from kernelrl.data.logs.options import FLAGS, STORED, Options, option
 from kernelrl.errors import InputError
 
-__all__ = ["FORMULAS", "MARKS", "with_roles"]
+__all__ = ["CLOCK", "FORMULAS", "MARKS", "recognise", "with_roles"]
 
 #: The roles that take an expression, and those that place a row in its episode.
 FORMULAS = ("reward", *FLAGS)
@@ -28,8 +28,15 @@ _SINGLE = {
     "patientid subjectid",
     "step": "step steps t timestep timesteps stepid stepindex stepidx stepnumber iteration "
     "transitionnumber",
-    "time": "time timestamp datetime times timesec seconds date",
+    "time": "time timestamp datetime times timesec seconds",
 }
+#: Other names of clocks, as keys. The group is the unit, if there is one.
+CLOCK = re.compile(
+    r"(?:(?:elapsed|rel|relative|run|sim|test|log|local|utc|unix|epoch|up|event|date)?"
+    r"(?:time|timestamp|zeit)(?:elapsed|ofday|stamp)?|elapsed|clock|epoch(?=.)|t(?=.)|xvalue)(?:in)?"
+    r"([mμun]?s|m?secs?|(?:milli|micro|nano)?seconds|mins?|minutes|h|hrs?|hours|days)?"
+    r"(?:utc|local|h?hmmss)?|(millis|micros|ms|secs?|minutes|hours)"
+)
 _STEMS = {
     "state": ("state", "states", "obs", "observation", "observations"),
     "action": ("action", "actions", "act", "acts"),
@@ -54,11 +61,11 @@ def with_roles(header: Sequence[str], given: Options) -> Options:
     for role in ("action", *FORMULAS, "state", *MARKS):
         if role in given:
             continue
-        found = _recognise(role, free, header)
+        found = recognise(role, free, header)
         if role == "state" and not found:
             found = list(_next_columns(free, free))
         if role == "done" and not found and given.get("terminated"):
-            found = _recognise("terminated", free, header)  # It still ends its episode.
+            found = recognise("terminated", free, header)  # It still ends its episode.
         free = [column for column in free if column not in found]
         if found:
             options[role] = found if role in ("state", "action", "episode", "stream") else found[0]
@@ -93,7 +100,7 @@ def _next_state(state: Sequence[str], header: Sequence[str], free: Sequence[str]
     return [pairs[column] for column in columns] if pairs else []
 
 
-def _recognise(role: str, columns: Sequence[str], header: Sequence[str]) -> list[str]:
+def recognise(role: str, columns: Sequence[str], header: Sequence[str]) -> list[str]:
     """Return those of `columns` that have a usual name for the role.
 
     The letters s, a and r count only where the `header` has all three.
@@ -103,6 +110,9 @@ def _recognise(role: str, columns: Sequence[str], header: Sequence[str]) -> list
     else:
         names = _SINGLE[role].split()
         choices = [[column] for name in names for column in columns if key(column) == name]
+    if role == "time":
+        choices += [[column] for column in columns if CLOCK.fullmatch(key(column))]
+        choices += [[column] for column in columns if key(column) in ("date", "datum")]
     if not choices and role in _LETTERS and all(_letter(x, header) for x in _LETTERS.values()):
         return _letter(_LETTERS[role], columns)
     if role in ("episode", "stream"):

@@ -2,8 +2,9 @@
 
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Literal, NamedTuple, Protocol
+from dataclasses import dataclass
+from functools import reduce
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 import numpy as np
 
@@ -11,8 +12,10 @@ from kernelrl.checks import Array
 from kernelrl.data.logs.options import option
 from kernelrl.errors import InputError
 
-__all__ = ["Field", "Rows", "refusing_totals"]
+if TYPE_CHECKING:
+    from kernelrl.data.logs.tables import Table
 
+__all__ = ["Field", "Rows", "refusing_totals"]
 
 _TOTAL = re.compile(r"(?i)(grand )?(totals?|sum|summe|gesamt|mean|average)\b")
 
@@ -24,16 +27,6 @@ class Field(NamedTuple):
     kind: Literal["number", "flag", "label", "time"] = "number"
     at: int = 0
     width: int = 0
-
-
-class Origin(Protocol):
-    """What messages need of a table."""
-
-    columns: list[str]
-
-    def place(self, record: int) -> str: ...
-
-    def cell(self, column: str, record: int) -> str: ...
 
 
 @dataclass(frozen=True)
@@ -53,7 +46,7 @@ class Rows:
     row: Array
     table: Array
     short: Array
-    tables: Sequence[Origin]
+    tables: Sequence["Table"]
     span: tuple[int, int] | None = None
 
     def __len__(self) -> int:
@@ -67,18 +60,6 @@ class Rows:
         values = {field: array[index] for field, array in self.values.items()}
         marks = (array[index] for array in (self.record, self.row, self.table, self.short))
         return Rows(values, *marks, self.tables, self.span)  # type: ignore[call-arg, arg-type]
-
-    @staticmethod
-    def join(parts: Sequence["Rows"], offsets: Sequence[int]) -> "Rows":
-        """Join the rows of one table each, adding `offsets` to keep their numbers apart."""
-        if len(parts) == 1:
-            return parts[0]
-        return replace(
-            Rows.concatenate(parts),
-            row=np.concatenate([p.row + offset for p, offset in zip(parts, offsets, strict=True)]),
-            table=np.repeat(np.arange(len(parts)), [len(part) for part in parts]),
-            tables=[part.tables[0] for part in parts],
-        )
 
     @staticmethod
     def concatenate(parts: Sequence["Rows"]) -> "Rows":
@@ -98,6 +79,10 @@ class Rows:
         marks = [self[f] == "" if f.kind == "label" else np.isnan(self[f]) for f in fields]
         return np.logical_and.reduce(marks)
 
+    def holed(self, fields: Iterable[Field]) -> Array:
+        """Mark the rows in which any of the fields is empty."""
+        return reduce(np.logical_or, (self.missing([f]) for f in fields), np.zeros(len(self), bool))
+
     def place(self, i: int | np.integer) -> str:
         """Say where row i is, such as "log.csv, line 12"."""
         return self.tables[self.table[i]].place(int(self.record[i]))
@@ -107,12 +92,14 @@ class Rows:
         if (wrong := self.owned(wrong)).any():
             raise InputError(f"{self.place(self._first(wrong))}: {cause}")
 
-    def require(self, fields: Iterable[Field], needed: Array, remedy: str = "") -> None:
-        """Report the first cell of the `needed` rows that is missing or unreadable."""
+    def require(
+        self, fields: Iterable[Field], needed: Array, remedy: str = "", blanks: bool = False
+    ) -> None:
+        """Report the first cell of the `needed` rows that is unreadable, or an unwanted blank."""
         faults, needed = [], self.owned(needed)
         for field in fields:
             sound = self[field] != "" if field.kind == "label" else np.isfinite(self[field])
-            if (wrong := needed & ~sound).any():
+            if (wrong := needed & ~(sound | self.missing([field]) if blanks else sound)).any():
                 faults.append((self._first(wrong), field, int(wrong.sum())))
         if faults:
             i, field, count = min(faults, key=lambda fault: self.row[fault[0]])
@@ -151,6 +138,8 @@ def _cause(field: Field, text: str, missing: bool) -> str:
     shown = repr(text if len(text) <= 120 else text[:120] + "...")
     if missing:
         return f"a value is missing{f' or NaN ({shown})' if text else ''}."
+    if text.startswith("BCJNG"):  # LZ4's magic number, in base 64
+        return "RLlib packed it as a pickle, which is never loaded; set output_compress_columns=[]."
     if field.kind == "flag":
         return f"{shown} is neither true nor false."
     if field.kind == "time":

@@ -1,19 +1,19 @@
 """Put rows in the order in which they happened, and find which follow on from each other."""
 
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import numpy as np
 
 from kernelrl.checks import Array
 from kernelrl.data.logs.cells import factorise
+from kernelrl.data.logs.clocks import GAP, pace, times_of
 from kernelrl.data.logs.layout import Layout
 from kernelrl.data.logs.options import option
-from kernelrl.data.logs.rows import Field, Rows
+from kernelrl.data.logs.rows import Rows
 
 __all__ = ["Chain", "ahead", "arrange", "behind", "count_along", "first_rows"]
 
-#: A pause of more than this many usual steps is a gap: halfway to one lost sample.
-GAP = 1.5
 _MAX_STREAMS = 256
 
 
@@ -66,12 +66,12 @@ def arrange(rows: Rows, layout: Layout) -> Chain:
     rows = chain.rows
     seam = ahead(rows.table, 0) != rows.table
     if layout.next_state:
-        continued = _continued(rows, layout, 1)
+        continued, state = _continued(rows, layout, 1), layout.state.values()
         seam &= ~continued
         shuffled = bool(2 * (continued & chain.run).sum() < chain.run.sum())
         chain.shuffled = layout.settle("shuffled", shuffled)
         if not layout.marks["episode"] and not chain.shuffled:
-            chain.run &= continued | rows.missing(layout.next_state)
+            chain.run &= continued | rows.holed(layout.next_state) | ahead(rows.holed(state))
         chain.linked &= continued
     elif any(timed):
         seam &= ~chain.linked
@@ -132,33 +132,37 @@ def _follow_clock(chain: Chain, layout: Layout, role: str) -> bool:
 
     A column that was only recognised by name must prove to be a clock, by ticking evenly.
     """
-    (clock,), rows = layout.marks[role], chain.rows
+    clock, rows = layout.marks[role], chain.rows
+    name = ",".join(field.column for field in clock)
     limit = layout.options.get("max_gap") if role == "time" or not layout.marks["time"] else None
     stated = role in layout.given or limit is not None
     if stated:
-        rows.require([clock], ~rows.missing(layout.action.values()))
-    times = np.where(np.isfinite(rows[clock]), rows[clock], np.nan)
+        rows.require(clock, ~rows.missing(layout.action.values()))
+    times = times_of(rows, clock)
     order = None if chain.sorted else _by_time(times, chain, layout, role)
     times = times if order is None else times[order]
     steps = np.where(chain.run, ahead(times, np.nan) - times, np.nan)
-    forward = steps[steps > 0]
-    usual = float(np.quantile(forward, 0.5, method="lower")) if len(forward) else np.inf
-    even = np.count_nonzero(np.abs(forward - usual) <= usual / 4)
+    usual, regular = pace(steps)
+    even = np.count_nonzero(regular)
     restarts = np.count_nonzero((steps < 0) & (ahead(times, np.nan) == np.fmin.reduce(times)))
     ticks = even and even + restarts >= 0.7 * np.isfinite(steps).sum()
     usual, ticks, fine = layout.settle(role, (usual, ticks, even > np.count_nonzero(steps == 0)))
     if not stated and not ticks:
         if not layout.next_state:
             chain.notes.append(
-                f"{clock.column!r} does not tick evenly, so it was not used to find gaps; "
+                f"{name!r} does not tick evenly, so it was not used to find gaps; "
                 f"{option(role)} uses it all the same."
             )
         layout.options.pop(role, None)
         return False
     if order is not None:
         chain.rows, chain.sorted = rows.take(order), True
-        chain.notes.append(f"The rows were sorted by {clock.column!r}.")
-    _note_unknown_times(chain, layout, clock)
+        chain.notes.append(f"The rows were sorted by {name!r}.")
+    if (unknown := np.isnan(times) & ~chain.rows.missing(layout.action.values())).any():
+        chain.notes.append(
+            f"{name!r} is missing or unreadable in {unknown.sum():,} row(s), first at "
+            f"{Path(chain.rows.place(unknown.argmax())).name}; a gap there would not be seen."
+        )
     chain.run &= ~(steps < 0)
     gaps = steps > (GAP * usual if limit is None else limit)
     if role == "step" or fine:  # Else the clock is just coarse.
@@ -170,23 +174,17 @@ def _follow_clock(chain: Chain, layout: Layout, role: str) -> bool:
     return True
 
 
-def _note_unknown_times(chain: Chain, layout: Layout, clock: Field) -> None:
-    unknown = ~np.isfinite(chain.rows[clock]) & ~chain.rows.missing(layout.action.values())
-    if unknown.any():
-        chain.notes.append(
-            f"{clock.column!r} is missing or unreadable in {unknown.sum():,} row(s), first at "
-            f"{chain.rows.place(unknown.argmax())}; a gap there would not be seen."
-        )
-
-
 def _by_time(times: Array, chain: Chain, layout: Layout, role: str) -> Array | None:
     """Return the order that sorts each id's rows, unless the clock only restarts."""
     within = chain.run & (ahead(chain.rows.table, 0) == chain.rows.table)
-    back = np.count_nonzero(within & (ahead(times, np.nan) < times))
-    if not back or (not layout.marks["episode"] and 4 * back <= within.sum()):
+    steps = (ahead(times, np.nan) - times)[within]
+    back = np.count_nonzero(steps < 0)
+    rare = 4 * back <= len(steps)
+    if not back or (rare and not layout.marks["episode"]):
         return None
     filled = times[first_rows(ahead(np.isnan(times)))]
     order = np.lexsort((filled, first_rows(within)))
-    repeats = within & (ahead(times[order], np.nan) == times[order])
-    restarts = bool(repeats.any())
+    # Sorting would shuffle together two runs over the same times, as when summer time ends.
+    crowded = pace(steps)[0] / 2 if rare else 0
+    restarts = bool((within & (ahead(times[order], np.nan) - times[order] <= crowded)).any())
     return None if layout.settle(f"{role} restarts", restarts) or restarts else order

@@ -14,7 +14,7 @@ from kernelrl.errors import InputError
 __all__ = ["sheet_table"]
 
 
-def sheet_table(path: Path, wanted: str | None) -> ArrayTable:
+def sheet_table(path: Path, wanted: str | None, columns: list[str] | None) -> ArrayTable:
     """Open the sheet that is named, or else the only one that holds a table."""
     from python_calamine import CalamineError, CalamineWorkbook
 
@@ -29,7 +29,9 @@ def sheet_table(path: Path, wanted: str | None) -> ArrayTable:
     heads = {
         name: [list(map(_cell, row)) for row in grid[:HEAD_ROWS]] for name, grid in grids.items()
     }
-    headers = {name: header for name, head in heads.items() if (header := find_header(head))}
+    headers = {
+        name: header for name, head in heads.items() if (header := find_header(head, columns))
+    }
     best = max((header.score for header in headers.values()), default=0)
     headers = {name: header for name, header in headers.items() if header.score >= min(best, 2)}
     if len(headers) != 1:
@@ -37,7 +39,7 @@ def sheet_table(path: Path, wanted: str | None) -> ArrayTable:
         cause = "several sheets hold" if headers else none
         raise InputError(
             f"{path}: {cause} a header with rows of numbers. Its sheets are {listed(names)}; "
-            f"choose one with {option('sheet')}."
+            f"choose one with {option('sheet')}, or stand in for a header with {option('columns')}."
         )
     ((name, header),) = headers.items()
     body = np.array(grids[name][header.body :], dtype=object)
@@ -45,7 +47,7 @@ def sheet_table(path: Path, wanted: str | None) -> ArrayTable:
     table = ArrayTable(
         str(path), body[filled].T, range(len(header.names)), filled + header.body + 1
     )
-    table.columns, table.notes = header.names, header.notes(heads[name])
+    table.columns, table.notes = header.names, header.notes
     return table
 
 

@@ -8,17 +8,17 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-import duckdb
 import numpy as np
 
 from kernelrl.checks import as_path
-from kernelrl.data.logs.arrays import ArrayTable, flatten
-from kernelrl.data.logs.datasets import d3rlpy_table, is_minari, minari_table, open_minari
-from kernelrl.data.logs.files import DelimitedTable, JsonTable, parquet_table
+from kernelrl.data.logs import datasets
+from kernelrl.data.logs.arrays import ArrayTable
 from kernelrl.data.logs.names import key, natural
 from kernelrl.data.logs.options import Options
 from kernelrl.data.logs.sheets import sheet_table
+from kernelrl.data.logs.sql import Database, parquet_table
 from kernelrl.data.logs.tables import Table
+from kernelrl.data.logs.text import text_table
 from kernelrl.errors import InputError, suggestion
 
 __all__ = ["expand", "open_table"]
@@ -27,13 +27,7 @@ _EXCEL = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
 _JSON = (".jsonl", ".ndjson", ".json")
 _PARQUET = (".parquet", ".pq")
 _KNOWN = (".csv", ".tsv", ".npz", *_EXCEL, *_JSON, *_PARQUET)
-_REFUSED = (".pkl", ".pickle", ".pt", ".npy", ".h5", ".hdf5", ".zip", ".mat", ".feather", ".krl")
-_BUFFER = ("observations", "next_observations", "actions", "rewards", "dones", "timeouts")
-
-
-def open_table(item: Any, options: Options, database: duckdb.DuckDBPyConnection) -> Table:
-    """Open one of the things that `expand` returns. No more than its head is read."""
-    return _file(item, options, database) if isinstance(item, Path) else _in_memory(item)
+_REFUSED = (".pkl", ".pickle", ".pt", ".npy", ".h5", ".hdf5", ".zip", ".feather", ".krl")
 
 
 def expand(source: Any) -> list[Any]:
@@ -66,10 +60,11 @@ def _suffix(path: Path) -> str:
 
 
 def _paths(path: Path) -> list[Path]:
-    if path.is_file() or is_minari(path):
+    if path.is_file() or datasets.is_minari(path):
         return [path]
     if path.is_dir():
-        found = [p for p in path.iterdir() if _suffix(p) in _KNOWN and p.name[0] not in "._~"]
+        found = _within(path, "*", _KNOWN) or _within(path, "*/**/*", _KNOWN)
+        found = found or _within(path, "*", (".mat", ".lvm", ".dat", ".txt"))
     else:
         found = [Path(match) for match in glob.glob(str(path), recursive=True)]  # noqa: PTH207
     if files := [match for match in found if match.is_file()]:
@@ -82,31 +77,38 @@ def _paths(path: Path) -> list[Path]:
     raise InputError(f"There is no file {path}.{suggestion(path.name, beside)}")
 
 
-def _file(path: Path, options: Options, database: duckdb.DuckDBPyConnection) -> Table:
-    suffix = _suffix(path)
+def _within(folder: Path, pattern: str, suffixes: tuple[str, ...]) -> list[Path]:
+    found = [p for p in folder.glob(pattern) if _suffix(p) in suffixes and p.is_file()]
+    return [p for p in found if all(part[0] not in "._~" for part in p.relative_to(folder).parts)]
+
+
+def open_table(path: Any, options: Options, database: Database) -> Table:
+    """Open one of the things that `expand` returns. No more than its head is read."""
+    if not isinstance(path, Path):
+        return _in_memory(path, options.get("columns"))
     if not path.is_file():
-        return open_minari(path)
-    if suffix in _REFUSED:
+        return datasets.open_minari(path)
+    if (suffix := _suffix(path)) in _REFUSED:
         raise InputError(
             f"{path}: {suffix} files are not read as logs. Save the columns as CSV, Parquet, "
-            "JSON Lines, Excel or .npz."
+            "JSON Lines, Excel, .mat or .npz."
         )
     if suffix in _PARQUET:
         return parquet_table(path, database)
-    if suffix in _JSON:
-        return JsonTable(path, database)
     if suffix in _EXCEL:
-        return sheet_table(path, options.get("sheet"))
+        return sheet_table(path, options.get("sheet"), options.get("columns"))
+    if suffix == ".mat":
+        return datasets.matlab_table(path, options.get("columns"))
     if suffix == ".npz":
         if not zipfile.is_zipfile(path):
             raise InputError(f"{path} is damaged, or is not an archive from numpy.savez.")
-        return _arrays(str(path), np.load(path, allow_pickle=False))
-    return DelimitedTable(path, options.get("encoding", "utf-8"), database)
+        return datasets.arrays_table(str(path), np.load(path, allow_pickle=False))
+    return text_table(path, options, database, suffix in _JSON)
 
 
-def _in_memory(source: Any) -> Table:
+def _in_memory(source: Any, columns: list[str] | None) -> Table:
     if hasattr(source, "iterate_episodes"):
-        return minari_table("the Minari dataset", source)
+        return datasets.minari_table("the Minari dataset", source)
     if hasattr(source, "collect_schema") and hasattr(source, "collect"):  # Polars' lazy frame
         source = source.collect()
     if hasattr(source, "columns"):
@@ -114,18 +116,19 @@ def _in_memory(source: Any) -> Table:
             source = _with_index(source)
         keys = getattr(source, "column_names", source.columns)
         return ArrayTable("the data frame", source, keys)
-    if isinstance(source, np.lib.npyio.NpzFile):
-        return _arrays("the arrays", source)
-    if isinstance(source, Mapping):
-        parts = [flatten(str(name), value) for name, value in source.items()]
-        return _arrays("the arrays", {k: v for part in parts for k, v in part.items()})
+    if isinstance(source, Mapping) or hasattr(source, "full"):  # stable-baselines3's buffers
+        return datasets.arrays_table(
+            "the arrays", source if isinstance(source, Mapping) else vars(source)
+        )
     if getattr(getattr(source, "dtype", None), "names", None):
         return ArrayTable("the array", source, source.dtype.names)
+    if columns and getattr(source, "shape", ())[1:] == (len(columns),):
+        return ArrayTable("the array", dict(zip(columns, source.T, strict=True)), columns)
     if hasattr(getattr(source, "episodes", None), "__iter__") and not hasattr(source, "states"):
-        return d3rlpy_table(source.episodes)
+        return datasets.d3rlpy_table(source.episodes)
     raise InputError(
         f"A log cannot be read from a {type(source).__name__}. Pass a path, a glob, a data frame, "
-        "a dictionary of arrays or a Minari dataset, or a list of these."
+        "a dictionary of arrays, a matrix with columns=, or a Minari dataset, or a list of these."
     )
 
 
@@ -135,19 +138,3 @@ def _with_index(frame: Any) -> Any:
         frame = frame.rename_axis("time")
     new = [name for name in frame.index.names if name is not None and name not in frame.columns]
     return frame.reset_index(new) if new else frame
-
-
-def _arrays(name: str, arrays: Mapping[str, Any]) -> Table:
-    """Wrap named arrays. Those shaped (steps, environments, ...) are unrolled by environment."""
-    try:
-        shape = np.shape(arrays.get("rewards", ()))
-        stacked = len(shape) == 2 and np.shape(arrays.get("observations", ()))[:-1] == shape
-    except (ValueError, zipfile.BadZipFile):  # Reported by name when the array is read.
-        stacked = False
-    if not stacked:
-        return ArrayTable(name, arrays, arrays)
-    kept = [k for k in arrays if k in _BUFFER or key(k).startswith(("term", "trunc", "episode"))]
-    grids = {k: a for k in kept if (a := np.asarray(arrays[k])).shape[:2] == shape}
-    flat = {k: a.reshape(-1, *a.shape[2:]) for k, a in grids.items()}
-    flat["env_index"] = np.tile(np.arange(shape[1]), shape[0])
-    return ArrayTable(name, flat, flat)

@@ -1,22 +1,29 @@
 """Tables that DuckDB reads: one query parses the fields that a layout needs."""
 
 import glob
+import re
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from functools import cached_property
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
 import duckdb
 import numpy as np
 
 from kernelrl.checks import Array
 from kernelrl.data.logs import cells
+from kernelrl.data.logs.clocks import time_sql
 from kernelrl.data.logs.options import option
 from kernelrl.data.logs.rows import Field, Rows
 from kernelrl.data.logs.tables import SAMPLE, Table
 from kernelrl.errors import InputError
 
-__all__ = ["SqlTable", "connect", "identifier", "path_sql"]
+__all__ = ["Database", "SqlTable", "connect", "identifier", "parquet_table", "path_sql"]
+
+Database = duckdb.DuckDBPyConnection
 
 _SETTINGS = {
     "autoinstall_known_extensions": "false",
@@ -34,10 +41,10 @@ _NUMERIC = {"boolean", "float", "double", "decimal"} | {
 }
 
 
-def connect(**settings: Any) -> duckdb.DuckDBPyConnection:
+def connect(**settings: Any) -> Database:
     """Open a database in memory that downloads nothing and leaves no files."""
     database = duckdb.connect(config=_SETTINGS | settings)
-    database.execute("SET enable_progress_bar = false")
+    database.execute("SET enable_progress_bar = false; SET GLOBAL TimeZone = 'UTC'")
     return database
 
 
@@ -57,17 +64,34 @@ class SqlTable(Table):
     #: SQL for a small number that says whether a record is well formed; see `_shaped`.
     shape = "0"
 
-    def __init__(self, name: str, source: str, database: duckdb.DuckDBPyConnection) -> None:
-        self.name, self.source, self.database = name, source, database
+    def __init__(self, name: str, source: str, database: Database) -> None:
+        self.name, self.database = name, database
+        self._bind(source)
+
+    def select(self, columns: Sequence[tuple[str, str]]) -> None:
+        """Make these names and SQL the columns. SQL's own names would not tell t from T."""
+        values = ", ".join(f"{sql} AS c{j}" for j, (_, sql) in enumerate(columns))
+        self._bind(f"(SELECT {values} FROM {self.source})")
+        self.columns = [name for name, _ in columns]
+
+    def unroll(self) -> bool:
+        """Give each step a row if records hold many steps, as RLlib's batches do, and say so."""
+        lists = {n: str(k) for n, k in zip(self.columns, self.kinds, strict=True) if k.id == "list"}
+        vectors = any(kind.endswith("[][]") for kind in lists.values())
+        if batched := "rewards" in lists and bool(vectors or {"dones", "terminateds"} & set(lists)):
+            pairs = zip(self.columns, self.sql, strict=True)
+            self.select([(name, f"unnest({sql})" if name in lists else sql) for name, sql in pairs])
+        return batched
+
+    def _bind(self, source: str) -> None:
         try:
-            relation = database.sql(f"FROM {source}")
+            relation = self.database.sql(f"FROM {source}")
         except duckdb.Error as error:
             raise self._unreadable(error) from None
-        self.types = dict(zip(relation.columns, relation.types, strict=True))
-        leaves = list(_leaves(self.types.items()))
-        self.columns = [name.strip() for name, _, _ in leaves]
-        self._sql = [sql for _, sql, _ in leaves]
-        self._kinds = [kind for _, _, kind in leaves]
+        self.source, self.types = source, dict(zip(relation.columns, relation.types, strict=True))
+        self.columns, self.sql, self.kinds = map(
+            list, zip(*_leaves(self.types.items()), strict=True)
+        )
 
     def sample(self, column: str) -> list[str]:
         at = self.position(column)
@@ -129,12 +153,12 @@ class SqlTable(Table):
         return self._fetch(f"SELECT {texts} FROM {self.source} LIMIT {SAMPLE}", "fetchall")
 
     def _text(self, at: int) -> str:
-        sql = self._sql[at]
-        return f"({sql} ->> '$')" if str(self._kinds[at]) == "JSON" else f"{sql}::VARCHAR"
+        sql = self.sql[at]
+        return f"({sql} ->> '$')" if str(self.kinds[at]) == "JSON" else f"{sql}::VARCHAR"
 
     def _parse(self, field: Field, decimal: str) -> str:
         at = self.position(field.column)
-        sql, kind, text = self._sql[at], self._kinds[at], self._text(at)
+        sql, kind, text = self.sql[at], self.kinds[at], self._text(at)
         if field.kind == "label":
             return f"coalesce({text}, '')"
         if field.width:
@@ -144,42 +168,92 @@ class SqlTable(Table):
         if kind.id in _NUMERIC:
             return f"coalesce({sql}::DOUBLE, {cells.MISSING})"
         if field.kind == "time":
-            return cells.time_sql(text, self._slashes(field.column, text))
-        return (cells.flag_sql if field.kind == "flag" else cells.number_sql)(text, decimal)
+            return time_sql(text, self._date_order(field.column, text))
+        number = cells.number_sql(text, decimal, self.sample(field.column))
+        flag = f"coalesce(TRY_CAST({text} AS BOOLEAN)::DOUBLE, {number})"  # It knows t and y too.
+        return flag if field.kind == "flag" else number
 
-    def _slashes(self, column: str, text: str) -> str:
+    def _date_order(self, column: str, text: str) -> str:
         """Choose day or month first: the order that reads more dates, then the shorter log."""
 
         def misfit(order: str) -> tuple[float, ...]:
-            times = f"(SELECT {cells.time_sql(text, order)} AS t FROM {self.source})"
+            days = f"(SELECT DISTINCT split_part(trim({text}), ' ', 1) AS d FROM {self.source})"
+            times = f"(SELECT {time_sql('d', order)} AS t FROM {days})"
             query = f"SELECT -count(t), coalesce(max(t) - min(t), 0) FROM {times} WHERE isfinite(t)"
             return self._fetch(query, "fetchall")[0]
 
-        orders = ("%d/%m/%Y", "%m/%d/%Y")
-        return min(orders, key=misfit) if "/" in "".join(self.sample(column)) else orders[0]
+        doubt = any(re.match(r" *\d\d?[-/]\d", cell) for cell in self.sample(column))
+        return min("%d %m", "%m %d", key=misfit) if doubt else "%d %m"
 
     def _fetch(self, query: str, method: str) -> Any:
         try:
             return getattr(self.database.execute(query), method)()
         except duckdb.Error as error:
-            raise self._unreadable(error) from None
+            return self._fetch(self._again(query, error), method)
 
-    def _batches(self, query: str, size: int) -> Iterator[dict[str, Array]]:
+    def _batches(self, query: str, size: int, done: int = 0) -> Iterator[dict[str, Array]]:
         """Yield a query's result in order. It has its own cursor, so `cell` may run meanwhile."""
         import pyarrow
 
         try:
             with self.database.cursor() as cursor:
-                for batch in cursor.sql(query).to_arrow_reader(size):
+                for batch in cursor.sql(
+                    f"{query} OFFSET {done}" if done else query
+                ).to_arrow_reader(size):
+                    done += len(batch)
                     yield {name: _from_arrow(batch[name]) for name in batch.schema.names}
         except (duckdb.Error, pyarrow.ArrowException, OSError) as error:
+            yield from self._batches(self._again(query, error), size, done)
+
+    def _again(self, query: str, error: Exception) -> str:
+        """Return a query for one thread, which cells with line ends need, or raise the error."""
+        shared, self.source = self.source, re.sub(r"= true\)$", "= false)", self.source)
+        if "quoted new lines" not in str(error) or shared == self.source:
             raise self._unreadable(error) from None
+        return query.replace(shared, self.source)
 
     def _unreadable(self, error: Exception) -> InputError:
         cause = str(error).split("\n\n")[0].split("Possible ")[0].split("Try ")[0]
         cause = " ".join(cause.split(" Error: ", 1)[-1].split())[:400]
         remedy = f" Name the encoding with {option('encoding')}." if "unicode" in cause else ""
         return InputError(f"{self.name} cannot be read: {cause}{remedy}")
+
+
+def parquet_table(path: Path, database: Database) -> SqlTable:
+    """Open a Parquet file. The folders of a partitioned one, such as run=3, are columns too."""
+    import pyarrow.parquet
+
+    def leaves(fields: Any) -> list[Any]:
+        return [
+            x
+            for f in fields
+            for x in (leaves(f.flatten()) if pyarrow.types.is_struct(f.type) else [f])
+        ]
+
+    table = SqlTable(
+        str(path), f"read_parquet({path_sql(path)}, hive_partitioning = false)", database
+    )
+    columns = list(zip(table.columns, table.sql, strict=True))
+    # Arrow's schema has the exact names, and the units of durations.
+    with suppress(pyarrow.ArrowException, OSError, ValueError):
+        fields = zip(leaves(pyarrow.parquet.read_schema(path)), table.sql, strict=True)
+        columns = [_as_arrow_has_it(field, sql) for field, sql in fields]
+    folders = takewhile(lambda name: "=" in name, reversed(path.absolute().parent.parts))
+    for name, _, value in (unquote(folder).partition("=") for folder in folders):
+        if name not in table.columns:
+            columns.append((name, cells.literal(value)))
+    table.select(columns)
+    table.unroll()
+    return table
+
+
+def _as_arrow_has_it(field: Any, sql: str) -> tuple[str, str]:
+    kind = str(field.type)
+    timed = kind.startswith(("duration", "timestamp"))
+    name = "time" if timed and field.name == "__index_level_0__" else field.name.strip()
+    if kind.startswith("duration"):
+        return name, f"{sql} / 1e{3 * ('s', 'ms', 'us', 'ns').index(field.type.unit)}"
+    return name, sql
 
 
 def _from_arrow(column: Any) -> Array:
@@ -204,6 +278,8 @@ def _values(arrays: dict[str, Array], fields: Sequence[Field]) -> dict[Field, Ar
 def _leaves(columns: Any, name: str = "", sql: str = "") -> Iterator[tuple[str, str, Any]]:
     for child, kind in columns:
         if kind.id == "struct":
-            yield from _leaves(kind.children, f"{name}{child}.", f"{sql}{identifier(child)}.")
+            yield from _leaves(
+                kind.children, f"{name}{child.strip()}.", f"{sql}{identifier(child)}."
+            )
         else:
-            yield name + child, sql + identifier(child), kind
+            yield name + child.strip(), sql + identifier(child), kind

@@ -37,7 +37,8 @@ def to_transitions(rows: Rows, layout: Layout) -> tuple[Transitions, Account]:
         causes = [f"{cause.replace('_', ' ')}: {n:,}" for cause, n in account.unused.items() if n]
         raise InputError(
             f"{chain.rows.place(0)}: no transition is left of {len(rows):,} row(s) "
-            f"({', '.join(causes)}). An episode needs two rows in a row, or next-state columns."
+            f"({', '.join(causes)}). An episode needs two whole rows in a row, or next-state "
+            f"columns. Columns that are read at different times need {option('resample')}."
         )
     return data, account
 
@@ -47,15 +48,19 @@ def pair(chain: Chain, ends: Endings, layout: Layout) -> tuple[Transitions | Non
     rows = chain.rows
     acting = ~ends.closing & ~ends.left_out
     rows.refuse(rows.short & acting, "there are fewer fields than the header has; is it cut off?")
-    follows = _has_next_state(chain, ends, layout)
+    resets = _same_step_resets(chain, ends, acting, layout)
+    follows = _has_next_state(chain, ends, layout) & ~resets
     history = max((lag for _, lag in layout.lags.values()), default=0)
     early = count_along(np.ones(len(rows), dtype=bool), ends.linked & ends.episode) < history
     complete = acting & (follows | ends.terminated) & _has_next_row(chain, ends, follows, layout)
-    keep = complete & ~early
+    lost = complete & ~early & _lacks_a_reading(chain, ends, follows, layout)
+    keep = complete & ~early & ~lost
     unused = {
         "closing": ends.closing,
         "after_termination": ends.left_out & ~ends.closing,
-        "no_next_state": acting & ~complete,
+        "no_next_state": acting & ~complete & ~resets,
+        "reset": acting & ~complete & resets,
+        "missing_reading": lost,
         "before_lags": complete & early,
     }
     counts = {cause: int(rows.owned(marked).sum()) for cause, marked in unused.items()}
@@ -64,7 +69,7 @@ def pair(chain: Chain, ends: Endings, layout: Layout) -> tuple[Transitions | Non
     rewards = _rewards(chain, ends, keep, layout)
     if not keep.any():
         return None, account
-    at, episodes, last = _in_order(chain, ends, keep, layout)
+    at, episodes, last = _in_order(chain, ends, keep, lost, layout)
     as_logged = bool(layout.next_state) and "truncated" in layout.formulas
     states, next_states = _states(chain, at, follows[at], layout)
     actions = _actions(rows, at, layout)
@@ -78,7 +83,7 @@ def pair(chain: Chain, ends: Endings, layout: Layout) -> tuple[Transitions | Non
         rewards[at],
         next_states,
         ends.terminated[at],
-        ends.truncated[at] | (last & (not as_logged)),
+        ends.truncated[at] | (last & (ahead(resets | lost)[at] | (not as_logged))),
         episodes,
         names=[*layout.state, *layout.lags],
         action_names=list(layout.action),
@@ -92,10 +97,49 @@ def _has_next_state(chain: Chain, ends: Endings, layout: Layout) -> Array:
     """Mark the rows whose next state is in the log. After a termination it is often left as NaN."""
     rows = chain.rows
     fields = layout.next_state or layout.state.values()
-    holed = np.logical_or.reduce([rows.missing([field]) for field in fields])
+    holed = rows.holed(fields)
     if layout.next_state:
         return ~(holed & ends.terminated) & ~(rows.missing(fields) & ~ends.episode)
-    return ends.linked & ~(ends.terminated & ahead(holed & (ends.left_out | ends.closing)))
+    return ends.linked & ~(ends.terminated & ahead(holed))
+
+
+def _same_step_resets(chain: Chain, ends: Endings, acting: Array, layout: Layout) -> Array:
+    """Mark the last steps whose logged next state is already the next episode's first.
+
+    A process that was only cut into episodes runs on as well, but does not leap as it does so.
+    """
+    rows, last, flagged = chain.rows, acting & ~ends.episode, ends.terminated | ends.truncated
+    none, within = np.zeros(len(rows), dtype=bool), acting & ends.episode
+    if not layout.next_state or layout.findings.get("same step") is False:
+        return none
+    opens, leaps, first = last.copy(), False, ~behind(ends.episode)
+    for now, later in zip(layout.state.values(), layout.next_state, strict=True):
+        opens[last] &= np.isin(rows[later][last], rows[now][first])
+        if not leaps and opens.any() and within.any():
+            moves = np.nan_to_num(np.abs(rows[later] - rows[now]), posinf=0)
+            leaps = moves[opens].mean() > 2 * moves[within].mean()
+    stated = any(f.later for role, f in layout.formulas.items() if role != "reward")
+    found = (
+        leaps and not stated and 2 * opens.sum() >= max((last & flagged).sum(), last.sum() - 1, 1)
+    )
+    return opens | (last & flagged) if layout.settle("same step", bool(found)) else none
+
+
+def _lacks_a_reading(chain: Chain, ends: Endings, follows: Array, layout: Layout) -> Array:
+    """Mark the steps that need a sensor's reading, now, after or as a lag, where it is blank."""
+    rows, reward = chain.rows, layout.formulas["reward"]
+    holed = rows.holed(layout.state.values())
+    lost = holed | (
+        follows & (rows.holed(layout.next_state) if layout.next_state else ahead(holed))
+    )
+    if not layout.logs_rewards:
+        now = rows.holed(reward.now.values())
+        lost |= rows.holed(layout.action.values())
+        lost |= ahead(now) if layout.options.get("reward_shift") else now
+        lost |= ahead(rows.holed(set(reward.later.values()) - set(layout.state.values())))
+    for field, lag in layout.lags.values():
+        lost |= (blank := rows.missing([field])) | np.roll(blank, lag)
+    return lost
 
 
 def _has_next_row(chain: Chain, ends: Endings, follows: Array, layout: Layout) -> Array:
@@ -115,10 +159,12 @@ def _has_next_row(chain: Chain, ends: Endings, follows: Array, layout: Layout) -
 
 def _check_cells(chain: Chain, ends: Endings, keep: Array, follows: Array, layout: Layout) -> None:
     rows, arrives = chain.rows, behind(keep & ends.linked & follows)
-    rows.require(layout.state.values(), (~ends.left_out & ~ends.closing) | arrives)
+    acting = ~ends.left_out & ~ends.closing
+    rows.require(layout.state.values(), acting | arrives, blanks=True)
     rows.require(layout.next_state, keep & follows)
     remedy = f"Correct it or, if the actions are labels, set {option('labels')}."
-    rows.require(layout.action.values(), ~ends.left_out & ~ends.closing, remedy)
+    rows.require(layout.action.values(), acting, remedy, blanks=True)
+    rows.require(layout.action.values(), keep)
     for formula in layout.formulas.values():
         rows.require([f for f in formula.later.values() if f not in layout.state.values()], arrives)
     for field, lag in layout.lags.values():
@@ -142,7 +188,9 @@ def _rewards(chain: Chain, ends: Endings, keep: Array, layout: Layout) -> Array:
     return ahead(rewards, np.nan) if shifted else rewards
 
 
-def _in_order(chain: Chain, ends: Endings, keep: Array, layout: Layout) -> tuple[Array, ...]:
+def _in_order(
+    chain: Chain, ends: Endings, keep: Array, lost: Array, layout: Layout
+) -> tuple[Array, ...]:
     """Return the rows that are kept, their episodes, and which is the last of a cut-off episode.
 
     Rows that hold their next state stay in the log's order; others go episode by episode.
@@ -151,7 +199,7 @@ def _in_order(chain: Chain, ends: Endings, keep: Array, layout: Layout) -> tuple
     same = ends.episode & ends.linked
     if layout.next_state and layout.marks["episode"]:
         same = chain.run if chain.shuffled else ends.episode | (chain.run & ends.terminated)
-    starts = first_rows(same)[at]
+    starts = first_rows(same & ~lost)[at]
     last = (ahead(starts, -1) != starts) & (count_along(ends.terminated, same)[at] == 0)
     episodes = np.unique(rows.row[starts], return_inverse=True)[1]
     as_logged = layout.next_state and not chain.sorted

@@ -19,6 +19,8 @@ _LIKE_AN_ID = re.compile(r"(?i)^(run|trial|batch|session|patient|subject|unit|ga
 _UNUSED = {
     "closing": "hold only the state that closes an episode",
     "no_next_state": "end an episode or precede a gap, and so have no next state",
+    "reset": "hold the next episode's first state as their next state, and are left out",
+    "missing_reading": "need a reading that is missing, and are left out",
     "after_termination": "come after their episode terminated, and are left out",
     "before_lags": "come too early in their episode for the lags",
 }

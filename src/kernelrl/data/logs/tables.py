@@ -12,7 +12,7 @@ from kernelrl.checks import Array
 from kernelrl.data.logs import cells
 from kernelrl.data.logs.names import find, listed
 from kernelrl.data.logs.rows import Field, Rows
-from kernelrl.errors import InputError
+from kernelrl.errors import InputError, suggestion
 
 __all__ = ["SAMPLE", "Table"]
 
@@ -75,7 +75,8 @@ class Table(ABC):
         """Return where a column is, which another file of the same log may spell differently."""
         found = find(column, self.columns)
         if found is None:
-            raise InputError(f"{self.name} has no column {column!r}, only {listed(self.columns)}.")
+            only = f"only {listed(self.columns)}.{suggestion(column, self.columns)}"
+            raise InputError(f"{self.name} has no column {column!r}, {only}")
         return self.columns.index(found)
 
     def _rows(self, values: dict[Field, Array], first: int = 0) -> Rows:
