@@ -42,7 +42,7 @@ def time_sql(text: str, order: str) -> str:
     names = ["day", "hms", "part", "half", "zone", "east", "mm"]
     parts = f"regexp_extract(upper({cell}), {literal(_STAMP)}, {names})"
     # The cast is quickest, but has its own ideas of what a zone's letters stand for.
-    iso = f"{text} LIKE '____-%' AND {text}[-1] NOT BETWEEN 'A' AND 'Y'"
+    iso = f"{text} LIKE '____-%' AND right({text}, 1) NOT BETWEEN 'A' AND 'Y'"
     number = strict_sql(text, f"TRY_CAST(replace({text}, ',', '.') AS DOUBLE)")
     return (
         f"coalesce({number}, CASE WHEN {iso} THEN epoch_us(TRY_CAST({text} AS TIMESTAMPTZ)) / 1e6 "
