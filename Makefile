@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint test-sb3 clean
+.PHONY: demo test lint test-sb3
 
 demo: .venv/installed
 	$(BIN)/kernelrl train CartPole-v1 -o cartpole.krl
@@ -18,9 +18,6 @@ lint: .venv/installed
 test-sb3: .venv/installed
 	$(BIN)/python -m pip install --quiet -c constraints.txt -e '.[sb3]'
 	$(BIN)/python -m pytest -q tests/test_stable_baselines.py
-
-clean:
-	find src -name '*.nb[ic]' -delete
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

@@ -1,5 +1,6 @@
 """How loops are compiled: without the GIL, cached on disk, and once for each kernel formula."""
 
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
@@ -10,13 +11,17 @@ from numba.core import event
 from numba.core.caching import FunctionCache
 from numba.extending import register_jitable
 
-__all__ = ["Loop", "compiled", "on_compile", "scalar", "specialised", "variant_name", "vectorised"]
+from kernelrl.compute.caching import keyed
+from kernelrl.compute.dependencies import digest, snapshot
+
+__all__ = ["Loop", "compiled", "on_compile", "scalar", "specialised", "variants", "vectorised"]
 
 Loop = Callable[..., Any]
 
 _OPTIONS: dict[str, Any] = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
 # Sums may be reordered and fused, which vector instructions need. Infinities keep their meaning.
 _REORDER = {"reassoc", "contract", "nsz", "arcp"}
+_SNAPSHOTS: dict[str, Loop] = {}
 
 
 def compiled(function: Loop) -> Loop:
@@ -35,22 +40,23 @@ def scalar(function: Loop) -> Loop:
     return register_jitable(**options)(function)
 
 
-def specialised(build: Callable[[Loop], Loop]) -> Callable[[Loop], Loop]:
-    """Turn `build(formula) -> loop` into a function that compiles the loop once per formula."""
+def specialised(build: Callable[..., Loop]) -> Callable[..., Loop]:
+    """Turn `build(*formulas) -> loop` into a function that compiles the loop once for each."""
+    return variants(build, vectorised)
+
+
+def variants(build: Callable[..., Loop], compile_: Callable[[Loop], Any]) -> Callable[..., Any]:
+    """Compile `build(*constants)` once for each set of formulas and numbers."""
 
     @cache
-    def for_formula(formula: Loop) -> Loop:
-        loop = build(formula)
-        loop.__qualname__ = variant_name(build, formula)
-        return vectorised(loop)
+    def variant(*constants: Any) -> Any:
+        loop = build(*constants)
+        # The name keeps the variants' machine code apart.
+        parts = (getattr(constant, "__qualname__", str(constant)) for constant in constants)
+        loop.__qualname__ = re.sub(r"\W", "_", "_".join([build.__name__, *parts]))
+        return compile_(loop)
 
-    return for_formula
-
-
-def variant_name(build: Loop, *constants: Any) -> str:
-    """Return a name that tells variants apart, as it keys the disk cache and the machine code."""
-    parts = (getattr(constant, "__qualname__", str(constant)) for constant in constants)
-    return "_".join([build.__name__, *parts]).replace(".", "_")
+    return lambda *constants: variant(*map(_current, constants))
 
 
 @contextmanager
@@ -68,14 +74,17 @@ def on_compile(notify: Callable[[], None]) -> Iterator[None]:
         yield
 
 
-class _DiskCache(FunctionCache):
-    def save_overload(self, signature: Any, result: Any) -> None:
-        with suppress(OSError):
-            super().save_overload(signature, result)
+def _current(constant: Any) -> Any:
+    """Return a user's formula as it stands now, since a notebook may have changed what it uses."""
+    if not callable(constant) or str(constant.__module__).startswith("kernelrl."):
+        return constant
+    if (tag := digest(constant)) not in _SNAPSHOTS:
+        _SNAPSHOTS[tag] = snapshot(constant, scalar, tag)
+    return _SNAPSHOTS[tag]
 
 
 def _cached(loop: Any) -> Loop:
-    """Do what Numba's `cache=True` does, but carry on if the disk is full or read-only."""
+    """Do what Numba's `cache=True` does, but never load stale code, and do without a disk."""
     with suppress(RuntimeError):  # Numba found no folder that it may write to.
-        loop._cache = _DiskCache(loop.py_func)
+        loop._cache = keyed(FunctionCache, loop)
     return loop

@@ -38,7 +38,7 @@ def jet_matrix(kernel: Kernel, left: Floats, right: Floats, d: int) -> Floats:
         blocks = packed(right.reshape(len(right), -1), 0.0)
         tiles, symmetric = -(-len(left) // LANES), right is left
         cost = LANES * left.shape[1] * (0.5 * len(right) + 0.05 * right.size)
-        over_rows(_matrix_tiles(type(kernel)), tiles, cost, left, blocks, d, symmetric, out)
+        over_rows(_matrix_tiles(*_formulas(kernel)), tiles, cost, left, blocks, d, symmetric, out)
     return out
 
 
@@ -49,8 +49,12 @@ def jet_sums(kernel: Kernel, points: Floats, blocks: Floats, gradient: bool) -> 
     """
     out = np.empty((len(points), 1 + gradient * points.shape[1]))
     cost = 10.0 * len(blocks) + 0.05 * blocks.size
-    over_rows(_sum_rows(type(kernel)), len(points), cost, points, blocks, out)
+    over_rows(_sum_rows(*_formulas(kernel)), len(points), cost, points, blocks, out)
     return out
+
+
+def _formulas(kernel: Kernel) -> tuple[Loop, Loop]:
+    return type(kernel).formula, type(kernel).derivatives or _no_derivatives
 
 
 @scalar
@@ -103,9 +107,7 @@ def _curvature_terms(rows: Floats, i: int, blocks: Floats, at: int, d: int, z: F
 
 
 @specialised
-def _matrix_tiles(kernel: Any) -> Loop:
-    formula, derivatives = kernel.formula, kernel.derivatives or _no_derivatives
-
+def _matrix_tiles(formula: Loop, derivatives: Loop) -> Loop:
     def loop(
         start: int, stop: int, left: Floats, blocks: Floats, d: int, upper: bool, out: Floats
     ) -> None:
@@ -172,9 +174,7 @@ def _one_sided_terms(blocks: Floats, at: int, d: int, z: Floats, Dz: Floats) -> 
 
 
 @specialised
-def _sum_rows(kernel: Any) -> Loop:
-    formula, derivatives = kernel.formula, kernel.derivatives or _no_derivatives
-
+def _sum_rows(formula: Loop, derivatives: Loop) -> Loop:
     def loop(start: int, stop: int, points: Floats, blocks: Floats, out: Floats) -> None:
         # f = e ψ_0 + v ψ_1 + t ψ_2, and ∇f = (e ψ_1 + v ψ_2 + t ψ_3) z - ψ_1 g + 2 ψ_2 Dz.
         d, width, slopes = points.shape[1], blocks.shape[1], out.shape[1] - 1

@@ -11,7 +11,8 @@ import numba.cuda
 import numpy as np
 
 from kernelrl.checks import Array
-from kernelrl.compute.jit import Loop, variant_name
+from kernelrl.compute.caching import keyed
+from kernelrl.compute.jit import Loop, variants
 from kernelrl.compute.points import Points
 from kernelrl.compute.threads import over_rows
 
@@ -54,9 +55,12 @@ _launch_lock = threading.Lock()  # numba-cuda fails if two threads load one kern
 def kernel(function: Loop) -> Any:
     """Compile a kernel when it is first launched, and cache it on disk."""
     try:
-        return cuda.jit(cache=True)(function)
+        loop = cuda.jit(cache=True)(function)
     except RuntimeError:  # Numba found no folder that it may write to.
         return cuda.jit(function)
+    if not SIMULATED:
+        loop._cache = keyed(type(loop._cache), loop)
+    return loop
 
 
 def device_function(function: Loop) -> Any:
@@ -69,14 +73,7 @@ def kernels(build: Callable[..., Loop]) -> Callable[..., Any]:
 
     With its sizes constant, a kernel's small arrays stay in registers.
     """
-
-    @cache
-    def for_constants(*constants: Any) -> Any:
-        function = build(*constants)
-        function.__qualname__ = variant_name(build, *constants)
-        return kernel(function)
-
-    return for_constants
+    return variants(build, kernel)
 
 
 def launch(function: Any, shape: int | tuple[int, ...], *arguments: Any) -> None:
