@@ -31,8 +31,8 @@ __all__ = ["controller_module"]
 
 _SAMPLES = 256
 _ROLES = {
-    "first_sample": "Hold a control for one sample, and start the record of a rollout.",
-    "backup_sample": "Continue a rollout by one sample of a backup policy.",
+    "first_sample": "Take one step of the sample in which a control is tried.",
+    "backup_sample": "Continue a rollout by one step of a backup policy.",
     "backup_law": "The control of a backup policy.",
 }
 
@@ -127,8 +127,7 @@ def _programs(source: Source, guard: SafetyFilter) -> tuple[Array, Callable[...,
     code, rows = guard.tables.code.copy(), 1
     cases: dict[str, int] = {}
     for b, backup in enumerate(guard.backups):
-        rollouts = guard.rollouts
-        natives = rollouts.first, rollouts.loop(backup), rollouts.law(backup)
+        natives = guard.rollouts.programs(backup)
         for (stem, comment), compiled in zip(_ROLES.items(), natives, strict=True):
             program = compiled.program
             name = program_function(source, stem, program, comment)

@@ -1,21 +1,33 @@
-"""Backup policies: simple laws that bring a system to rest, and so show that a state is safe."""
+"""Backup policies: simple laws that take a system to a terminal set, and so show a state safe."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, fields, replace
-from functools import reduce
+from dataclasses import dataclass, fields
+from functools import lru_cache, reduce
 from itertools import product
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from kernelrl.checks import Array, Floats, as_count, as_floats
+from kernelrl.safety.momentum import Chart
+from kernelrl.safety.terminal import TerminalSet
 from kernelrl.systems.calculus import depends, jacobian
 from kernelrl.systems.equilibria import equilibria, linearise, riccati
+from kernelrl.systems.plant import steps_per_sample
 from kernelrl.systems.stepping import difference, time_scale
 from kernelrl.systems.system import System
-from kernelrl.systems.terms import OPERATIONS, Term, apply, as_term, dot, substitute
+from kernelrl.systems.terms import (
+    OPERATIONS,
+    Term,
+    apply,
+    as_term,
+    dot,
+    in_order,
+    substitute,
+    variables,
+)
 
-__all__ = ["MOST_SAMPLES", "Backup", "braking_law", "candidates"]
+__all__ = ["MOST_SAMPLES", "Backup", "Law", "regulators", "simple_laws"]
 
 MOST_SAMPLES = 40_000  # in one rollout
 _REGULATORS = 12  # for each rest point, with and without a pull towards its position
@@ -24,45 +36,39 @@ _BRAKES = {"brake": 1, "brake straight": 2}
 
 
 @dataclass(frozen=True, eq=False)
-class Backup:
-    """A law, and the rule that ends its rollouts.
+class Law:
+    """A feedback law, before its controls are limited.
 
-    With `brakes` 0 the law is offset + gain (x - home). With 1 it is `braking_law`, and with 2 the
-    same scaled down to the limits, so that it keeps its direction. A rollout ends
-    once no state has changed by more than its `envelope` for `dwell` samples in a row. With a
-    dwell of 0 the system is at rest, and the law must also be within the limits. A rollout fails
-    if that takes more than `horizon` samples. Afterwards barrier j falls by at most `tail[j]` below
-    its last value or, in steady motion, its lowest.
-
-    A backup that `recedes` need not settle at all, as when a boat sails away. Its envelope is wide
-    open, and its rollouts end once no barrier has reached a new low for `dwell` samples.
-
-    A `reserve` has a wider envelope than another backup. It certifies no start and earns no full
-    grade, and catches motion that drifts over that envelope's edge.
+    With `brakes` 0 it is offset + gain (x - home), where x holds centres of mass if it is
+    `centred`. With 1 it is `braking_law`, and with 2 the same scaled down to the limits, so that
+    it keeps its direction.
     """
 
     name: str
-    brakes: Any
     home: Array
     offset: Array
     gain: Array
-    envelope: Array
-    tail: Array
-    dwell: Any = 0
-    horizon: Any = 1
-    reserve: bool = False
-    recedes: Any = False
+    brakes: Any = 0
+    centred: Any = False
 
-    @property
-    def ends(self) -> bool:
-        """False for the stand-in that looks a fixed time ahead when no true backup was found."""
-        return bool((self.envelope >= 0).all())
+    @classmethod
+    def unknown(cls, system: System) -> Self:
+        """Return a law that has variables for its `settings`."""
+        d, m = len(system.low), len(system.control_low)
+        home, offset, gain = (np.array(variables(n), object) for n in (d, m, m * d))
+        return cls("", home, offset, gain.reshape(m, d), *variables(2))
 
-    def law(self, system: System, braking: list[Term]) -> list[Term]:
-        """Return the controls, before they are limited, as terms in the system's states."""
-        gap = difference(system, system.equations.x, list(self.home))
+    def settings(self) -> list[Any]:
+        """Return every number that the law depends on, in a flat list."""
+        return [*self.home, *self.offset, *self.gain.flat, self.brakes, self.centred]
+
+    def terms(self, system: System, x: list[Term] | None = None) -> list[Term]:
+        """Return the controls as terms in the system's states, with the gain acting on x."""
+        gap = difference(system, x or system.equations.x, list(self.home))
         linear = [dot(row, gap) + u for u, row in zip(self.offset, self.gain, strict=True)]
-        idle = np.clip(0, system.control_low, system.control_high)
+        if as_term(self.brakes).equals(0):
+            return linear
+        braking, idle = braking_law(system), np.clip(0, system.control_low, system.control_high)
         rooms = np.maximum(system.control_high - idle, idle - system.control_low)
         excess = [
             abs(u - c) / (1.001 * room) for u, c, room in zip(braking, idle, rooms, strict=True)
@@ -71,38 +77,57 @@ class Backup:
         braking = [c + (u - c) / divisor for u, c in zip(braking, idle, strict=True)]
         return [apply("where", self.brakes, *pair) for pair in zip(braking, linear, strict=True)]
 
-    def settings(self) -> list[Any]:
-        """Return every number that a rollout depends on, in a flat list."""
-        arrays = self.home, self.offset, self.gain.flat, self.envelope
-        numbers = self.brakes, self.dwell, self.horizon, self.recedes
-        return [*numbers, *(x for array in arrays for x in array)]
+    @classmethod
+    def from_json(cls, saved: Mapping[str, Any], system: System) -> Self:
+        """Return the law of a saved backup. Anything that does not fit raises ValueError."""
+        d, m = len(system.low), len(system.control_low)
+        shapes = {"home": d, "offset": m, "gain": (m, d)}
+        arrays = {key: as_floats(saved[key], key).reshape(to) for key, to in shapes.items()}
+        brakes, centred = int(saved["brakes"]), bool(saved.get("centred"))
+        return cls(str(saved["name"]), **arrays, brakes=brakes, centred=centred)
+
+
+class Backup(NamedTuple):
+    """A law, and the terminal sets that end its rollouts.
+
+    A rollout ends in a set once each barrier is sure to stay above its `room`, or above the lowest
+    that it has been. It fails if that takes more than `horizon` samples. A backup without terminal
+    sets is a stand-in, which looks a fixed time ahead and certifies nothing.
+    """
+
+    law: Law
+    terminals: tuple[TerminalSet, ...]
+    horizon: int
+    room: Floats
+
+    def __repr__(self) -> str:
+        return f"<Backup: {self.law.name}, for up to {self.horizon} samples>"
 
     def to_json(self) -> dict[str, Any]:
         """Return the backup as plain data."""
-        return {f.name: np.asarray(getattr(self, f.name)).tolist() for f in fields(self)}
+        law = {f.name: np.asarray(getattr(self.law, f.name)).tolist() for f in fields(self.law)}
+        terminals = [terminal.to_json() for terminal in self.terminals]
+        return {**law, "terminals": terminals, "horizon": self.horizon, "room": self.room.tolist()}
 
     @classmethod
     def from_json(cls, saved: Mapping[str, Any], system: System) -> Self:
         """Undo `to_json`. Anything that does not fit the system raises ValueError."""
-        d, m = len(system.low), len(system.control_low)
-        shapes = {"home": d, "offset": m, "gain": (m, d), "envelope": d}
-        shapes["tail"] = len(system.constraints)
-        arrays = {key: as_floats(saved[key], key).reshape(to) for key, to in shapes.items()}
-        dwell, horizon = as_count(saved["dwell"], "dwell", 0), as_count(saved["horizon"], "horizon")
+        law, horizon = Law.from_json(saved, system), as_count(saved["horizon"], "horizon")
         if horizon > MOST_SAMPLES:
             raise ValueError(f"a backup runs for more than {MOST_SAMPLES} samples")
-        name, brakes = str(saved["name"]), int(saved["brakes"])
-        reserve, recedes = bool(saved["reserve"]), bool(saved["recedes"])
-        backup = cls(name, brakes, **arrays, dwell=dwell, horizon=horizon)
-        return replace(backup, reserve=reserve, recedes=recedes)
+        m, d = law.gain.shape
+        terminals = tuple(TerminalSet.from_json(terminal, d, m) for terminal in saved["terminals"])
+        room = as_floats(saved["room"], "room").reshape(len(system.constraints))
+        return cls(law, terminals, horizon, room)
 
 
+@lru_cache(maxsize=8)
 def braking_law(system: System) -> list[Term]:
     """Return the controls that stop the states named in the constraints as fast as possible.
 
     For such a state y of relative degree r, the law asks (d/dt + k)^(r-1) y' = 0, in the least
     squares sense. For r = 2 the rate k is one per sample, so the limited law brakes fully until
-    the last sample, and its barrier is the braking distance.
+    the last sample, and its barrier is the braking distance. Dry friction is left to help.
     """
     e, (fastest, _) = system.equations, time_scale(system)
     named = np.flatnonzero(depends(e.barriers, e.x))
@@ -114,6 +139,7 @@ def braking_law(system: System) -> list[Term]:
             k = 1 / system.sample_time if len(chain) <= 3 else min(8 / fastest, 0.3 / e.sample_time)
             weights = np.atleast_1d(np.poly([-k] * (len(chain) - 2)))
             misses.append(dot(weights, chain[:0:-1]))
+    misses = substitute(misses, dict.fromkeys(filter(_is_sign, in_order(misses)), 0))
     idle = np.clip(0, system.control_low, system.control_high)
     at_idle = substitute(misses, dict(zip(e.u, idle, strict=True)))
     slopes = [
@@ -121,6 +147,12 @@ def braking_law(system: System) -> list[Term]:
     ]
     change = _least_squares(slopes, at_idle, len(e.u))
     return [u - step * s for step, u, s in zip(change, idle, system.control_span, strict=True)]
+
+
+def _is_sign(term: Term) -> bool:
+    if term.operation != "subtract" or term.arguments[0].operation != "less":
+        return False
+    return term is apply("sign", term.arguments[0].arguments[1])
 
 
 def _least_squares(rows: list[list[Term]], targets: list[Term], m: int) -> list[Term]:
@@ -137,44 +169,45 @@ def _least_squares(rows: list[list[Term]], targets: list[Term], m: int) -> list[
     return [row[-1] for row in table]
 
 
-def candidates(system: System, sizes: Floats, steps: int, best: Floats) -> Iterator[Backup]:
-    """Yield laws worth trying: braking, regulators about rest points, and constant controls.
+def simple_laws(system: System, limits: Floats) -> Iterator[Law]:
+    """Yield braking, and constant controls within the limits (2, m)."""
+    d, m = len(system.low), len(system.control_low)
+    home, gain, middle = np.zeros(d), np.zeros((m, d)), limits.mean(axis=0)
+    for name in list(_BRAKES)[:m]:
+        yield Law(name, home, middle, gain, _BRAKES[name])
+    corners = product(*zip(limits[0], middle, limits[1], strict=True)) if m <= 3 else limits
+    for control in dict.fromkeys([tuple(np.clip(0, *limits)), *map(tuple, corners)]):
+        yield Law("hold", home, np.array(control), gain)
+
+
+def regulators(chart: Chart, sizes: Floats, best: Floats) -> Iterator[Law]:
+    """Yield linear-quadratic regulators about rest points.
 
     `best` holds the rest point of least cost, if there is one, and `sizes` the barriers' sizes.
     """
-    e, d, m = system.equations, len(system.low), len(system.control_low)
-    relevant = system.affecting(e.barriers)
-    envelope = np.where(relevant, 1e-6, 1e100) * system.span
+    system, centred = chart.system, bool(chart.free.any())
+    e, d, steps = system.equations, len(system.low), steps_per_sample(system)
+    moved = [len(system.derivatives(x)) > 1 for x in e.x]
+    relevant = system.affecting(e.barriers) & ~chart.free & moved
     middle = (system.control_low + system.control_high) / 2
-
-    def backup(name: str, home: Floats, offset: Floats, gain: Floats) -> Backup:
-        return Backup(
-            name, _BRAKES.get(name, 0), home, offset, gain, envelope, np.zeros(len(sizes))
-        )
-
-    for name in list(_BRAKES)[:m]:
-        yield backup(name, np.zeros(d), middle, np.zeros((m, d)))
     crowding = sum(apply("exp", -3 * h / size) for h, size in zip(e.barriers, sizes, strict=True))
     effort = [(u - c) / s for u, c, s in zip(e.u, middle, system.control_span, strict=True)]
     roomy = equilibria(system, crowding + dot(effort, effort), relevant)
     felt = relevant & depends([e.rates[i] for i in np.flatnonzero(relevant)], e.x)
     rng = np.random.default_rng(0)
     places = system.sample(16 * _REGULATORS, rng)
-    for i, point in enumerate([*best, *roomy][:_HOMES]):
+    for i, point in enumerate([*best, *roomy][: 1 if centred else _HOMES]):
         # States that the dynamics do not feel can rest anywhere, so vary the way out.
         homes = np.where(felt | (i == 0), point[:d], places)
         homes = np.vstack([homes[system.allows(homes)], point[:d]])
         A, B = linearise(system, point, steps)
         for used, name in (felt, "settle"), (relevant, "return"):
             if used.any() and (name == "return" or (felt != relevant).any()):
-                for gain in _regulators(system, A, B, used, rng):
-                    yield backup(name, rng.choice(homes), point[d:], gain)
-    if m <= 3:
-        for corner in product(*zip(system.control_low, middle, system.control_high, strict=True)):
-            yield backup("hold", np.zeros(d), np.array(corner), np.zeros((m, d)))
+                for gain in _gains(system, A, B, used, rng):
+                    yield Law(name, rng.choice(homes), point[d:], gain, centred=centred)
 
 
-def _regulators(
+def _gains(
     system: System, A: Floats, B: Floats, used: Array, rng: np.random.Generator
 ) -> Iterator[Floats]:
     """Yield gains that stabilise the `used` states, under weights from gentle to harsh."""

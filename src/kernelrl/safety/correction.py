@@ -10,7 +10,7 @@ import numpy as np
 from kernelrl.checks import Array, Floats
 from kernelrl.compute.jit import compiled
 from kernelrl.safety.judging import (
-    ENDLESS,
+    ENDS,
     FULL,
     SIZE,
     TINY,
@@ -19,6 +19,7 @@ from kernelrl.safety.judging import (
     add_limits,
     judge,
     own_control,
+    present,
     probe,
     workspace,
 )
@@ -155,7 +156,7 @@ def _is_lost(tables: Tables, work: Work, search: Search, z: Floats, u: Floats) -
     outside = False
     for j in range(region.shape[1]):
         outside |= work[0][j, 0] < region[0, j] or work[0][j, 0] > region[1, j]
-    if not outside or code[0, 4] == ENDLESS:
+    if not outside or not code[0, ENDS]:
         return False
     search[2][len(u) + 1] = -np.inf
     for b in range(len(code)):
@@ -170,9 +171,9 @@ def _is_lost(tables: Tables, work: Work, search: Search, z: Floats, u: Floats) -
 @compiled
 def _count_present(barriers: Floats, work: Work, lane: int, best: Floats) -> None:
     """Lower the margin to the barriers' present values, and the grade if one is broken already."""
-    record, m, count = work[1], len(best) - 3, barriers.shape[1]
-    for j in range(count):
-        now = record[len(record) - count + j, lane]
+    m = len(best) - 3
+    for j in range(barriers.shape[1]):
+        now = present(work, m, j, lane)
         best[m] = min(best[m], now)
         if not FULL * now >= -0.5 * TINY * barriers[SIZE, j]:
             best[m + 1] = -1.0

@@ -3,33 +3,22 @@
 import warnings
 from collections.abc import Mapping
 from copy import copy
-from itertools import product
+from functools import cached_property
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from kernelrl.archive import PathLike
-from kernelrl.checks import Array, Floats, as_floats, as_queries, same_length
+from kernelrl.checks import Floats, as_floats, as_queries, same_length
 from kernelrl.compute.threads import over_rows
 from kernelrl.errors import ConvergenceWarning, InputError, suggestion
-from kernelrl.safety.allowances import allowances, backup_limits
-from kernelrl.safety.backups import Backup
-from kernelrl.safety.barriers import Rollouts
+from kernelrl.safety.backups import Backup, Law
 from kernelrl.safety.correction import correct_many, correct_one
-from kernelrl.safety.judging import (
-    CLEARANCE,
-    ENDLESS,
-    ERROR,
-    FULL,
-    ORDINARY,
-    RESERVE,
-    SIZE,
-    TAILS,
-    TINY,
-    Tables,
-)
-from kernelrl.safety.selection import choose_backups
+from kernelrl.safety.judging import CLEARANCE, FULL, ROOMS, SIZE, TINY, Tables
+from kernelrl.safety.rollouts import Rollouts
+from kernelrl.safety.selection import Selection, allowed_states
+from kernelrl.safety.tightening import backup_limits, tightened
 from kernelrl.safety.widths import feasible_widths
 from kernelrl.systems.native import WIDTH
 from kernelrl.systems.system import System, as_system
@@ -37,6 +26,7 @@ from kernelrl.systems.system import System, as_system
 __all__ = ["SafetyFilter", "Step"]
 
 MAX_DISTURBED = 6
+_NEXT_TO_NOTHING = 0.05  # the share of certified states below which the filter warns
 _STATUS = "infeasible", "ok"
 _DOUBLE = np.dtype(np.float64)
 
@@ -82,44 +72,45 @@ class SafetyFilter:
                 raise InputError(f"No control has any effect on the constraint {label!r}.")
         bounds = _bounds(system, disturbance)
         if not system.constraints:
-            self._adopt(system, bounds, np.empty(0), [], np.empty((TAILS, 0)))
+            self._adopt(system, bounds, [], np.empty((ROOMS, 0)))
             return
-        pushes = _corners(bounds)
-        rollouts = Rollouts(system, backup_limits(system, pushes))
-        backups = choose_backups(rollouts)
-        if not backups[0].ends:
-            warnings.warn(
+        self.rollouts = Rollouts(system, backup_limits(system), bounds)
+        self._adopt(system, bounds, *tightened(self.rollouts, self._selection.backups()))
+        states = allowed_states(system, 256, seed=3)
+        share = self.certifies(states).mean() if len(states) else 0.0
+        hint = " A smaller disturbance may help." * bool(bounds.any())
+        if not self.backups[0].terminals:
+            problem = (
                 "No backup policy was found that keeps these constraints for ever. The filter "
-                "looks a fixed time ahead, certifies no state, and always reports 'infeasible'.",
-                ConvergenceWarning,
-                stacklevel=2,
+                "looks a fixed time ahead, certifies no state, and always reports 'infeasible'."
             )
-        barriers = allowances(rollouts, backups, pushes)
-        self._adopt(system, bounds, rollouts.limits, backups, barriers, rollouts)
+        elif share < _NEXT_TO_NOTHING:
+            problem = (
+                f"The safety filter certifies only {share:.0%} of the allowed states within the "
+                "ranges. From the rest it reports 'infeasible', and may not keep the constraints."
+            )
+        else:
+            return
+        warnings.warn(problem + hint, ConvergenceWarning, stacklevel=2)
+
+    @cached_property
+    def _selection(self) -> Selection:
+        return Selection(self.rollouts)
 
     def _adopt(
-        self,
-        system: System,
-        bounds: Floats,
-        backup_limits: Floats,
-        backups: list[Backup],
-        barriers: Floats,
-        rollouts: Rollouts | None = None,
+        self, system: System, bounds: Floats, backups: list[Backup], barriers: Floats
     ) -> None:
         self.system, self.disturbance, self.backups = system, bounds, backups
-        self._backup_limits, code = backup_limits, []
-        if backups:
-            self.rollouts = rollouts or Rollouts(system, backup_limits)
-        for backup in backups:
-            kind = RESERVE if backup.reserve else ORDINARY if backup.ends else ENDLESS
-            programs = self.rollouts.first, self.rollouts.loop(backup), self.rollouts.law(backup)
-            code.append([*(program.address for program in programs), backup.horizon, kind])
+        code = [
+            [*(p.address for p in self.rollouts.programs(b)), b.horizon, bool(b.terminals)]
+            for b in backups
+        ]
         beyond = np.where(system.periods, 1e100, system.span / 4)
         self.tables = Tables(
             np.array(code, np.int64).reshape(-1, 5),
-            np.vstack([barriers, *(backup.tail for backup in backups)]),
+            np.vstack([barriers, *(backup.room for backup in backups)]),
             np.array([system.control_low, system.control_high]),
-            _corners(bounds),
+            self.rollouts.pushes if backups else np.zeros((1, len(bounds))),
             np.array([system.low - beyond, system.high + beyond]),
         )
         self._shapes = np.diag(system.control_span)[None]
@@ -167,12 +158,13 @@ class SafetyFilter:
         rows, single = as_queries(states, len(self.system.low))
         barriers, certified = self.tables.barriers, np.full(len(rows), not self.backups)
         rounding = -0.5 * TINY / FULL * barriers[SIZE]
-        shaken = self.system.noisy or self.disturbance.any()
-        least = barriers[ERROR] + (barriers[CLEARANCE] if shaken else rounding)
-        for backup in (backup for backup in self.backups if not backup.reserve):
+        exact = self.backups and self.rollouts.exact
+        calm = exact and not (self.system.noisy or self.disturbance.any())
+        least = rounding if calm else barriers[CLEARANCE]
+        for backup in self.backups:
             left = np.flatnonzero(~certified)
             for push in self.tables.pushes:
-                controls = self.rollouts.law(backup)(rows[left])
+                controls = self.rollouts.law(backup.law)(rows[left])
                 margins, ended = self.rollouts.margins(backup, rows[left], controls, push)
                 left = left[ended & (margins >= least).all(axis=1)]
             certified[left] = True
@@ -199,37 +191,48 @@ class SafetyFilter:
         """
         rows = as_queries(states, len(self.system.low))[0]
         rows = rows[self.system.allows(rows) & ~self.certifies(rows)]
-        if not len(rows):
+        return self._with(self._selection.further(rows)) if len(rows) else self
+
+    def _with(self, more: list[Backup]) -> Self:
+        if not more:
             return self
-        backups = [*self.backups, *choose_backups(self.rollouts, rows)]
-        barriers = allowances(self.rollouts, backups, self.tables.pushes)
-        guard = copy(self)
-        guard._adopt(
-            self.system, self.disturbance, self._backup_limits, backups, barriers, self.rollouts
-        )
+        guard, kept = copy(self), [backup for backup in self.backups if backup.terminals]
+        guard._adopt(self.system, self.disturbance, *tightened(self.rollouts, [*kept, *more]))
         return guard
 
     def to_json(self) -> dict[str, Any]:
         """Return the filter, without its system, as plain data."""
         return {
             "disturbance": self.disturbance.tolist(),
-            "backup_limits": self._backup_limits.tolist(),
             "backups": [backup.to_json() for backup in self.backups],
-            "barriers": self.tables.barriers[:TAILS].tolist(),
+            "barriers": self.tables.barriers[:ROOMS].tolist(),
             "metric": None if self.metric is None else self.metric.tolist(),
         }
 
     @classmethod
     def from_json(cls, saved: Mapping[str, Any], system: System) -> Self:
-        """Undo `to_json`. Anything that does not fit the system raises ValueError."""
+        """Undo `to_json`. Anything that does not fit the system raises ValueError.
+
+        Format version 1 has no terminal sets. Such a filter is built anew, and keeps those of its
+        laws that can be proved to save further states.
+        """
+        if bool(saved["backups"]) != bool(system.constraints):
+            raise ValueError("the safety filter does not fit its system")
+        bounds = _bounds(system, saved["disturbance"])
+        if not all("terminals" in backup for backup in saved["backups"]):
+            laws = [Law.from_json(backup, system) for backup in saved["backups"]]
+            guard, states = cls(system, bounds), allowed_states(system, 4096)
+            return guard._with(guard._selection.further(states[~guard.certifies(states)], laws))
         backups = [Backup.from_json(backup, system) for backup in saved["backups"]]
-        barriers = as_floats(saved["barriers"], "barriers").reshape(TAILS, len(system.constraints))
-        limits = as_floats(saved["backup_limits"], "backup_limits")
-        limits = limits.reshape(2, len(system.control_low) if backups else 0)
-        if bool(backups) != bool(system.constraints) or (barriers[:ERROR] <= 0).any():
+        barriers = as_floats(saved["barriers"], "barriers")[:ROOMS]
+        if barriers.shape != (ROOMS, len(system.constraints)) or (barriers <= 0).any():
             raise ValueError("the safety filter does not fit its system")
         guard = cls.__new__(cls)
-        guard._adopt(system, _bounds(system, saved["disturbance"]), limits, backups, barriers)
+        if backups:
+            guard.rollouts = Rollouts(system, backup_limits(system), bounds)
+            if any(backup.law.centred >= len(guard.rollouts.charts) for backup in backups):
+                raise ValueError("a backup policy does not fit its system")
+        guard._adopt(system, bounds, backups, barriers)
         guard._measure_by(saved.get("metric"))
         return guard
 
@@ -281,7 +284,3 @@ def _bounds(system: System, disturbance: Any) -> Floats:
             "the constraints for the rest."
         )
     return bounds
-
-
-def _corners(bounds: Floats) -> Array:
-    return np.array(list(product(*([-b, b] if b else [0.0] for b in bounds))))

@@ -10,17 +10,16 @@ import numpy as np
 
 from kernelrl.checks import Array, Floats
 from kernelrl.compute.jit import compiled, scalar
+from kernelrl.safety.rollouts import ARRIVED, CLOCKS, OUTCOME, SAMPLES, STOP
 from kernelrl.systems.native import WIDTH, call
 
 __all__ = [
     "CLEARANCE",
-    "ENDLESS",
-    "ERROR",
+    "ENDS",
     "FULL",
-    "ORDINARY",
-    "RESERVE",
+    "HOPELESS",
+    "ROOMS",
     "SIZE",
-    "TAILS",
     "TINY",
     "Tables",
     "Work",
@@ -29,27 +28,29 @@ __all__ = [
     "grade",
     "judge",
     "own_control",
+    "present",
     "probe",
     "workspace",
 ]
 
 TINY = 1e-7  # the least clearance, as a share of a barrier's size
 FULL = 1e5  # the highest grade; grades are whole, so that rounding errors do not rank controls
-SIZE, CLEARANCE, ERROR, TAILS = range(4)
-ENDLESS, ORDINARY, RESERVE = range(3)  # kinds of backup
+HOPELESS = -1e20  # the grade of a violation too deep to measure
+SIZE, CLEARANCE, ROOMS = range(3)
+FIRST, LOOP, LAW, HORIZON, ENDS = range(5)
 _NUDGE = 1e-5  # of a control's range, for finite differences
 _SPARE_TIME = 0.1  # the share of its horizon that a backup must have left for a full grade
 _FLAT = 1e-9  # a barrier that the controls move by less than this share of its size is constant
 
-#: The first step's inputs, the rollouts' records, and the margins; each has a column per lane.
+#: The states and controls, the rollouts' records, and the margins; each has a column per lane.
 Work = tuple[Floats, Floats, Floats]
 
 
 class Tables(NamedTuple):
     """All that the loops know of a filter. They take it as a plain tuple."""
 
-    code: Array  # for each backup: addresses of the first step, its loop and law; horizon; kind
-    barriers: Floats  # rows SIZE, CLEARANCE and ERROR, then from TAILS on one for each backup
+    code: Array  # for each backup: three programs' addresses, its horizon, and whether it can end
+    barriers: Floats  # rows SIZE and CLEARANCE, then from ROOMS on one for each backup
     limits: Floats  # (2, m)
     pushes: Floats  # (scenarios, d): the corners of the disturbance, or one row of zeros
     region: Floats  # (2, d): the states from which rollouts can be trusted to rank lost controls
@@ -59,7 +60,7 @@ class Tables(NamedTuple):
 def workspace(tables: Tables) -> Work:
     """Return the memory that the other functions share."""
     count, m, d = tables[1].shape[1], tables[2].shape[1], tables[3].shape[1]
-    inputs, record = np.empty((2 * d + m, WIDTH)), np.empty((d + 3 * count + 3, WIDTH))
+    inputs, record = np.empty((d + m, WIDTH)), np.empty((3 * d + m + 3 * count + CLOCKS + 1, WIDTH))
     return inputs, record, np.empty((count + 1, WIDTH))
 
 
@@ -67,47 +68,69 @@ def workspace(tables: Tables) -> Work:
 def judge(tables: Tables, b: int, work: Work) -> None:
     """Fill the margins for the states and controls in the inputs, under the worst disturbance.
 
-    The last row is the time to spare, which is negative if the rollout did not end. A reserve's is
-    at most a half.
+    The last row is the time to spare. It is -1 if the time ran out, and from -2 down to -3 if the
+    rollout was lost, late or early. The record's rows are the fields of `rollouts.Record`.
     """
     code, barriers, limits, pushes, _ = tables
     inputs, record, margins = work
     count, m, d = barriers.shape[1], limits.shape[1], pushes.shape[1]
+    lowest, clocks = 2 * d + m, 2 * d + m + 2 * count
+    push, room = clocks + CLOCKS, clocks + CLOCKS + d
     for scenario in range(len(pushes)):
-        for j in range(d):
+        for j in range(d + m):
             for lane in range(WIDTH):
-                inputs[d + m + j, lane] = pushes[scenario, j]
-        call(code[b, 0], inputs, 0, record, 0, WIDTH)
-        call(code[b, 1], record, 0, record, 0, WIDTH)
-        for j in range(count + 1):
+                record[j, lane] = inputs[j, lane]
+        for j in range(d + m, push):
             for lane in range(WIDTH):
-                if j < count:
-                    on_the_way = record[d + count + j, lane] - barriers[ERROR, j]
-                    margin = min(on_the_way, record[d + j, lane] - barriers[TAILS + b, j])
-                else:
-                    margin = (1 - record[d + 2 * count + 1, lane] / code[b, 3]) / _SPARE_TIME
-                    margin = min(margin, 0.5) if code[b, 4] == RESERVE else margin
+                record[j, lane] = 0.0
+        for j in range(d + count):
+            value = pushes[scenario, j] if j < d else barriers[ROOMS + b, j - d]
+            for lane in range(WIDTH):
+                record[push + j, lane] = value
+        call(code[b, FIRST], record, 0, record, 0, WIDTH)
+        for lane in range(WIDTH):
+            record[clocks + STOP, lane] = record[clocks + OUTCOME, lane]
+            record[room + count, lane] = code[b, HORIZON]
+        call(code[b, LOOP], record, 0, record, 0, WIDTH)
+        for lane in range(WIDTH):
+            used, outcome = record[clocks + SAMPLES, lane], record[clocks + OUTCOME, lane]
+            used /= code[b, HORIZON]
+            failed = used - 3 if outcome else -1.0
+            spare = (1 - used) / _SPARE_TIME if outcome == ARRIVED else failed
+            margins[count, lane] = min(margins[count, lane], spare) if scenario else spare
+        for j in range(count):
+            for lane in range(WIDTH):
+                margin = record[lowest + j, lane]
                 margins[j, lane] = min(margins[j, lane], margin) if scenario else margin
+
+
+@scalar
+def present(work: Work, m: int, j: int, lane: int) -> float:
+    """Return the value of barrier j in the state that was just judged, with m controls."""
+    return work[1][2 * len(work[0]) - m + len(work[2]) - 1 + j, lane]
 
 
 @scalar
 def grade(barriers: Floats, margins: Floats, lane: int) -> float:
     """Return FULL if every margin reaches its clearance, and less than 0 if any is negative.
 
-    In between it is the least share of a clearance, and below 0 the worst violation by size.
+    In between it is the least share of a clearance, and below 0 the worst violation by size. A
+    violation that runs away has no worst, and is graded below all others by how soon it is lost.
     """
     count = barriers.shape[1]
-    least = min(margins[count, lane], 1.0) if margins[count, lane] >= 0 else -1.0
+    spare, least = margins[count, lane], 1.0
     for j in range(count):
         unit = barriers[CLEARANCE, j] if margins[j, lane] >= 0 else TINY * barriers[SIZE, j]
         least = min(least, margins[j, lane] / unit)
-    return np.floor(FULL * least + 0.5)
+    if spare < -1 and least < 0:
+        return -spare * HOPELESS
+    return max(np.floor(FULL * min(least, max(spare, -1.0)) + 0.5), HOPELESS)
 
 
 @scalar
 def own_control(tables: Tables, b: int, work: Work, u: Floats) -> None:
     """Fill u with what backup b does at the state in the inputs."""
-    call(tables[0][b, 2], work[0], 0, work[1], 0, WIDTH)
+    call(tables[0][b, LAW], work[0], 0, work[1], 0, WIDTH)
     for j in range(len(u)):
         u[j] = work[1][j, 0]
 

@@ -5,8 +5,8 @@
    for the nearest control that clears them, judge that, and add its linearisation if it fails.
 3. If none has a full grade, do the same from each backup's own control, and search the line from
    that control to the nominal one.
-4. If the best control shows no violation, but no rollout ends or only a reserve's does, leave it
-   to a backup.
+4. If no rollout ends, and the best shows no violation or one that runs away, then of the controls
+   with that grade take a backup's own.
 
 Otherwise the answer has the highest grade of all that were judged, and is the nearest among those.
 So it is never called safe on the strength of a linearisation, and never does worse than a backup.
@@ -17,8 +17,9 @@ import numpy as np
 from kernelrl.checks import Floats
 from kernelrl.compute.jit import compiled, scalar
 from kernelrl.safety.judging import (
-    ENDLESS,
+    ENDS,
     FULL,
+    HOPELESS,
     Tables,
     Work,
     add_cuts,
@@ -60,7 +61,7 @@ def search_controls(
             probe(tables, b, u, work)
             _cut(tables, b, work, search, rows, z, u)
             _section(tables, b, work, search, wanted, z, u)
-    if best[m + 1] == FULL / 2 or (best[m + 1] == -FULL and code[0, 4] != ENDLESS):
+    if best[m + 1] <= HOPELESS or (best[m + 1] == -FULL and code[0, ENDS]):
         _fall_back(tables, work, search, z, u)
 
 
@@ -96,7 +97,7 @@ def consider(barriers: Floats, work: Work, lane: int, search: Search, z: Floats)
     """Keep the control just judged in this lane if it is the best so far. Return its grade."""
     (inputs, _, margins), (nominal, shape, best) = work, search
     m, count = len(z), barriers.shape[1]
-    d, mark, distance = (len(inputs) - m) // 2, grade(barriers, margins, lane), 0.0
+    d, mark, distance = len(inputs) - m, grade(barriers, margins, lane), 0.0
     for j in range(m - 1, -1, -1):
         z[j] = inputs[d + j, lane] - nominal[j]
         for k in range(j + 1, m):

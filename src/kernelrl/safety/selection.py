@@ -1,27 +1,36 @@
-"""Choose the few backup policies that together keep the most sampled states safe."""
+"""Choose the few backup policies that together are proved to keep the most sampled states safe.
 
-from collections.abc import Iterator
-from dataclasses import replace
+This is a lazy greedy cover. Each law has a hope: the states from which its rollouts have not failed
+yet. Only the law with the best hope is worked on, by proofs and longer rollouts, until that is one
+whose rollouts have all ended.
+"""
+
+from collections.abc import Sequence
 
 import numpy as np
 
 from kernelrl.checks import Array, Floats
 from kernelrl.compute.threads import serial_blas
-from kernelrl.safety.backups import MOST_SAMPLES, Backup, candidates
-from kernelrl.safety.barriers import LOST, Rollouts
+from kernelrl.safety.backups import MOST_SAMPLES, Backup, Law, regulators, simple_laws
+from kernelrl.safety.bounds import Bounds
+from kernelrl.safety.boxes import invariant_boxes
+from kernelrl.safety.level_sets import level_sets
+from kernelrl.safety.rollouts import Record, Rollouts, nearly
+from kernelrl.safety.sticking import sticking_sets
+from kernelrl.safety.terminal import DRIFTING, FAR, TerminalSet
 from kernelrl.systems.equilibria import equilibria
 from kernelrl.systems.stepping import time_scale
 from kernelrl.systems.system import System
 
-__all__ = ["allowed_states", "choose_backups"]
+__all__ = ["Selection", "allowed_states"]
 
 _STATES = 320
-_MOST_BACKUPS = 4
+_MOST_BACKUPS, _MOST_SETS = 4, 6
 _WORTHWHILE = 0.02  # what a further backup must add to the states that are safe already
-_TOO_FEW = 0.25  # the share of safe states below which backups that recede are tried
-_LARGEST_TAIL = 0.01  # of a barrier's size
-_TAIL_SAFETY = 2.0
-_WIDER = 1.08  # a reserve's envelope
+_BRAKES_EDGE = 1.01
+_SCOUTING, _SEEDS = 64, 24  # samples that a law without a home runs first, and the ends that count
+_WORK = 3e9  # operations on single states in all rollouts, after which none gets much longer
+_ROOM = 1e-3  # that terminal sets should leave, as a share of the barriers' sizes
 
 
 def allowed_states(system: System, count: int, seed: int | np.random.Generator = 0) -> Floats:
@@ -34,142 +43,139 @@ def allowed_states(system: System, count: int, seed: int | np.random.Generator =
     return states
 
 
-@serial_blas()
-def choose_backups(rollouts: Rollouts, states: Floats | None = None) -> list[Backup]:
-    """Return backups for these states, the most useful first.
+class _Trial:
+    """One law's rollouts from some states, under each corner of the disturbance."""
 
-    By default the states are spread over the ranges, and there is at least one backup, though it
-    may be one that never ends.
-    """
-    system, given = rollouts.system, states is not None
-    best = equilibria(system, system.equations.cost)[:1]
-    states = _usual_states(system, best) if states is None else states[:_STATES]
-    patience = int(np.clip(10 * time_scale(system)[1] / system.sample_time, 400, MOST_SAMPLES // 2))
-    laws = [
-        replace(law, horizon=patience)
-        for law in candidates(system, rollouts.sizes, rollouts.steps, best)
-    ]
-    covered = np.zeros(len(states), bool)
-    settling = [backup for law in laws for backup in _endings(rollouts, law, states)]
-    chosen = _cover(rollouts, settling, states, covered, _MOST_BACKUPS)
-    reserves = _reserves(rollouts, chosen, patience)
-    if covered.mean() < _TOO_FEW and not given:
-        receding = [backup for law in laws for backup in _recessions(law)]
-        chosen += _cover(rollouts, receding, states, covered, _MOST_BACKUPS - len(chosen))
-    if chosen or given:
-        return chosen + reserves
-    endless = [replace(law, envelope=-system.span, horizon=patience // 4) for law in laws]
-    return [max(endless, key=lambda law: rollouts.run(law, states)[3].mean())]
+    def __init__(self, rollouts: Rollouts, law: Law, states: Floats) -> None:
+        self.rollouts, self.law, self.states = rollouts, law, states
+        self.restart(None)
 
+    def restart(self, terminals: list[TerminalSet] | None) -> None:
+        """Go back to the start, with the sets that have been proved, if that has been tried."""
+        pushes, n = self.rollouts.pushes, len(self.states)
+        self.terminals, self.samples, shape = terminals, 0, (len(pushes), n)
+        self.failed, self.lengths = np.zeros(shape, bool), np.full(shape, _SCOUTING / 4)
+        self.endings = np.full(shape, -1)  # the terminal set that each has reached
+        self.running, starts = np.arange(self.failed.size), np.tile(self.states, (len(pushes), 1))
+        self.record = self.rollouts.start(starts, push=pushes.repeat(n, axis=0), lowest=np.inf)
 
-def _cover(
-    rollouts: Rollouts, backups: list[Backup], states: Floats, covered: Array, most: int
-) -> list[Backup]:
-    """Pick up to `most` backups in turn, each to save the most states. Mark those as `covered`."""
-    trials = [(backup, *_try(rollouts, backup, states)) for backup in backups]
-    chosen: list[Backup] = []
-    while trials and len(chosen) < most:
-        merits = [(safe & ~covered).sum() * _preference(b, safe, n) for b, safe, n in trials]
-        backup, safe, _ = trials.pop(int(np.argmax(merits)))
-        if (safe & ~covered).sum() <= _WORTHWHILE * covered.sum():
-            break
-        if (checked := _with_tail(rollouts, backup)) is not None:
-            chosen.append(checked)
-            covered |= safe
-    return chosen
+    @property
+    def hope(self) -> Array:
+        return self.failed.sum(axis=0) == 0
 
+    def merit(self, covered: Array) -> float:
+        """Count the further states. Among laws that save as many, prefer one that ends soon.
 
-def _reserves(rollouts: Rollouts, chosen: list[Backup], patience: int) -> list[Backup]:
-    """Return the backup with the widest steady motion, if there is one, made wider still."""
-    steady = [backup for backup in chosen if backup.dwell]
-    if not steady:
-        return []
-    widest = max(steady, key=lambda backup: backup.envelope.prod())
-    wider = replace(widest, envelope=_WIDER * widest.envelope, horizon=patience, reserve=True)
-    if (checked := _with_tail(rollouts, wider)) is None:
-        return []
-    return [replace(checked, horizon=min(2 * checked.horizon, MOST_SAMPLES))]
+        The brake has a small edge, since it saves the states at the very brink, which few are.
+        """
+        new = self.hope & ~covered
+        edge = _BRAKES_EDGE if self.law.brakes else 1.0
+        return edge * new.sum() * self.lengths[:, new].mean() ** -0.01 if new.any() else 0.0
 
+    def run(self, samples: int) -> None:
+        """Take the rollouts that are still running to this many samples."""
+        self.record = record = self.rollouts.continued(self.law, self.record, samples)
+        self.samples, sizes = samples, self.rollouts.sizes
+        if self.terminals:
+            self.lengths.flat[self.running] = samples
+        needed = np.minimum(_ROOM * sizes, nearly(record.lowest.clip(0, FAR), sizes))
+        self.failed.flat[self.running] = (record.outcome < 0) | (record.lowest < 0).any(axis=1)
+        going = np.tile(self.hope, len(self.failed))[self.running]
+        for i, terminal in enumerate(self.terminals or ()):
+            future = self.rollouts.prospects(self.law, terminal, record.x)
+            arrived = going & (future >= needed).all(axis=1)
+            self.endings.flat[self.running[arrived]], going = i, going & ~arrived
+        self.running, self.record = self.running[going], Record(*(part[going] for part in record))
 
-def _usual_states(system: System, best: Floats) -> Floats:
-    """Return states from all over the ranges, and more near the rest point of least cost."""
-    states = allowed_states(system, _STATES)
-    for point in best[:, : len(system.low)]:
-        near = point + 0.1 * system.difference(states[: _STATES // 8], point)
-        states = np.vstack([states, near[system.allows(near)]])
-    return states
+    def give_up(self) -> None:
+        self.failed.flat[self.running], self.running = True, self.running[:0]
+
+    def backup(self) -> Backup:
+        """Return the law with the terminal sets that were reached, and time enough to do so."""
+        terminals, hope = self.terminals or [], self.hope
+        counts = np.bincount(self.endings[:, hope].ravel(), minlength=len(terminals))
+        used = sorted(i for i in np.argsort(-counts, kind="stable")[:_MOST_SETS] if counts[i])
+        horizon = min(int(2 * np.quantile(self.lengths[:, hope], 0.98)) + 20, MOST_SAMPLES)
+        room = _ROOM * self.rollouts.sizes
+        return Backup(self.law, tuple(terminals[i] for i in used), horizon, room)
 
 
-def _try(rollouts: Rollouts, backup: Backup, states: Floats) -> tuple[Array, Floats]:
-    """Return which states the backup keeps safe to its end, and the samples that it takes."""
-    _, _, lowest, samples = rollouts.run(backup, states)
-    return (lowest >= 0).all(axis=1) & (samples <= backup.horizon), samples
+class Selection:
+    """The laws that are worth trying on a system, and what has been proved of them."""
 
+    def __init__(self, rollouts: Rollouts) -> None:
+        self.rollouts, system = rollouts, rollouts.system
+        self.best = equilibria(system, system.equations.cost)[:1]
+        slowest = time_scale(system)[1] / system.sample_time
+        self.patience = int(np.clip(10 * slowest, 400, MOST_SAMPLES // 2))
+        self.laws = list(simple_laws(system, rollouts.limits))
+        for chart in rollouts.charts[::-1]:
+            self.laws += regulators(chart, rollouts.sizes, self.best)
+        self.bounds = [
+            Bounds(chart.system, rollouts.limits, rollouts.disturbance, chart.free)
+            for chart in rollouts.charts
+        ]
+        self._homes: dict[Law, list[TerminalSet]] = {}
 
-def _preference(backup: Backup, safe: Array, samples: Floats) -> float:
-    """Among backups that save as many states, prefer one that comes to rest, and soon."""
-    length = samples[safe].mean() if safe.any() else 1.0
-    return (0.9 if backup.dwell else 1.0) * length**-0.02
+    def backups(self) -> list[Backup]:
+        """Return backups for states all over the ranges, or else a stand-in that never ends."""
+        system, rollouts = self.rollouts.system, self.rollouts
+        states = allowed_states(system, _STATES)
+        for point in self.best[:, : len(system.low)]:  # more near the rest point of least cost
+            near = point + 0.1 * system.difference(states[: _STATES // 8], point)
+            states = np.vstack([states, near[system.allows(near)]])
+        if chosen := self.further(states):
+            return chosen
+        horizon, record = self.patience // 4, rollouts.start(states[:64], lowest=np.inf)
+        lasted = [rollouts.continued(law, record, horizon).samples.sum() for law in self.laws]
+        return [Backup(self.laws[np.argmax(lasted)], (), horizon, 0 * rollouts.sizes)]
 
+    @serial_blas()
+    def further(self, states: Floats, laws: Sequence[Law] | None = None) -> list[Backup]:
+        """Return backups for these states, the most useful first. There may be none."""
+        states, rollouts = states[: _STATES + _STATES // 8], self.rollouts
+        trials = [_Trial(rollouts, law, states) for law in laws or self.laws]
+        covered, chosen = np.zeros(len(states), bool), list[Backup]()
+        merits = np.array([trial.merit(covered) for trial in trials])
+        work, cost = 0.0, rollouts.steps * len(rollouts.first.program.steps)
+        while len(chosen) < _MOST_BACKUPS and merits.max() > 0:
+            trial = trials[i := int(merits.argmax())]
+            if (trial.hope & ~covered).sum() <= _WORTHWHILE * covered.sum():
+                break
+            if not len(trial.running):
+                chosen.append(trial.backup())
+                covered |= trial.hope
+                merits = np.array([trial.merit(covered) for trial in trials])
+                continue
+            before, running = trial.samples, len(trial.running)
+            self._advance(trial, self.patience if work < _WORK else 4 * _SCOUTING)
+            work += (trial.samples - before) * running * cost
+            merits[i] = trial.merit(covered)
+        return chosen
 
-def _endings(rollouts: Rollouts, backup: Backup, states: Floats) -> Iterator[Backup]:
-    """Yield the law with its ways to end: at rest and, if it does not stop, in steady motion.
+    def _advance(self, trial: _Trial, patience: int) -> None:
+        """Do the next piece of work on a trial: scout, prove, or run on."""
+        law = trial.law
+        if trial.terminals is None:
+            if law.gain.any():
+                if law not in self._homes:
+                    self._homes[law] = self._proved(law, law.home[None], trial.states)
+                trial.terminals = self._homes[law]
+            elif not trial.samples:
+                return trial.run(min(_SCOUTING, patience))
+            else:
+                ends = self.rollouts.system.wrap(trial.record.x[:_SEEDS])
+                trial.restart(self._proved(law, ends, trial.states))
+        if not trial.terminals or trial.samples >= patience:
+            return trial.give_up()
+        return trial.run(min(max(2 * trial.samples, 8), patience))
 
-    A pole swings on over a parked cart, and an aircraft circles. The envelope of such a motion is
-    measured late in long rollouts that stay near the ranges.
-    """
-    yield backup
-    if backup.gain.any():
-        return
-    system = rollouts.system
-    relevant = system.affecting(system.equations.barriers)
-    ends, _, lowest, samples = rollouts.run(backup, states[:64])
-    inside = np.abs(system.wrap(ends) - (system.low + system.high) / 2) <= 1.5 * system.span
-    moving = (
-        (samples > backup.horizon) & (lowest >= 0).all(axis=1) & inside[:, relevant].all(axis=1)
-    )
-    if moving.sum() < 4:
-        return
-    ends, changes = ends[moving], []
-    for pause in range(backup.horizon // 64, backup.horizon // 64 + 16):
-        ends = _continued(rollouts, backup, ends, pause)[0]
-        changes.append(np.abs(_continued(rollouts, backup, ends, 1)[0] - ends))
-    for share in 0.9, 0.5:
-        usual = np.nan_to_num(np.quantile(np.max(changes, axis=0), share, axis=0))
-        envelope = np.maximum(1.2 * usual, backup.envelope)
-        for dwell in 2, backup.horizon // 128, backup.horizon // 16, backup.horizon // 4:
-            yield replace(backup, envelope=envelope, dwell=dwell)
-
-
-def _recessions(backup: Backup) -> Iterator[Backup]:
-    """Yield a law that has no home, to end when it has come no nearer to a constraint for long."""
-    if not backup.gain.any():
-        wide_open = np.full(len(backup.envelope), 1e100)
-        for parts in 128, 32, 8, 3:
-            yield replace(backup, envelope=wide_open, dwell=backup.horizon // parts, recedes=True)
-
-
-def _continued(
-    rollouts: Rollouts, backup: Backup, states: Floats, samples: int
-) -> tuple[Floats, ...]:
-    endless = replace(backup, envelope=-np.ones(rollouts.d), dwell=0, horizon=samples - 1)
-    return rollouts.run(endless, np.nan_to_num(states), floor=LOST)
-
-
-def _with_tail(rollouts: Rollouts, backup: Backup) -> Backup | None:
-    """Measure the horizon, and what barriers lose after the end; None if the end is not final."""
-    system, sizes = rollouts.system, rollouts.sizes
-    states = allowed_states(system, (8 if backup.dwell else 2) * _STATES, seed=1)
-    if backup.dwell:  # the envelope must hold to its edges, which may lie outside the ranges
-        wider = states + 0.6 * (states - (system.low + system.high) / 2)
-        states = np.vstack([states, wider[system.allows(wider)]])
-    ends, last, lowest, samples = rollouts.run(backup, states)
-    safe = (lowest >= 0).all(axis=1) & (samples <= backup.horizon)
-    horizon = int(2 * np.quantile(samples[safe], 0.98)) if safe.any() else 0
-    if not horizon:
-        return replace(backup, tail=1e-3 * sizes) if not backup.dwell else None
-    later = _continued(rollouts, backup, ends[safe], backup.horizon)[2]
-    tail = _TAIL_SAFETY * (last[safe] - later).max(axis=0)
-    if not (tail <= _LARGEST_TAIL * sizes).all():
-        return None
-    return replace(backup, tail=tail, horizon=min(horizon + 20, MOST_SAMPLES))
+    def _proved(self, law: Law, points: Floats, states: Floats) -> list[TerminalSet]:
+        """Return the terminal sets that can be proved for a law, near these points."""
+        bounds, found = self.bounds[law.centred], []
+        if not law.brakes and not law.gain.any():
+            room = _ROOM * self.rollouts.sizes
+            found += invariant_boxes(bounds, law.offset, points, states, room)
+            escape = np.full(len(law.home), DRIFTING)  # its test is all the proof that it needs
+            found.append(TerminalSet.of(escape, np.array([law.offset, law.offset])))
+        return found + level_sets(bounds, law, points) + sticking_sets(bounds, law, points)

@@ -50,6 +50,8 @@ def _chain_rule(term: Term, changes: list[Term]) -> Term:
     match term.operation:
         case "add" | "subtract":
             return apply(term.operation, da, db)
+        case "multiply" if a is b:
+            return 2 * (a * da)
         case "multiply":
             return da * b + a * db
         case "divide":

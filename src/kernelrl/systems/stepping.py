@@ -1,6 +1,6 @@
 """Advance a system under a held control, as terms that can be compiled or differentiated."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,7 @@ from kernelrl.systems.native import compile_terms
 from kernelrl.systems.system import System
 from kernelrl.systems.terms import Term, apply, as_term, substitute, variables
 
-__all__ = ["advance", "at", "difference", "steps_needed", "time_scale"]
+__all__ = ["advance", "at", "difference", "runge_kutta", "steps_needed", "time_scale"]
 
 MOST_STEPS = 16
 
@@ -54,15 +54,22 @@ def advance(
 
     y = [*x, as_term(0)]
     for step in range(steps):
-        k = [slopes(y, step * h)]
-        for share in 0.5, 0.5, 1.0:
-            ahead = [a + share * h * rate for a, rate in zip(y, k[-1], strict=True)]
-            k.append(slopes(ahead, (step + share) * h))
-        y = [
-            a + h * k1 if k1 is k2 is k3 is k4 else a + h / 6 * (k1 + k4 + 2 * (k2 + k3))
-            for a, k1, k2, k3, k4 in zip(y, *k, strict=True)
-        ]
+        y = runge_kutta(slopes, y, h, step)[0]
     return y[:-1], y[-1]
+
+
+def runge_kutta(
+    slopes: Callable[[list[Term], Term], list[Term]], y: list[Term], h: Term, step: int = 0
+) -> tuple[list[Term], list[list[Term]]]:
+    """Return y after the classical step of this number, and the slopes of its four stages."""
+    k = [slopes(y, step * h)]
+    for share in 0.5, 0.5, 1.0:
+        ahead = [a + share * h * rate for a, rate in zip(y, k[-1], strict=True)]
+        k.append(slopes(ahead, (step + share) * h))
+    return [
+        a + h * k1 if k1 is k2 is k3 is k4 else a + h / 6 * (k1 + k4 + 2 * (k2 + k3))
+        for a, k1, k2, k3, k4 in zip(y, *k, strict=True)
+    ], k
 
 
 def steps_needed(system: System, duration: float, tolerance: float, least: int = 1) -> int:

@@ -12,9 +12,9 @@ static void $name(void (*program)(const real *, real *), int inputs, int outputs
             if (in[i] != first[i]) same = 0;
         }
         if (!same && !repeat) program(in, out);
-        while (!same && repeat && in[inputs - 1] == 0) {
+        while (!same && repeat && in[outputs - 1] == 0) {
             program(in, out);
-            for (int i = 0; i < inputs; i++) in[i] = out[i];
+            for (int i = 0; i < outputs; i++) in[i] = out[i];
         }
         for (int i = 0; i < outputs; i++)
             target[i * $lanes + lane] = same ? target[i * $lanes] : repeat ? in[i] : out[i];

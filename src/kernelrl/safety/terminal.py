@@ -1,0 +1,132 @@
+"""Terminal sets: where a backup's rollout may end, because all that follows has known bounds.
+
+From a state in the set, the motion under the backup stays in a box for ever. `level_sets`, `boxes`
+and `sticking` prove that. Here the box is worked out, and the barriers are bounded over it.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from typing import Any, Self
+
+import numpy as np
+
+from kernelrl.checks import Array, Floats, as_floats
+from kernelrl.safety.enclosure import lower_bounds
+from kernelrl.systems.intervals import Interval, enclose, every, greatest
+from kernelrl.systems.stepping import difference
+from kernelrl.systems.system import System
+from kernelrl.systems.terms import Term, apply, as_term, dot, in_order, variables
+
+__all__ = ["CONFINED", "DRIFTING", "FAR", "RESTING", "TerminalSet", "everywhere"]
+
+#: What stands for no bound on a state.
+FAR = 1e30
+DRIFTING, CONFINED, RESTING = range(3)
+
+
+@dataclass(frozen=True, eq=False)
+class TerminalSet:
+    """The states of level r = |shape (x - home)| <= 1 that lie within `domain` (2, d).
+
+    With r raised to at least `floor`, each state stays for ever, according to its kind,
+
+    - CONFINED: within home + core ± reach r;
+    - RESTING: within reach r of where it is, provided that all of that is in the domain;
+    - DRIFTING: on one side of where it is, if its rate keeps its sign, and otherwise anywhere.
+
+    Meanwhile the controls stay within `controls` (2, m).
+    """
+
+    kinds: tuple[int, ...]
+    home: Array
+    shape: Array
+    reach: Array
+    core: Array
+    domain: Array
+    controls: Array
+    floor: Array
+
+    @staticmethod
+    def shapes(d: int, m: int) -> dict[str, tuple[int, ...]]:
+        """Return the shape of each array, for d states and m controls."""
+        vectors = {"home": (d,), "shape": (d, d), "reach": (d,)}
+        return vectors | {"core": (2, d), "domain": (2, d), "controls": (2, m), "floor": (1,)}
+
+    @classmethod
+    def of(cls, kinds: Array, controls: Floats, **given: Any) -> Self:
+        """Return a set without bounds on its domain, and with 0 for what else is not given."""
+        d, m = len(kinds), controls.shape[1]
+        arrays = {name: np.zeros(shape) for name, shape in cls.shapes(d, m).items()}
+        arrays |= {"domain": everywhere(d), "controls": controls, **given}
+        return cls(tuple(kinds.tolist()), **arrays)
+
+    @classmethod
+    def unknown(cls, kinds: tuple[int, ...], m: int) -> Self:
+        """Return a set that has variables for its `numbers`."""
+        arrays = {
+            name: np.array(variables(int(np.prod(shape))), object).reshape(shape)
+            for name, shape in cls.shapes(len(kinds), m).items()
+        }
+        return cls(kinds, **arrays)
+
+    def numbers(self) -> list[Any]:
+        """Return the entries of all arrays, in a flat list."""
+        return [x for field in fields(self)[1:] for x in getattr(self, field.name).flat]
+
+    def test(self, system: System, x: list[Term], disturbance: Floats) -> tuple[Term, list[Term]]:
+        """Return whether x is in the set, and if so the least that each barrier will ever be."""
+        e, gaps = system.equations, difference(system, x, list(self.home))
+        square = dot(*[[dot(row, gaps) for row in self.shape]] * 2)
+        level = greatest(self.floor[0], square**0.5)
+        box = {
+            u: Interval(*map(as_term, ends)) for u, ends in zip(e.u, self.controls.T, strict=True)
+        }
+        inside = [square <= 1]
+        for i, kind in enumerate(self.kinds):
+            reach, future = self.reach[i] * level, Interval.around(0, FAR)
+            if kind == CONFINED:
+                low, high = self.home[i] + self.core[:, i]
+                future = Interval(low - reach, high + reach)
+                inside += _within(Interval.around(self.home[i] + gaps[i]), *self.domain[:, i])
+            elif kind == RESTING:
+                future = Interval.around(x[i], reach)
+                inside += _within(future, *self.domain[:, i])
+            box[e.x[i]] = future
+        drifting = [i for i, kind in enumerate(self.kinds) if kind == DRIFTING]
+        divisors = {part.arguments[1] for part in in_order(e.rates) if part.operation == "divide"}
+        lowest = dict.fromkeys(drifting, -FAR)
+        for i in drifting:
+            if e.x[i] in divisors and system.low[i] > 0:  # the equations end where it is 0
+                lowest[i], box[e.x[i]] = 1 / FAR, Interval(as_term(1 / FAR), as_term(FAR))
+                inside.append(x[i] > lowest[i])
+        for _ in drifting[:3]:  # each round starts from bounds that hold, and so ends with such
+            rates = enclose([e.rates[i] for i in drifting], box)
+            for i, (low, high) in zip(drifting, rates, strict=True):
+                box[e.x[i]] = Interval(
+                    apply("where", low >= disturbance[i], x[i], lowest[i]),
+                    apply("where", high <= -disturbance[i], x[i], FAR),
+                )
+        return every(inside), lower_bounds(system, box)
+
+    def to_json(self) -> dict[str, Any]:
+        """Return the set as plain data."""
+        return {f.name: np.asarray(getattr(self, f.name)).tolist() for f in fields(self)}
+
+    @classmethod
+    def from_json(cls, saved: Mapping[str, Any], d: int, m: int) -> Self:
+        """Undo `to_json`. Anything that does not fit raises ValueError."""
+        kinds = tuple(saved["kinds"])
+        if len(kinds) != d or not set(kinds) <= {DRIFTING, CONFINED, RESTING}:
+            raise ValueError("a terminal set does not fit its system")
+        shapes = cls.shapes(d, m).items()
+        return cls(kinds, **{key: as_floats(saved[key], key).reshape(to) for key, to in shapes})
+
+
+def everywhere(d: int) -> Floats:
+    """Return the box (2, d) without bounds."""
+    return np.outer([-FAR, FAR], np.ones(d))
+
+
+def _within(span: Interval, low: Any, high: Any) -> list[Term]:
+    above = [] if as_term(low).equals(-FAR) else [span.low >= low]
+    return above + ([] if as_term(high).equals(FAR) else [span.high <= high])
