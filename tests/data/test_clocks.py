@@ -129,3 +129,9 @@ def test_restarts_and_uneven_clocks(read):
 def test_what_is_no_time(read, cell):
     with pytest.raises(krl.InputError, match=f"row 1, column 'at': '{cell}' is not a time"):
         read(walk([1, 2], at=["11:00:00", cell]), time="at")
+
+
+def test_a_column_that_is_only_named_like_a_clock(read):
+    days = after("2024-02-13", 1440 * MINUTES).strftime("%Y-%m-%d")
+    assert pairs(read(walk(MINUTES, Tmin=np.sin(MINUTES), Date=days))) == STEPS
+    assert len(read(walk(MINUTES).to_dict("list") | {"Ts": 0.1})) == 7

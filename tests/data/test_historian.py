@@ -77,6 +77,7 @@ def test_jitter_neither_repeats_nor_skips_a_reading(read):
 def test_no_reading_is_held_through_an_outage(read, lost, resample):
     tags = {name: tag(name, 10 * np.arange(20)) for name in ("temp", "valve")}
     tags[lost] = tags[lost].drop([7, 8, 9])
+    tags = {name: frame.rename(columns={"Timestamp": "Date"}) for name, frame in tags.items()}
     data = read(list(tags.values()), resample=resample, **ROLES)
     assert_array_equal(data.actions, data.states[:, 0])
     assert_array_equal(data.next_states, data.states + 1)
@@ -128,3 +129,8 @@ def test_an_hour_that_comes_twice_is_left_out(read):
 def test_refusals(read, source, options, message):
     with pytest.raises(krl.InputError, match=message):
         read(source, **ROLES | options)
+
+
+def test_a_set_point_holds_to_the_end(read):
+    data = read([TEMP, VALVE, tag("sp", [0, 100], [5, 7])], **ROLES | {"state": "sp,temp"})
+    assert (data.states[[0, -1], 0].tolist(), data.next_states[-1, 1]) == ([5, 7], 59.5)

@@ -323,6 +323,7 @@ def test_matlab(read, tmp_path, oned_as):
     for variables, options in [
         ({"u": u, "y": y, "Ts": 0.1, "note": "dry"}, {"state": "y", "action": "u"}),
         ({"rig": {"u": u, "y": y.T}}, {"state": "rig.y", "action": "rig.u"}),
+        ({"s": [{"values": u}, {"values": y}]}, {"state": "s.1.values", "action": "s.0.values"}),
         ({"data": matrix}, {"state": "a,b", "action": "u", "columns": "u,a,b"}),
     ]:
         scipy.io.savemat(path, variables, oned_as=oned_as)

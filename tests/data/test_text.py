@@ -200,3 +200,12 @@ def test_text_actions(read, write):
         read(write(text.replace(" low ", "Low")))
     mixed = write("state,action,reward\n1,1,1\n2,off,1\n3,2,1\n4,,\n")
     assert read(mixed, labels=True).actions.tolist() == ["1", "off", "2"]
+
+
+@pytest.mark.parametrize(
+    ("text", "line"),
+    [(BARE, 1), ("time,heater,temp\n" + re.sub(r"(?m)^(\d),\d+", r"06:0\1,on", BARE), 2)],
+)
+def test_a_faulty_first_row_is_no_title_and_no_units(read, write, text, line):
+    with pytest.raises(krl.InputError, match=f"line {line}, column 'temp': 'ERR'"):
+        read(write(text.replace("20.1", "ERR")), columns="time,heater,temp", **OVEN)

@@ -125,14 +125,13 @@ def _text(value: Any) -> str:
     return "" if value is None else str(value.tolist() if isinstance(value, np.ndarray) else value)
 
 
-def flatten(name: str, value: Any) -> dict[str, Any]:
-    """Return the arrays in nested mappings and tuples as name.key, with the keys sorted."""
+def flatten(name: str, value: Any, nests: type[Sequence[Any]] = tuple) -> dict[str, Any]:
+    """Return the arrays in nested mappings and tuples as name.key, with inner keys sorted."""
     if isinstance(value, Mapping):
-        parts = [(key, value[key]) for key in sorted(value, key=str)]
-    elif isinstance(value, tuple) and all(
-        np.ndim(part) or isinstance(part, Mapping) for part in value
-    ):
+        parts = [(key, value[key]) for key in (sorted(value, key=str) if name else value)]
+    elif isinstance(value, nests) and all(isinstance(v, Mapping) or np.ndim(v) for v in value):
         parts = list(enumerate(value))
     else:
         return {name: value}
-    return {k: v for key, part in parts for k, v in flatten(f"{name}.{key}", part).items()}
+    found = (flatten(f"{name}.{key}" if name else str(key), part, nests) for key, part in parts)
+    return {column: array for each in found for column, array in each.items()}

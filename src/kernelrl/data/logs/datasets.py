@@ -13,22 +13,15 @@ from kernelrl.data.logs.arrays import ArrayTable, flatten
 from kernelrl.data.logs.names import key
 from kernelrl.errors import InputError
 
-__all__ = [
-    "arrays_table",
-    "d3rlpy_table",
-    "is_minari",
-    "matlab_table",
-    "minari_table",
-    "open_minari",
-]
+__all__ = ["arrays_table", "d3rlpy_table", "is_minari", "matlab_table", "minari_table"]
+__all__ += ["open_minari"]
 
 _BUFFER = ("observations", "nextobservations", "actions", "rewards", "dones", "timeouts")
 
 
 def arrays_table(name: str, arrays: Mapping[str, Any]) -> ArrayTable:
     """Wrap named arrays. A buffer, shaped (steps, environments, ...), gives its filled rows."""
-    if not isinstance(arrays, np.lib.npyio.NpzFile):  # which loads each array when it is asked for
-        arrays = {k: v for n, part in arrays.items() for k, v in flatten(str(n), part).items()}
+    arrays = arrays if isinstance(arrays, np.lib.npyio.NpzFile) else flatten("", arrays)
     with suppress(ValueError, zipfile.BadZipFile):  # Reported by name when the array is read.
         shape, ring = np.shape(arrays.get("rewards", ())), "pos" in arrays and "full" in arrays
         ring = ring and np.size(arrays["pos"]) == np.size(arrays["full"]) == 1
@@ -40,10 +33,9 @@ def arrays_table(name: str, arrays: Mapping[str, Any]) -> ArrayTable:
                 spoilt = "dones" in arrays and not any(k.startswith("next_obs") for k in arrays)
                 steps = np.roll(steps, -pos)[spoilt:] if full else steps[:pos]
             kept = [k for k in arrays if key(k).startswith((*_BUFFER, "term", "trunc", "episode"))]
-            grids = {
-                k: a for k in kept if (a := np.asarray(arrays[k])).shape[: len(shape)] == shape
-            }
-            flat = {k: a[steps].reshape(-1, *a.shape[len(shape) :]) for k, a in grids.items()}
+            grids = {k: np.asarray(arrays[k]) for k in kept}
+            grids = {k: a[steps] for k, a in grids.items() if a.shape[: len(shape)] == shape}
+            flat = {k: a.reshape(-1, *a.shape[len(shape) :]) for k, a in grids.items()}
             flat["env_index"] = np.tile(np.arange(np.prod(shape[1:], dtype=int)), len(steps))
             return ArrayTable(name, flat, flat)
     return ArrayTable(name, arrays, arrays)
@@ -59,12 +51,10 @@ def matlab_table(path: Path, columns: list[str] | None) -> ArrayTable:
     except Exception as error:  # A damaged file may raise almost anything.
         cause = "it is of version 7.3" if isinstance(error, NotImplementedError) else error
         raise InputError(f"{path} cannot be read as a MAT-file: {cause}. {advice}") from None
-    found = {
-        k: v for n, part in variables.items() if n[:2] != "__" for k, v in flatten(n, part).items()
-    }
-    arrays = {k: a for k, a in found.items() if isinstance(a, np.ndarray) and a.size > 1}
     arrays = {
-        k: np.moveaxis(a, np.argmax(a.shape), 0) for k, a in arrays.items() if not a.dtype.names
+        name: np.moveaxis(array, np.argmax(array.shape), 0)
+        for name, array in flatten("", variables, list).items()
+        if isinstance(array, np.ndarray) and array.size > 1 and name[:2] != "__"
     }
     fitting = [k for k, a in arrays.items() if columns and a.shape[1:] == (len(columns),)]
     if columns and len(fitting) == 1:

@@ -1,5 +1,6 @@
 """Find the header in the first rows of a sheet or a text file, below any title."""
 
+import re
 from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -36,12 +37,14 @@ def find_header(grid: Sequence[Sequence[str]], given: Sequence[str] | None) -> H
     if not columns:
         return None
     words = [{row[j].strip() for j in columns if j < len(row) and is_word(row[j])} for row in grid]
+    worded = [sum(map(is_word, set(row))) * (i not in filled) for i, row in enumerate(grid)]
     labview = [row[:1] == ["X_Value"] for row in grid]  # Its settings hold rows of words too.
-    at = max(range(filled[-1]), key=lambda i: (labview[i], len(words[i])), default=0)
+    at = max(range(filled[-1]), key=lambda i: (labview[i], len(words[i]), worded[i]), default=0)
     names = [cell.strip().lstrip("#%" * (j == 0)).strip() for j, cell in enumerate(grid[at])]
     if given and not set(given) <= set(names):
         used = max(j + 1 for i in lower for j, cell in enumerate(grid[i]) if cell.strip())
-        whole = [i for i in filled if len(grid[i]) > max(columns) and not words[i]]
+        whole = [i for i in filled if len(grid[i]) > max(columns)]
+        whole = [i for i in whole if len(words[i]) <= sum(numeric[i][j] for j in columns)]
         if whole and used <= len(given) <= max(len(grid[i]) for i in lower):
             notes = [f"Skipped {whole[0]} row(s) above the numbers."] * bool(whole[0])
             return Header(whole[0], len(grid[whole[0]]), whole[0], [*given], len(columns), notes)
@@ -50,7 +53,7 @@ def find_header(grid: Sequence[Sequence[str]], given: Sequence[str] | None) -> H
         return None
     while not names[-1] and len(names) > max(columns) + 1:
         names.pop()
-    faults = any(cell.strip().startswith("#") for cell in grid[at + 1])
+    faults = any(re.match(r" *(#|\d+[-/:.]\d)", cell) for cell in grid[at + 1])  # A row of data
     units = bool(words[at + 1]) and not any(numeric[at + 1]) and not faults
     notes = [f"Skipped {at} row(s) above the header."] * bool(at)
     notes += [f"Skipped the units below the header: {', '.join(grid[at + 1])}."] * units

@@ -14,27 +14,36 @@ from kernelrl.data.logs.clocks import GAP, clock_fields, pace, times_of
 from kernelrl.data.logs.layout import Layout
 from kernelrl.data.logs.names import find, key, listed
 from kernelrl.data.logs.options import FLAGS, Options, option
-from kernelrl.data.logs.roles import CLOCK, recognise
+from kernelrl.data.logs.roles import CLOCK, clock_of
 from kernelrl.data.logs.rows import Field
 from kernelrl.data.logs.tables import Table
 from kernelrl.errors import InputError
 
-__all__ = ["Tags", "holds_tags"]
+__all__ = ["Tags", "as_tags"]
 
-MOST_VALUES = 10**8
+_MOST_VALUES = 10**8
 _TAG = "tag tagname tagid point pointname sensor sensorid signal variable channel parameter item"
 _TAG += " metric field entityid topic name"
 _VALUE = "value val tagvalue reading measurement"
 _OUTAGE = 10  # times a long pause, in which no tag at all is heard
 
 
+def as_tags(tables: Sequence[Table], options: Options, resampled: bool) -> Sequence[Table]:
+    """Return one table of all the tags, unless nothing shows that these tables hold any."""
+    differ = any({*map(key, t.columns)} != {*map(key, tables[0].columns)} for t in tables)
+    tagged = (differ or _named(tables[0], _VALUE)) and _clock(tables[0], options)
+    return [Tags(tables, options)] if resampled or tagged else tables
+
+
 def _named(table: Table, names: str) -> str | None:
     return next((c for name in names.split() for c in table.columns if key(c) == name), None)
 
 
-def holds_tags(table: Table) -> bool:
-    """Tell whether a table's values belong to a tag that another column, or its file, names."""
-    return _named(table, _VALUE) is not None
+def _clock(table: Table, options: Options) -> list[Field]:
+    given = [options.get("time", "")]
+    known = all(find(name, table.columns) for name in given[0].split(","))
+    found = given if known else clock_of(table, table.columns) or [*{"t"} & {*table.columns}]
+    return clock_fields(table, found[0]) if found else []
 
 
 class _Series(NamedTuple):
@@ -46,6 +55,22 @@ class _Series(NamedTuple):
     jitter: float
     remark: str
 
+    def at(self, ticks: Array, heard: Array, gap: float | None, jitter: float) -> Array:
+        """Return the latest reading at each tick, or NaN within a gap in the readings.
+
+        A tag with no pace is logged when it changes, and holds while any tag is `heard`.
+        """
+        slack = min(self.jitter + jitter, self.step / 4) + 8 * np.spacing(np.abs(ticks).max())
+        clock = self.times if self.step or gap else heard
+        pauses = np.diff(clock, append=clock[-1] + (gap or self.step))
+        longest = gap or GAP * self.step or _OUTAGE * np.quantile(pauses[:-1], 0.9)
+        last = np.searchsorted(clock, ticks + slack, "right") - 1
+        age, pause = ticks - clock[last], pauses[last]
+        values = self.values[np.searchsorted(self.times, ticks + slack, "right") - 1]
+        values[(age > slack) & ((pause > longest + slack) | (age + slack >= pause))] = np.nan
+        values[ticks + slack < self.times[0]] = np.nan
+        return values
+
 
 class Tags(ArrayTable):
     """A clock and a column for each tag. Until `aligned`, each holds just its own readings."""
@@ -53,8 +78,10 @@ class Tags(ArrayTable):
     def __init__(self, tables: Sequence[Table], options: Options) -> None:
         self._options = options
         self._parts: dict[str, list[tuple[Table, list[Field], str, Array | slice]]] = {}
-        clocks = [self._clock(table) for table in tables]
+        clocks = [_clock(table, options) for table in tables]
         for table, clock in zip(tables, clocks, strict=True):
+            if not clock:
+                raise InputError(f"{table.name} has no clock to join on; pass {option('time')}.")
             value, tag = _named(table, _VALUE), _named(table, _TAG)
             parts: dict[str, tuple[str, Array | slice]]
             if value and tag:
@@ -73,19 +100,12 @@ class Tags(ArrayTable):
         self._time = options.get("time") or clocks[0][-1].column
         self._series, self._read = cache(self._gather), cache(lambda t, *a: t.read(*a))
         name = listed([Path(table.name).name for table in tables], 3)
-        super().__init__(name, self, [self._time, *self._parts])
+        super().__init__(name, None, [self._time, *self._parts])
+        self.defaults = {"time": self._time}
         self.notes = [note for table in tables for note in table.notes]
 
-    def __getitem__(self, tag: str) -> Array:
-        return np.zeros(1) if tag == self._time else self._series(tag).values
-
-    def _clock(self, table: Table) -> list[Field]:
-        given, columns = self._options.get("time", ""), table.columns
-        if given and all(find(name, columns) for name in given.split(",")):
-            return clock_fields(table, given)
-        if found := recognise("time", columns, columns) or recognise("step", columns, columns):
-            return clock_fields(table, found[0])
-        raise InputError(f"{table.name} has no clock to join on; name it with {option('time')}.")
+    def _array(self, column: str) -> Array:
+        return np.zeros(1) if column == self._time else self._series(column).values
 
     def _readings(self, table: Table, clock: list[Field], column: str, at: Any) -> list[Array]:
         decimal = self._options.get("decimal") or decimal_mark(table.sample(column))
@@ -95,7 +115,7 @@ class Tags(ArrayTable):
         rows.refuse(rows.short, "there are fewer fields than the header has; is it cut off?")
         rows.require([*clock, field], ~(blank := rows.missing([field])))
         # Beside other tags a blank is no reading. On a row of its own it is a failed one.
-        alone = holds_tags(table) or len(table.columns) == len(clock) + 1
+        alone = bool(_named(table, _VALUE)) or len(table.columns) == len(clock) + 1
         kept = np.flatnonzero(np.isfinite(times := times_of(rows, clock)) & (alone | ~blank))
         if 4 * (np.diff(times[kept]) < 0).sum() > len(kept):  # Newest first, or in no order
             kept = kept[np.argsort(times[kept], kind="stable")]
@@ -116,7 +136,7 @@ class Tags(ArrayTable):
             cause = "several readings for a time, as of several runs" if len(last) else "no reading"
             raise InputError(f"{self.name}: {tag!r} has {cause}, so it cannot be put on a clock.")
         usual, even = pace(steps := np.diff(times))
-        step = usual if len(steps) and even.mean() >= 0.7 else 0.0
+        step = usual if len(steps) > 2 and even.mean() >= 0.7 else 0.0
         remark = f"{len(times):,} readings " + (f"every {step:.6g}" if step else "at no set pace")
         remark += f", {twice.sum():,} left out where the clock ran back" * twice.any().item()
         jitter = min(np.ptp(steps[even]), step / 4) if step else 0.0
@@ -135,34 +155,20 @@ class Tags(ArrayTable):
         lead, start = used[name], max(series.times[0] for series in used.values())
         heard = np.unique(np.concatenate([series.times for series in used.values()]))
         step = self._options.get("resample") or lead.step or pace(np.diff(lead.times))[0]
-        stop = min([s.times[-1] + 1.25 * step for s in used.values() if s.step] + [heard[-1]])
-        ticks = lead.times[(start - lead.jitter <= lead.times) & (lead.times <= stop)]
-        if len(ticks) < 2:
+        ticks = lead.times[lead.times >= start - lead.jitter]
+        if len(ticks) < 2 or any(s.step and s.times[-1] < start for s in used.values()):
             raise InputError(f"{self.name}: the clocks of {listed([*used])} do not overlap.")
         how = f"at the times of {name!r}"
         if "resample" in self._options or not lead.step:
-            count, how = np.floor((stop - ticks[0]) / step + 1e-6) + 1, f"every {step:.6g}"
-            if count * len(used) > MOST_VALUES:
+            count, how = np.floor((ticks[-1] - ticks[0]) / step + 1e-6) + 1, f"every {step:.6g}"
+            if count * len(used) > _MOST_VALUES:
                 raise InputError(
                     f"{self.name}: a step of {step:.6g} gives {count * len(used):.1e} values, and "
-                    f"the limit is {MOST_VALUES:.0e}. Lengthen it with {option('resample')}."
+                    f"the limit is {_MOST_VALUES:.0e}. Lengthen it with {option('resample')}."
                 )
             ticks = ticks[0] + step * np.arange(count)
-        columns, gap = {self._time: ticks}, self._options.get("max_gap")
-        for tag, series in used.items():
-            slack = max(
-                series.jitter + lead.jitter if series.step else 0,
-                1e-6 * step,
-                4 * np.spacing(abs(stop)),
-            )
-            # A tag with no pace is logged when it changes, and holds while any tag is heard.
-            clock = series.times if series.step or gap else heard
-            pauses = np.diff(clock, append=np.inf)
-            longest = gap or GAP * series.step or _OUTAGE * np.quantile(pauses[:-1], 0.9)
-            last = np.searchsorted(clock, ticks + slack, "right") - 1
-            values = series.values[np.searchsorted(series.times, ticks + slack, "right") - 1]
-            values[(last < 0) | ((pauses[last] > longest) & (ticks - clock[last] > slack))] = np.nan
-            columns[tag] = values
+        gap, columns = self._options.get("max_gap"), {self._time: ticks}
+        columns |= {tag: series.at(ticks, heard, gap, lead.jitter) for tag, series in used.items()}
         table, paces = ArrayTable(self.name, columns, columns), [s.remark for s in used.values()]
         note = f"Took each tag's latest reading {how}, in {len(ticks):,} ticks: {listed(paces)}. "
         note += f"{option('resample')} sets the step, in seconds or the clock's own units."

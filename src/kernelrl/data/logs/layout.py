@@ -66,7 +66,7 @@ class Layout:
 def decide(table: Table, given: Options) -> Layout:
     """Return the layout of a table. Roles that are not `given` are recognised by name."""
     try:
-        return _Decision(table, with_roles(table.columns, given)).layout(frozenset(given))
+        return _Decision(table, with_roles(table, given)).layout(frozenset(given))
     except InputError as error:
         if str(error).startswith(table.name):
             raise
@@ -104,7 +104,7 @@ class _Decision:
             )
         self.known = action | state
         formulas = {role: self._formula(role) for role in FORMULAS if options.get(role)}
-        marks = {role: self._marks(role, role in given) for role in MARKS}
+        marks = {role: self._marks(role) for role in MARKS}
         if "max_gap" in options and not marks["time"] + marks["step"]:
             raise InputError(f"max_gap needs a clock; name its column with {option('time')}.")
         layout = Layout(
@@ -161,17 +161,11 @@ class _Decision:
         name = self.options["action"][0]
         return {name: Field(self._column(name, "action"), "label")}
 
-    def _marks(self, role: str, given: bool) -> list[Field]:
+    def _marks(self, role: str) -> list[Field]:
         names = self.options.get(role) or []
         if role in ("step", "time") and names:
-            fields = clock_fields(self.table, str(names))
-        else:
-            fields = [Field(self._column(name, role), "label") for name in names]
-        if not given and fields:  # A recorder may leave a column empty that it has no use for.
-            fields = [f for f in fields if cells.filled(self.table.sample(f.column))]
-            names = [field.column for field in fields]
-            self.options[role] = ",".join(names) if role in ("step", "time") else names
-        return fields
+            return clock_fields(self.table, str(names))
+        return [Field(self._column(name, role), "label") for name in names]
 
     def _single(self, name: str, role: str) -> Field:
         alias = find(name, list(self.known)) if name not in self.known else name

@@ -1,5 +1,6 @@
 """The options that describe a log, and their plain JSON form."""
 
+import codecs
 from collections.abc import Iterable, Mapping, Sequence
 from numbers import Real
 from typing import Any, TypedDict
@@ -102,7 +103,7 @@ def _plain(name: str, value: Any) -> Any:
             return _choice(name, value, (".", ","))
         case "encoding":
             try:
-                "".encode(str(value))
+                "".encode(value := codecs.lookup(str(value)).name)
             except (LookupError, ValueError):
                 raise InputError(f"encoding {value!r} is none of Python's text codecs.") from None
     return str(value)

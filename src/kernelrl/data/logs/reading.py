@@ -13,11 +13,10 @@ from typing import Any, Unpack
 import numpy as np
 
 from kernelrl.data.logs import meaning
-from kernelrl.data.logs.historian import Tags, holds_tags
+from kernelrl.data.logs.historian import Tags, as_tags
 from kernelrl.data.logs.layout import Layout, decide
 from kernelrl.data.logs.names import key, listed, locate
 from kernelrl.data.logs.options import STORED, LogOptions, Options, normalise
-from kernelrl.data.logs.roles import recognise
 from kernelrl.data.logs.rows import Rows, refusing_totals
 from kernelrl.data.logs.sources import expand, open_table
 from kernelrl.data.logs.sql import connect
@@ -122,11 +121,7 @@ def open_tables(
     with suppress(InputError):
         if "resample" not in given and first_layout(first, like, options):
             return chain([first], rest)
-    tables = [first, *rest]
-    timed = "time" in known or recognise("time", first.columns, []) or "t" in first.columns
-    differ = any({*map(key, t.columns)} != {*map(key, first.columns)} for t in tables)
-    joined = "resample" in given or (timed and (differ or holds_tags(first)))
-    return iter([Tags(tables, known)] if joined else tables)
+    return iter(as_tags([first, *rest], known, "resample" in given))
 
 
 def first_layout(
@@ -192,9 +187,8 @@ def _read(tables: Sequence[Table], layout: Layout, given: Options) -> tuple[Rows
     if len(parts) == 1:
         return parts[0], sources
     rows, table = Rows.concatenate(parts), np.repeat(range(len(parts)), [*map(len, parts)])
-    return replace(
-        rows, row=rows.row + np.take(offsets, table), table=table, tables=tables
-    ), sources
+    row = rows.row + np.take(offsets, table)
+    return replace(rows, row=row, table=table, tables=tables), sources
 
 
 def sources_of(paths: Sequence[Any], units: Sequence[str], offsets: Sequence[int]) -> list[Options]:

@@ -3,11 +3,13 @@
 import re
 from collections.abc import Sequence
 
+from kernelrl.data.logs.cells import filled
 from kernelrl.data.logs.names import find, key, listed, natural, words_of
 from kernelrl.data.logs.options import FLAGS, STORED, Options, option
+from kernelrl.data.logs.tables import Table
 from kernelrl.errors import InputError
 
-__all__ = ["CLOCK", "FORMULAS", "MARKS", "recognise", "with_roles"]
+__all__ = ["CLOCK", "FORMULAS", "MARKS", "clock_of", "with_roles"]
 
 #: The roles that take an expression, and those that place a row in its episode.
 FORMULAS = ("reward", *FLAGS)
@@ -51,9 +53,9 @@ _ABOUT = {
 }
 
 
-def with_roles(header: Sequence[str], given: Options) -> Options:
+def with_roles(table: Table, given: Options) -> Options:
     """Return the options, with columns for each role that was not given but is recognised."""
-    options = dict(given)
+    options, header = dict(given), table.columns
     named = [given.get(role, []) for role in ("state", "next_state", "action", "episode", "stream")]
     named += [[given[role]] for role in (*FORMULAS, "step", "time") if role in given]
     taken = {find(name, header) for names in named for name in names if name}
@@ -61,11 +63,13 @@ def with_roles(header: Sequence[str], given: Options) -> Options:
     for role in ("action", *FORMULAS, "state", *MARKS):
         if role in given:
             continue
-        found = recognise(role, free, header)
+        found = clock_of(table, free) if role == "time" else _recognise(role, free, header)
         if role == "state" and not found:
             found = list(_next_columns(free, free))
         if role == "done" and not found and given.get("terminated"):
-            found = recognise("terminated", free, header)  # It still ends its episode.
+            found = _recognise("terminated", free, header)  # It still ends its episode.
+        if role in MARKS:  # A recorder may leave a column empty that it has no use for.
+            found = [column for column in found if filled(table.sample(column))]
         free = [column for column in free if column not in found]
         if found:
             options[role] = found if role in ("state", "action", "episode", "stream") else found[0]
@@ -73,6 +77,14 @@ def with_roles(header: Sequence[str], given: Options) -> Options:
     if "next_state" not in given:
         options["next_state"] = _next_state(options["state"], header, free)
     return options
+
+
+def clock_of(table: Table, columns: Sequence[str]) -> list[str]:
+    """Return the column with a clock's usual name, or else the most varied with a likely one."""
+    likely = [c for c in columns if key(c) in ("date", "datum")]
+    likely += [c for c in columns if CLOCK.fullmatch(key(c))]
+    variety = {c: count for c in likely if (count := len(set(filled(table.sample(c))))) > 1}
+    return _recognise("time", columns, []) or sorted(variety, key=lambda c: -variety[c])[:1]
 
 
 def _require_roles(options: Options, free: Sequence[str]) -> None:
@@ -100,7 +112,7 @@ def _next_state(state: Sequence[str], header: Sequence[str], free: Sequence[str]
     return [pairs[column] for column in columns] if pairs else []
 
 
-def recognise(role: str, columns: Sequence[str], header: Sequence[str]) -> list[str]:
+def _recognise(role: str, columns: Sequence[str], header: Sequence[str]) -> list[str]:
     """Return those of `columns` that have a usual name for the role.
 
     The letters s, a and r count only where the `header` has all three.
@@ -110,9 +122,6 @@ def recognise(role: str, columns: Sequence[str], header: Sequence[str]) -> list[
     else:
         names = _SINGLE[role].split()
         choices = [[column] for name in names for column in columns if key(column) == name]
-    if role == "time":
-        choices += [[column] for column in columns if CLOCK.fullmatch(key(column))]
-        choices += [[column] for column in columns if key(column) in ("date", "datum")]
     if not choices and role in _LETTERS and all(_letter(x, header) for x in _LETTERS.values()):
         return _letter(_LETTERS[role], columns)
     if role in ("episode", "stream"):

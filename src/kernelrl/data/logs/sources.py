@@ -15,8 +15,9 @@ from kernelrl.data.logs import datasets
 from kernelrl.data.logs.arrays import ArrayTable
 from kernelrl.data.logs.names import key, natural
 from kernelrl.data.logs.options import Options
+from kernelrl.data.logs.parquet import parquet_table
 from kernelrl.data.logs.sheets import sheet_table
-from kernelrl.data.logs.sql import Database, parquet_table
+from kernelrl.data.logs.sql import Database
 from kernelrl.data.logs.tables import Table
 from kernelrl.data.logs.text import text_table
 from kernelrl.errors import InputError, suggestion

@@ -3,12 +3,9 @@
 import glob
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from functools import cached_property
-from itertools import takewhile
 from pathlib import Path
 from typing import Any
-from urllib.parse import unquote
 
 import duckdb
 import numpy as np
@@ -21,7 +18,7 @@ from kernelrl.data.logs.rows import Field, Rows
 from kernelrl.data.logs.tables import SAMPLE, Table
 from kernelrl.errors import InputError
 
-__all__ = ["Database", "SqlTable", "connect", "identifier", "parquet_table", "path_sql"]
+__all__ = ["Database", "SqlTable", "connect", "identifier", "path_sql"]
 
 Database = duckdb.DuckDBPyConnection
 
@@ -89,9 +86,8 @@ class SqlTable(Table):
         except duckdb.Error as error:
             raise self._unreadable(error) from None
         self.source, self.types = source, dict(zip(relation.columns, relation.types, strict=True))
-        self.columns, self.sql, self.kinds = map(
-            list, zip(*_leaves(self.types.items()), strict=True)
-        )
+        leaves = zip(*_leaves(self.types.items()), strict=True)
+        self.columns, self.sql, self.kinds = map(list, leaves)
 
     def sample(self, column: str) -> list[str]:
         at = self.position(column)
@@ -195,11 +191,10 @@ class SqlTable(Table):
         """Yield a query's result in order. It has its own cursor, so `cell` may run meanwhile."""
         import pyarrow
 
+        offset = f" OFFSET {done}" if done else ""
         try:
             with self.database.cursor() as cursor:
-                for batch in cursor.sql(
-                    f"{query} OFFSET {done}" if done else query
-                ).to_arrow_reader(size):
+                for batch in cursor.sql(query + offset).to_arrow_reader(size):
                     done += len(batch)
                     yield {name: _from_arrow(batch[name]) for name in batch.schema.names}
         except (duckdb.Error, pyarrow.ArrowException, OSError) as error:
@@ -217,43 +212,6 @@ class SqlTable(Table):
         cause = " ".join(cause.split(" Error: ", 1)[-1].split())[:400]
         remedy = f" Name the encoding with {option('encoding')}." if "unicode" in cause else ""
         return InputError(f"{self.name} cannot be read: {cause}{remedy}")
-
-
-def parquet_table(path: Path, database: Database) -> SqlTable:
-    """Open a Parquet file. The folders of a partitioned one, such as run=3, are columns too."""
-    import pyarrow.parquet
-
-    def leaves(fields: Any) -> list[Any]:
-        return [
-            x
-            for f in fields
-            for x in (leaves(f.flatten()) if pyarrow.types.is_struct(f.type) else [f])
-        ]
-
-    table = SqlTable(
-        str(path), f"read_parquet({path_sql(path)}, hive_partitioning = false)", database
-    )
-    columns = list(zip(table.columns, table.sql, strict=True))
-    # Arrow's schema has the exact names, and the units of durations.
-    with suppress(pyarrow.ArrowException, OSError, ValueError):
-        fields = zip(leaves(pyarrow.parquet.read_schema(path)), table.sql, strict=True)
-        columns = [_as_arrow_has_it(field, sql) for field, sql in fields]
-    folders = takewhile(lambda name: "=" in name, reversed(path.absolute().parent.parts))
-    for name, _, value in (unquote(folder).partition("=") for folder in folders):
-        if name not in table.columns:
-            columns.append((name, cells.literal(value)))
-    table.select(columns)
-    table.unroll()
-    return table
-
-
-def _as_arrow_has_it(field: Any, sql: str) -> tuple[str, str]:
-    kind = str(field.type)
-    timed = kind.startswith(("duration", "timestamp"))
-    name = "time" if timed and field.name == "__index_level_0__" else field.name.strip()
-    if kind.startswith("duration"):
-        return name, f"{sql} / 1e{3 * ('s', 'ms', 'us', 'ns').index(field.type.unit)}"
-    return name, sql
 
 
 def _from_arrow(column: Any) -> Array:
@@ -277,9 +235,6 @@ def _values(arrays: dict[str, Array], fields: Sequence[Field]) -> dict[Field, Ar
 
 def _leaves(columns: Any, name: str = "", sql: str = "") -> Iterator[tuple[str, str, Any]]:
     for child, kind in columns:
-        if kind.id == "struct":
-            yield from _leaves(
-                kind.children, f"{name}{child.strip()}.", f"{sql}{identifier(child)}."
-            )
-        else:
-            yield name + child.strip(), sql + identifier(child), kind
+        leaf = name + child.strip(), sql + identifier(child), kind
+        nested = kind.id == "struct"
+        yield from _leaves(kind.children, f"{leaf[0]}.", f"{leaf[1]}.") if nested else [leaf]

@@ -34,6 +34,8 @@ def to_transitions(rows: Rows, layout: Layout) -> tuple[Transitions, Account]:
     chain = arrange(rows, layout)
     data, account = pair(chain, find_endings(chain, layout), layout)
     if data is None:
+        if account.unused["closing"] == len(rows):
+            rows.require(layout.action.values(), rows.missing(layout.action.values()))
         causes = [f"{cause.replace('_', ' ')}: {n:,}" for cause, n in account.unused.items() if n]
         raise InputError(
             f"{chain.rows.place(0)}: no transition is left of {len(rows):,} row(s) "
@@ -116,7 +118,8 @@ def _same_step_resets(chain: Chain, ends: Endings, acting: Array, layout: Layout
     for now, later in zip(layout.state.values(), layout.next_state, strict=True):
         opens[last] &= np.isin(rows[later][last], rows[now][first])
         if not leaps and opens.any() and within.any():
-            moves = np.nan_to_num(np.abs(rows[later] - rows[now]), posinf=0)
+            with np.errstate(invalid="ignore"):
+                moves = np.nan_to_num(np.abs(rows[later] - rows[now]), posinf=0)
             leaps = moves[opens].mean() > 2 * moves[within].mean()
     stated = any(f.later for role, f in layout.formulas.items() if role != "reward")
     found = (

@@ -2,6 +2,7 @@
 
 import csv
 import gzip
+import io
 import json
 import re
 import shutil
@@ -29,7 +30,7 @@ from kernelrl.errors import InputError
 
 __all__ = ["text_table"]
 
-_GZIP_RATIO, _MAX_LINE = 4, 2**20
+_GZIP_RATIO, _HEAD = 4, 2**20
 _WHOLE, _BLANK, _SHORT, _LONG = range(4)
 _ALIGNED = re.compile(r'"[^"]*"|\S+(?: [(\[]\S*[)\]])?')  # A unit stays with its name.
 _PAIR = re.compile(r"([^\W\d][\w .()/%°-]*?) *[:=] *((?:\d,\d|[^\s,;|])+)[\s,;|]*")
@@ -42,8 +43,8 @@ class _File:
     def __init__(self, path: Path, encoding: str) -> None:
         self.path, self.encoding, self.packed = path, encoding, path.suffix.lower() == ".gz"
         with self.opened() as file:
-            self.head = list(islice(iter(partial(file.readline, _MAX_LINE), ""), HEAD_ROWS))
-        if not "".join(self.head).strip():
+            self.head = list(islice(io.StringIO(text := file.read(_HEAD)), HEAD_ROWS))
+        if not text.strip():
             raise InputError(f"{path} is empty: it has no rows.")
 
     @contextmanager
@@ -110,7 +111,7 @@ def text_table(path: Path, options: Options, database: Database, is_json: bool) 
 
 
 def _pairs_as_json(line: str) -> str:
-    pairs = _PAIR.findall(_ARROW.sub(r"time:\1 ", line[:10_000]))
+    pairs = _PAIR.findall(_ARROW.sub(r"time:\1 ", line[:4000]))
     return json.dumps(dict(pairs)) + "\n" if line.strip() else "\n"
 
 
@@ -157,11 +158,9 @@ class _JsonTable(_TextTable):
         super().__init__(name, self._call("read_json", detection), database)
         # Each query would repeat the detection. And text stays text, whatever it looks like.
         guessed = re.compile(r"\b(DATE|TIME(STAMP)?( WITH TIME ZONE)?|UUID)(?=[\[,)]|$)")
-        types = [
-            f"{literal(n)}: {literal(guessed.sub('VARCHAR', str(t)))}"
-            for n, t in self.types.items()
-        ]
-        self._bind(self._call("read_json", f"columns = {{{', '.join(types)}}}"))
+        kinds = {name: guessed.sub("VARCHAR", str(kind)) for name, kind in self.types.items()}
+        types = ", ".join(f"{literal(name)}: {literal(kind)}" for name, kind in kinds.items())
+        self._bind(self._call("read_json", f"columns = {{{types}}}"))
         if self.unroll() or "".join(file.head).lstrip().startswith("["):
             self.unit = "row"
 
@@ -180,6 +179,8 @@ class _DelimitedTable(_TextTable):
             headers = {d: h for d, read in readers.items() if (h := find_header([*read()], names))}
         except csv.Error as error:
             raise InputError(f"{name} cannot be read: {error}.") from None
+        if not headers and len(lines) == 1:
+            raise InputError(f"{name} is empty: it has no rows. It holds {lines[0][:100]!r}.")
         if not headers:
             cause = f"has no rows of {len(names)} cells" if names else "has no header above numbers"
             raise InputError(
