@@ -57,6 +57,8 @@ def test_logs_and_files(capped):
         log = {"obs": np.zeros((10**5, 6)), "action": np.zeros(10**5), "reward": np.zeros(10**5)}
         refused(read(log, lags=10**9), "256", "resample")
         refused(read(log | {"obs": np.zeros((10**5, 257))}), "256", "features")
+        timed = log | {"time": np.arange(10**5), "obs": np.zeros(10**5)}
+        refused(read(timed, resample=1e-4), "1e+08", "resample")
         refused(read(log, reward="1+" * 10**6 + "1"), "characters")
         refused(read(log, reward="abs(" * 300 + "1" + ")" * 300), "nest")
 
