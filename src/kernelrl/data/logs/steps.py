@@ -111,20 +111,22 @@ def _same_step_resets(chain: Chain, ends: Endings, acting: Array, layout: Layout
     A process that was only cut into episodes runs on as well, but does not leap as it does so.
     """
     rows, last, flagged = chain.rows, acting & ~ends.episode, ends.terminated | ends.truncated
-    none, within = np.zeros(len(rows), dtype=bool), acting & ends.episode
-    if not layout.next_state or layout.findings.get("same step") is False:
-        return none
-    opens, leaps, first = last.copy(), False, ~behind(ends.episode)
-    for now, later in zip(layout.state.values(), layout.next_state, strict=True):
-        opens[last] &= np.isin(rows[later][last], rows[now][first])
-        if not leaps and opens.any() and within.any():
-            with np.errstate(invalid="ignore"):
-                moves = np.nan_to_num(np.abs(rows[later] - rows[now]), posinf=0)
-            leaps = moves[opens].mean() > 2 * moves[within].mean()
+    none, opens, state = np.zeros(len(rows), dtype=bool), last.copy(), layout.state.values()
     stated = any(f.later for role, f in layout.formulas.items() if role != "reward")
-    found = (
-        leaps and not stated and 2 * opens.sum() >= max((last & flagged).sum(), last.sum() - 1, 1)
-    )
+    if not layout.next_state or stated or layout.findings.get("same step") is False:
+        return none
+    pairs = [(rows[a], rows[b]) for a, b in zip(state, layout.next_state, strict=True)]
+    at, first = np.flatnonzero(last), np.flatnonzero(~behind(ends.episode))
+    opens[at] = np.all([np.isin(later[at], now[first]) for now, later in pairs], axis=0)
+
+    def moves(marked: Array) -> Array:
+        some = np.flatnonzero(marked)[:20_000]
+        with np.errstate(invalid="ignore"):
+            sizes = np.abs([later[some] - now[some] for now, later in pairs])
+        return sizes.sum(axis=1, where=np.isfinite(sizes)) / max(len(some), 1)
+
+    within, least = acting & ends.episode, max((last & flagged).sum(), len(at) - 1, 1) / 2
+    found = opens.sum() >= least and within.any() and (moves(opens) > 2 * moves(within)).any()
     return opens | (last & flagged) if layout.settle("same step", bool(found)) else none
 
 
