@@ -50,6 +50,7 @@ class Policy:
     experience: Transitions | None = None
 
     def __post_init__(self) -> None:
+        self.info.setdefault("problems", [])
         parts: list[Any] = [*self.scores, self.evidence, *filter(None, [self.critic])]
         marks = sum(len(component.values) for component in self.action_set.components)
         if (
