@@ -5,6 +5,7 @@ import re
 from base64 import b64decode
 from dataclasses import asdict, replace
 from html.parser import HTMLParser
+from pathlib import Path
 from xml.etree import ElementTree
 
 import gymnasium as gym
@@ -63,6 +64,8 @@ class Walk(gym.Env):
     [
         (Walk(mark=-5), 60, "good"),
         (Walk(mark=-1), 60, "fair"),
+        (Walk(mark=20), 60, "unrated"),
+        (Walk(mark=500), 60, "poor"),
         (Walk(), 100, "unrated"),
         (Walk(sign=-1), 60, "poor"),
         (Walk(mark=-50), 2, "unknown"),
@@ -73,7 +76,8 @@ def test_grades_in_an_environment(env, episodes, grade, walk, smoothed):
     verdict = krl.report(policy, env, episodes=episodes, seed=3).verdict
     assert verdict.grade == grade
     assert verdict.figures["mean"] == krl.evaluate(policy, env, episodes, seed=3).mean
-    assert any("far from its data" in line for line in verdict.cautions) == (grade == "poor")
+    assert any("far from its data" in line for line in verdict.cautions) == (env.sign < 0)
+    assert bool(verdict.problems) == (grade == "poor")
 
 
 def test_a_trained_policy_is_tried_where_it_was_trained(tmp_path):
@@ -150,6 +154,27 @@ def test_a_controller_is_good_on_its_system_and_poor_under_a_push(controller, do
     pushed = krl.report(controller, docking(push=0.5)).verdict
     assert pushed.grade == "poor" and "broke a constraint" in pushed.headline
     assert "not the one that it was made for" in str(pushed)
+
+
+def test_a_controller_shows_the_problems_of_its_solve(controller):
+    flawed = krl.Controller(controller.laws, controller.guard, controller.info)
+    flawed.info["problems"] = ["It <hums>."]
+    result = krl.report(flawed, episodes=4)
+    assert (result.verdict.grade, result.verdict.problems) == ("poor", ["It <hums>."])
+    assert "It <hums>." in Page(result.html).text
+
+
+def test_a_released_controller_is_not_called_good():
+    path = Path(__file__).parents[1] / "released" / "1" / "controller.krl"
+    verdict = krl.report(path, episodes=4).verdict
+    assert verdict.grade == "unrated" and "Solve it again" in verdict.headline
+
+
+def test_a_goal_that_is_avoided_is_not_missed():
+    states = {"x": {"range": [-1.1, 1.1], "rate": "x + u"}}
+    task = {"goal": "abs(x) >= 1", "sample_time": 0.05, "discount_rate": 1}
+    system = krl.System(states, {"u": (-5, 5)}, "x**2 + u**2 - 5", **task)
+    assert krl.report(krl.solve(system, effort=0.1), episodes=8).verdict.grade == "good"
 
 
 def test_runs_that_diverge_are_reported(controller, docking):

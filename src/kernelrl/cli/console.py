@@ -48,11 +48,11 @@ def working(title: str) -> Iterator[Callable[[float], None]]:
         yield lambda fraction: bar.update(task, completed=fraction, total=1.0)
 
 
-def finish(result: Mapping[str, Any], text: str, as_json: bool) -> None:
+def finish(result: Mapping[str, Any], text: str, as_json: bool, status: int | None = None) -> None:
     """Print the result on standard output, as JSON or for people.
 
-    A result that has "problems" ends the command with exit status 1.
+    A result that has "problems" ends the command with exit status 1, unless `status` is given.
     """
     print(json.dumps(result, default=lambda value: value.tolist()) if as_json else text)
-    if result.get("problems"):
-        raise typer.Exit(1)
+    if status := int(bool(result.get("problems"))) if status is None else status:
+        raise typer.Exit(status)

@@ -63,4 +63,4 @@ def report(
             progress=progress,
         ).verdict
     result = {"output": str(output), **asdict(verdict)}
-    finish(result, f"{verdict}\nSaved the report to {output}.", as_json)
+    finish(result, f"{verdict}\nSaved the report to {output}.", as_json, status=0)

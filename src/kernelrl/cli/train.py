@@ -30,9 +30,10 @@ def train(
 ) -> None:
     """Learn a policy from a Gymnasium environment.
 
-    Ctrl-C saves the policy learnt so far.
+    Ctrl-C saves the policy learnt so far. One with problems is saved too, with exit status 1.
     """
     import kernelrl as krl
+    from kernelrl.doors.returns import trial_text
     from kernelrl.outputs import check_output
 
     check_output(output, "policy", force)  # A resumed policy may be saved in its own place.
@@ -60,10 +61,12 @@ def train(
         "steps": taken,
         "episodes": episodes,
         "interrupted": interrupted,
+        "trial": policy.info["trial"],
+        "problems": policy.info["problems"],
     }
-    finish(result, f"Saved the policy to {output}, after {taken:,} steps.", as_json)
-    if interrupted:
-        raise typer.Exit(_INTERRUPTED)
+    lines = [trial_text(policy.info["trial"]), *policy.info["problems"]]
+    lines.append(f"Saved the policy to {output}, after {taken:,} steps.")
+    finish(result, "\n".join(lines), as_json, _INTERRUPTED if interrupted else None)
 
 
 def collect(

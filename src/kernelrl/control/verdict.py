@@ -14,7 +14,7 @@ from kernelrl.control.rivals import rival_costs
 from kernelrl.control.trial import MOST_SAMPLES, Trial
 from kernelrl.safety.judging import SIZE
 from kernelrl.safety.selection import allowed_states
-from kernelrl.systems.simulation import Simulation, simulate
+from kernelrl.systems.simulation import Simulation, mean_rates, simulate
 
 __all__ = ["Verdict", "judge"]
 
@@ -22,7 +22,6 @@ _GAP, _NOISY_GAP = 0.05, 0.25  # a controller that is wary of noise pays for it 
 _RESTLESS = 0.2  # of the cost at the starts
 _FAILURES = 0.1  # the share of runs that may miss the goal or the rest point
 _MISJUDGED = 0.25  # of the cost: how far `cost_to_go` may be from it
-_BLOCKS = 8  # a run's cost rate is steady when its last two such parts agree
 _STEADY = 0.005  # of the cost
 _EXTENSIONS = 6  # each makes the runs half as long again
 
@@ -109,7 +108,7 @@ def _until_steady(controller: Controller, trial: Trial) -> Simulation:
     for _ in range(_EXTENSIONS):
         duration, sound = runs.times[-1], np.isfinite(runs.costs) & ~_strays(problem, runs)
         more = min(duration / 2, MOST_SAMPLES * system.sample_time - duration)
-        earlier, later = (_mean_rates(problem, runs, block) for block in (-2, -1))
+        earlier, later = (mean_rates(system, runs, block) for block in (-2, -1))
         change = np.abs(later - earlier)[sound].sum() * _future(problem, duration)
         size = np.abs(runs.costs - prices * problem.weight(duration))[sound].sum()
         late = problem.seeks_goal and not runs.reached[sound].all()
@@ -126,20 +125,11 @@ def _future(problem: Problem, duration: float) -> float:
     return np.exp(-rate * duration) / rate if rate else duration
 
 
-def _mean_rates(problem: Problem, runs: Simulation, block: int) -> Floats:
-    """Return each run's mean cost rate in one of its parts, or 0 if it has ended."""
-    n, samples, m = runs.controls.shape
-    chosen = np.array_split(np.arange(samples).repeat(1 + _BLOCKS // samples), _BLOCKS)[block]
-    states, controls = runs.states[:, chosen], runs.controls[:, chosen]
-    rates = problem.guard.system.cost(states.reshape(n * len(chosen), -1), controls.reshape(-1, m))
-    return np.where(runs.reached | np.isinf(runs.costs), 0.0, rates.reshape(n, -1).mean(axis=1))
-
-
 def _whole_costs(problem: Problem, runs: Simulation, resting: Floats) -> Floats:
     """Return the costs with their last rates kept up for ever; undiscounted, those beyond rest."""
     if not problem.system.discount_rate:
         return runs.costs - resting * runs.times[-1]
-    return runs.costs + _mean_rates(problem, runs, -1) * _future(problem, runs.times[-1])
+    return runs.costs + mean_rates(problem.guard.system, runs) * _future(problem, runs.times[-1])
 
 
 def _gap(trial: Trial, runs: Simulation, rivals: Floats, prices: Floats) -> float | None:

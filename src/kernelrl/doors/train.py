@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
 from typing import Any
 
@@ -14,7 +14,8 @@ from kernelrl.compute.threads import serial_blas
 from kernelrl.data.fingerprints import fingerprints
 from kernelrl.data.simulator import Simulator, opened
 from kernelrl.data.transitions import Transitions
-from kernelrl.errors import InputError, SimulatorError
+from kernelrl.doors.returns import ENOUGH, episodes_of, is_whole, reward_problems, trial
+from kernelrl.errors import InputError, SimulatorError, warn_of
 from kernelrl.loading import load
 from kernelrl.planning.actors import as_actor, as_scores
 from kernelrl.planning.contest import LEAST_EPISODES, Contest
@@ -36,6 +37,9 @@ __all__ = ["Round", "train"]
 _FIRST_ROUND = 400
 _GROWTH = 1.45
 _DRESS_REHEARSAL = 0.87  # of the steps: the last plans are tried out on the rest
+_TRIAL, _BASELINE = 0.04, 0.03  # of the steps: for the final policy, and for random actions
+_MOST_RESERVED = 0.08  # of the steps; a longer trial comes before the last plan
+_EPISODES = 30  # that are enough for either
 _CAUTION = Caution(0.005)
 _REMEMBERED = 4
 _AIMLESS, _SEARCHING, _SETTLED = 0.75, 0.45, 0.1  # the explorers' share of the episodes
@@ -75,8 +79,9 @@ def train(
         resume: a policy from an earlier `train`, or its file; `steps` more are taken.
         progress: is given the fraction of the steps taken.
 
-    Ctrl-C returns the policy learnt so far, with a warning. If the environment fails, the
-    `SimulatorError` carries that policy.
+    The last steps try out the policy. A `ProblemWarning` and `policy.info["problems"]` give
+    any reason not to trust it. Ctrl-C returns the policy learnt so far, with a warning. If the
+    environment fails, the `SimulatorError` carries that policy.
     """
     steps, seed = as_count(steps, "steps"), as_count(seed, "seed", 0)
     earlier = _resumable(resume)
@@ -90,25 +95,26 @@ def train(
         if steps < simulator.count:
             raise InputError(f"{simulator.count} environments need at least as many steps.")
         run = _Run(simulator, discount, seed, rng, earlier)
+        run.report = lambda: progress and progress(simulator.taken / steps)
         simulator.rename(names or (earlier.names if earlier else simulator.names))
         try:
-            marks = _marks(done, done + steps)
+            marks = [mark - done for mark in _marks(done, done + steps)]
             for rounds_left, mark in zip(range(len(marks), 0, -1), marks, strict=True):
-                run.equip(rounds_left, mark - done)
-                run.gather(mark - done, lambda: progress and progress(simulator.taken / steps))
-                planned = run.plan(rounds_left)
+                planned = run.advance(rounds_left, mark)
                 if planned and callback and callback(planned) is False:
                     break
             assert run.latest is not None
-            return run.latest.policy
+            policy = run.latest.policy
         except KeyboardInterrupt:
             if run.latest is None:  # Even a poor policy keeps the steps for `resume`.
                 run.plan(1)
             if run.latest is None:
                 raise
             warnings.warn(f"Interrupted; the policy is from step {run.latest.steps}.", stacklevel=2)
-            run.latest.policy.info["interrupted"] = True
-            return run.latest.policy
+            policy = run.latest.policy
+            policy.info["interrupted"] = True
+    warn_of(policy.info["problems"])
+    return policy
 
 
 class _Run:
@@ -140,6 +146,11 @@ class _Run:
         self.study: Study | Table | None = None
         self.scores: Smoother | None = None
         self.past: list[Smoother] = []
+        self.baseline: list[Transitions] = []  # episodes of random actions
+        self.held = True  # whether those are the first round's
+        self.trial: dict[str, Any] | None = None
+        self.problems: list[str] = []
+        self.report: Callable[[], object] = lambda: None
         if earlier:
             same_actions = np.array_equal(earlier.action_set.table, self.action_set.table)
             if len(earlier.names) != len(simulator.names) or not same_actions:
@@ -147,31 +158,105 @@ class _Run:
             self.past = [scores for scores in earlier.scores if scores.linear is not None]
             self.behaviour.adopt(earlier.scores[0])
 
-    def gather(self, until: int, report: Callable[[], object]) -> None:
+    def advance(self, rounds_left: int, mark: int) -> Round | None:
+        """Act up to this many steps and plan. The last round ends by trying out its policy."""
+        simulator, first = self.simulator, not (self.simulator.taken or self.earlier)
+        if rounds_left == 2 and not first:
+            self._measure_chance(mark)
+        reserve = self._reserve(mark) if rounds_left == 1 and self.baseline else 0
+        if reserve > _MOST_RESERVED * mark and self.latest:  # too many steps not to learn from
+            self._try(self.latest.policy, mark, final=False)
+            return self.plan(rounds_left)
+        self.equip(rounds_left, mark - reserve)
+        self.gather(mark - reserve)
+        if first and simulator.recorded:
+            self.baseline = episodes_of(simulator.transitions())
+        planned = self.plan(rounds_left)
+        if planned and reserve:
+            self._try(planned.policy, mark, final=True)
+            make = partial(replace, planned.policy)
+            planned = self.latest = self._round(self._fields(self._experience()), make)
+        return planned
+
+    def gather(self, until: int, actor: Scores | None = None) -> None:
         """Act until `until` steps of this run are taken, or one more would pass it."""
         simulator, behaviour = self.simulator, self.contest or self.behaviour
         while simulator.taken + simulator.count <= until:
-            actions = self.action_set.decode(behaviour(simulator.states))
+            actions = self.action_set.decode((actor or behaviour)(simulator.states))
             try:
                 ended = simulator.step(actions)
             except Exception as error:
                 raise self._failure(error) from error
-            behaviour.notice(simulator.rewards, ended)
+            if actor is None:
+                behaviour.notice(simulator.rewards, ended)
             if simulator.taken % 128 < simulator.count:
-                report()
+                self.report()
+
+    def _episodes(self, actor: Scores, until: int) -> list[Transitions]:
+        """Return new episodes of one actor, with no exploration."""
+        simulator, before = self.simulator, self.simulator.recorded
+        if simulator.taken + simulator.count > until:
+            return []
+        try:
+            if any(simulator.lengths):
+                simulator.restart()
+        except Exception as error:
+            raise self._failure(error) from error
+        self.gather(until, actor)
+        fresh = simulator.recorded > before
+        return episodes_of(simulator.transitions()[before:]) if fresh else []
+
+    def _measure_chance(self, mark: int) -> None:
+        """Draw every action afresh for some episodes, if they are short or none is known.
+
+        Otherwise the first round's serve, whose random actions were held for random times.
+        """
+        simulator, before = self.simulator, len(self.simulator.finished)
+        length = simulator.count * (
+            np.mean(list(map(len, self.baseline))) if self.baseline else np.inf
+        )
+        steps, known = min(_BASELINE * mark, _EPISODES * length), any(map(is_whole, self.baseline))
+        if not self.baseline:
+            steps = min((mark - simulator.taken) / 2, max(steps, _FIRST_ROUND))
+        elif steps < (ENOUGH if known else 1) * length:
+            return
+        draw = partial(self.action_set.random, simulator.count, self.rng)
+        episodes = self._episodes(lambda _: draw(), simulator.taken + int(steps))
+        del simulator.finished[before:]  # they are no part of the learning curve
+        if episodes and (not known or all(map(is_whole, episodes))):
+            self.baseline, self.held = episodes, False
+
+    def _reserve(self, steps: int) -> int:
+        """Return how many of the last steps are for the trial: whole episodes, if there is room."""
+        simulator, count = self.simulator, self.simulator.count
+        recent = [length for *_, length in simulator.finished[-_EPISODES:]]
+        length = max(*recent, *simulator.lengths, 1)
+        usual = min(_TRIAL * steps / count, _EPISODES * length)
+        wanted = length * int(
+            max(1, usual / length, min(ENOUGH, _MOST_RESERVED * steps / count / length))
+        )
+        return count * min(wanted, (steps - simulator.taken) // count)
+
+    def _try(self, policy: Policy, steps: int, final: bool) -> None:
+        if own := self._episodes(policy.allowed_scores, steps):
+            mark = getattr(self.simulator.env.spec, "reward_threshold", None)
+            figures, self.problems = trial(policy, own, self.baseline, mark)
+            self.trial = figures | {"final": final, "held": self.held}
+
+    def _experience(self) -> Transitions:
+        data, earlier = self.simulator.transitions(), self.earlier and self.earlier.experience
+        return Transitions.concatenate([earlier, data]) if earlier else data
 
     def plan(self, rounds_left: int) -> Round | None:
         """Study the data so far. Nothing is planned while they give nothing to aim for."""
         if not self.simulator.recorded:
             return None
-        data = self.simulator.transitions()
-        if self.earlier and self.earlier.experience:
-            data = Transitions.concatenate([self.earlier.experience, data])
+        data = self._experience()
         with serial_blas():
             tabulate = Table.of_labels if self.simulator.tabular else Table.of
             if table := tabulate(data, self.action_set, self.discount):
                 self.study, self.scores = table, table.cautious()
-                self.latest = self._round(data, partial(table.policy, self.scores))
+                self.latest = self._round(self._fields(data), partial(table.policy, self.scores))
             else:
                 self._plan_on_models(data, rounds_left)
         return self.latest if self.scores else None
@@ -191,7 +276,7 @@ class _Run:
             return
         self.scores = as_scores(actor, study.frame)
         self.past = [self.scores, *self.past[: _REMEMBERED - 1]]
-        self.latest = self._round(data, partial(study.policy, actor))
+        self.latest = self._round(self._fields(data), partial(study.policy, actor))
 
     def _best_actor(self, study: Study, rounds_left: int) -> Expansion:
         """Improve the best of the past plans and, unless this is the last round, of fresh ones."""
@@ -227,7 +312,8 @@ class _Run:
 
         self.behaviour.adopt(self.scores, explorers, share, floor)
 
-    def _round(self, data: Transitions, make: Callable[..., Policy]) -> Round:
+    def _fields(self, data: Transitions) -> dict[str, Any]:
+        """Return what a policy records of the run so far."""
         before: Any = self.earlier.info if self.earlier else {"steps": 0, "episodes": []}
         episodes = [[before["steps"] + end, total] for _, end, total, _ in self.simulator.finished]
         info = {
@@ -236,10 +322,16 @@ class _Run:
             "seed": self.seed,
             "steps": before["steps"] + self.simulator.taken,
             "episodes": before["episodes"] + episodes,
+            "trial": self.trial,
+            "problems": reward_problems(data) or self.problems,
         }
         structured = self.simulator.structure
         fields: dict[str, Any] = {"info": info, "layout": structured, "experience": data}
-        fields["fingerprints"] = fingerprints(data)
+        return fields | {"fingerprints": fingerprints(data)}
+
+    @staticmethod
+    def _round(fields: dict[str, Any], make: Callable[..., Policy]) -> Round:
+        info = fields["info"]
         return Round(
             info["steps"], [total for _, total in info["episodes"]], partial(make, **fields)
         )

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from kernelrl.checks import Floats
+from kernelrl.control.rest import destination
 from kernelrl.errors import InputError
 from kernelrl.policy.explanation import THIN_SUPPORT, shown
 from kernelrl.reporting import curves
@@ -13,7 +14,7 @@ from kernelrl.reporting.planes import as_runs
 from kernelrl.reporting.subject import Subject
 from kernelrl.reporting.verdict import Findings, Grade, Verdict, disagree, ranges, region, share
 from kernelrl.safety.selection import allowed_states
-from kernelrl.systems.simulation import Simulation, simulate
+from kernelrl.systems.simulation import Simulation, divergences, mean_rates, simulate
 from kernelrl.systems.system import System
 
 __all__ = ["on_system"]
@@ -43,12 +44,14 @@ def on_system(
     verdict.how_sure = _confidence(runs, system, own, int(certified[chosen].sum()))
     verdict.cautions = _cautions(subject, states, certified, runs)
     verdict.figures["certified"] = float(certified.mean())
-    expected, later = map(controller.cost_to_go, (runs.states[:, 0], runs.states[:, -1]))
-    incurred = runs.costs + np.exp(-system.discount_rate * runs.times[-1]) * later
+    first, last = map(controller.cost_to_go, (runs.states[:, 0], runs.states[:, -1]))
+    expected, incurred = first - np.exp(-system.discount_rate * runs.times[-1]) * last, runs.costs
+    if controller.info.get("resting_rate"):  # which the cost-to-go leaves out
+        expected += runs.times[-1] * mean_rates(system, runs)
     if disagree(expected, incurred):
         verdict.cautions.append(
-            f"Its cost-to-go is off: it expects {shown(expected.mean())} from these starts, and "
-            f"pays {shown(incurred.mean())}."
+            f"Its cost-to-go is off: it expects {shown(expected.mean())} over these runs, and pays "
+            f"{shown(incurred.mean())}."
         )
     plot = {"Costs, expected and paid": lambda ax: curves.calibration(expected, incurred, ax)}
     subject.system = system  # so that the plots show the constraints that the runs were held to
@@ -61,47 +64,46 @@ def on_system(
 def _graded(runs: Simulation, system: System, solved: dict[str, Any] | None) -> Verdict:
     """`solved` is what the solve found, if that was about this system."""
     count, broke = len(runs.costs), int((runs.violations > _ROUNDING).sum())
-    diverged = int((~np.isfinite(runs.costs)).sum())
-    missed = int((~runs.reached).sum()) if system.has_goal else 0
-    faults = {
-        f"{diverged} of {count} runs diverged": diverged,
-        f"{broke} of {count} runs broke a constraint": broke,
-        f"{missed} of {count} runs did not reach the goal in time": missed,
-    }
-    problems = [f"the solve found that {text}" for text in (solved or {}).get("problems", [])]
-    found = [*(text for text, number in faults.items() if number), *problems]
-    excused = _FAILURES * count
+    diverged = divergences(system, runs)
+    seeks_goal = system.has_goal and destination(system)[2]
+    missed, excused = int((~runs.reached).sum()) * seeks_goal, _FAILURES * count
+    faults = [  # how many runs did what, and how many may
+        (broke, f"{broke} of {count} runs broke a constraint.", excused * system.noisy),
+        (missed, f"{missed} of {count} runs did not reach the goal in time.", excused),
+    ]
+    problems = diverged + [text for number, text, allowed in faults if number > allowed]
+    slips = [text for number, text, _ in faults if number]
     kept = " and kept the constraints" * bool(system.constraints)
+    clean = f"No run diverged{' or broke a constraint' * bool(kept)}"
+    checked = solved is not None and "expected_cost" in solved
     grade: Grade
-    if found:
-        bad = diverged or problems or missed > excused or broke > excused * system.noisy
-        grade, headline = "poor" if bad else "fair", "; ".join(found) + "."
-    elif solved and solved.get("verdict") == "good":
+    if problems:
+        grade, headline = "poor", " ".join(problems)
+    elif solved is None or not checked or solved["problems"]:
+        grade, headline = "unrated", " ".join(slips) or f"{clean}."
+        if not checked:
+            headline += " There is no trusted best cost to compare it with."
+            headline += " Solve it again to get one." * (solved is not None)
+    elif slips:
+        grade, headline = "fair", " ".join(slips)
+    elif seeks_goal:
         grade, headline = "good", f"It reached the goal{kept} in all {count} simulated runs."
-        if not system.has_goal:
-            headline = (
-                f"It passed the solve's checks{kept or ' and stayed bounded'} in {count} new runs."
-            )
     else:
-        grade, headline = "unrated", f"No run diverged{' or broke a constraint' * bool(kept)}, but "
-        headline += "there is no best cost to compare it with."
+        held = kept or " and stayed bounded"
+        grade, headline = "good", f"It passed the solve's checks{held} in {count} new runs."
     cost = None if diverged else runs.cost
     good = []
     if cost is not None:
         good.append(f"Its mean cost over {shown(runs.times[-1])} time units is {shown(cost)}.")
-    if solved and solved.get("gap") is not None:
+    if solved and checked and solved["gap"] is not None:
         gap, calm = max(solved["gap"], 0.001), ", without noise" * system.noisy
         good.append(f"The solve's runs came within {gap:.1%} of the best paths found{calm}.")
     if broke:
         good.append(f"The worst run went {shown(runs.violation)} beyond a constraint.")
     figures = {"runs": count, "duration": float(runs.times[-1]), "cost": cost}
     figures |= {"violating_runs": broke, "infeasible_runs": int((runs.infeasible > 0).sum())}
-    return Verdict(
-        grade,
-        headline[0].upper() + headline[1:],
-        good or ["It has no finite cost."],
-        figures=figures,
-    )
+    good = good or ["It has no finite cost."]
+    return Verdict(grade, headline, good, figures=figures, problems=problems)
 
 
 def _confidence(runs: Simulation, system: System, own: bool, certified: int) -> list[str]:

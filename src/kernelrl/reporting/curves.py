@@ -83,11 +83,11 @@ def estimate(result: Any, ax: Axes) -> None:
 
 
 def calibration(expected: Floats, incurred: Floats, ax: Axes) -> None:
-    """Draw what each run cost against the cost-to-go at its start."""
+    """Draw what each run cost against what the cost-to-go foretold of it."""
     (dots,) = ax.plot(expected, incurred, "o", color=BLUE, ms=4, mew=0, alpha=0.7)
     middle = float(np.median(expected))
     line = ax.axline((middle, middle), slope=1, color=GREY, lw=0.9, zorder=0)
-    label(ax, "cost-to-go at the start", "cost of the run")
+    label(ax, "expected cost", "cost of the run")
     key(ax, {"run": dots, "as expected": line})
 
 

@@ -11,17 +11,18 @@ from kernelrl.data.episodes import logged_value
 from kernelrl.data.fingerprints import fingerprints
 from kernelrl.data.transitions import Transitions
 from kernelrl.doors.estimate import Estimate, estimate
+from kernelrl.doors.returns import episodes_of, promise, shortfalls, trial_text
 from kernelrl.policy.explanation import THIN_SUPPORT, shown
 from kernelrl.reporting import curves
 from kernelrl.reporting.coordinates import thinned
 from kernelrl.reporting.planes import Run, as_runs
 from kernelrl.reporting.subject import Subject
 from kernelrl.reporting.verdict import (
+    MISJUDGED,
     Findings,
     Grade,
     Verdict,
     between,
-    disagree,
     ranges,
     region,
     share,
@@ -48,7 +49,7 @@ def in_environment(subject: Subject, env: Any, episodes: int | None, seed: int) 
     scores = evaluate(policy, env, episodes, seed)
     draws = policy.action_set.random(10_007, np.random.default_rng(seed))
     actions = cycle(policy.action_set.decode(draws))
-    chance = run_episodes(lambda _: next(actions), env, max(episodes // 10, _EPISODES[0]), seed)
+    chance = run_episodes(lambda _: next(actions), env, max(episodes // 3, _EPISODES[0]), seed)
     verdict = _scored(scores, chance, mark, name)
     verdict.figures |= {"env": name, "episodes": episodes, "pass_mark": mark}
     runs = as_runs(subject, data)
@@ -70,7 +71,11 @@ def on_log(
         result = estimate(policy, data, seed, progress=progress)
     verdict = _estimated(result)
     if policy.info.get("improves_on_log") is False:
-        verdict.how_good.append("Its log gave no evidence for anything better, so it imitates it.")
+        imitates = "Its log gave no evidence for anything better, so it imitates it."
+        if verdict.grade == "good" and (data is None or _was_fitted_to(policy, data)):
+            verdict.grade, verdict.headline = "fair", imitates
+        else:
+            verdict.how_good.append(imitates)
     verdict.cautions += _coverage(subject, data, "this log's rows")
     if data is not None:
         verdict.how_good.append(_agreement(subject, thinned(data, _COMPARED)))
@@ -84,7 +89,10 @@ def untried(subject: Subject, reason: str = "") -> Findings:
     verdict = Verdict("unknown", "This policy has not been tested.")
     verdict.how_good.append(f"{reason} Name an environment or a log to find out.".strip())
     verdict.how_sure.append("The values below are the policy's own beliefs, and are unchecked.")
-    if totals := [total for _, total in info.get("episodes", [])[-5:]]:
+    if info.get("trial"):
+        verdict.headline = "This policy has been tried only briefly, as its training ended."
+        verdict.how_good.insert(0, trial_text(info["trial"]))
+    elif totals := [total for _, total in info.get("episodes", [])[-5:]]:
         verdict.how_good.append(
             f"Its last {len(totals)} training episodes, with exploration, averaged "
             f"{shown(np.mean(totals))}."
@@ -110,20 +118,7 @@ def _task(env: Any) -> tuple[str, float | None]:
 
 def _scored(scores: Any, chance: Any, mark: float | None, name: str) -> Verdict:
     (low, high), count, totals = scores.interval, len(scores.returns), scores.returns
-    lead, margin = scores.mean - chance.mean, np.hypot(high - low, np.ptp(chance.interval)) / 2
-    grade: Grade
-    if count < _EPISODES[0]:
-        grade, headline = "unknown", f"Too few episodes were run to judge it: {count}."
-    elif mark is not None and low >= mark:
-        grade, headline = "good", f"It passes the mark of {mark:g} that {name} sets."
-    elif lead <= margin:
-        grade, headline = "poor", "It is not shown to be any better than random actions."
-    elif mark is None:
-        grade = "unrated"
-        headline = "It beats random actions, but the task sets no mark to say if that is enough."
-    else:
-        how = "falls short of" if high < mark else "is not clearly above"
-        grade, headline = "fair", f"It beats random actions, but {how} the pass mark of {mark:g}."
+    grade, headline = _graded(scores, chance, mark, name)
     good = [
         f"Its mean return in {name} is {shown(scores.mean)}, against {shown(chance.mean)} for "
         "random actions.",
@@ -142,7 +137,32 @@ def _scored(scores: Any, chance: Any, mark: float | None, name: str) -> Verdict:
         f"A failure that strikes in under {max(rare, 0.01):.0%} of episodes may have gone unseen."
     )
     figures = {"mean": scores.mean, "interval": [low, high], "random_mean": chance.mean}
-    return Verdict(grade, headline, list(filter(None, good)), [sure, unseen], [], figures)
+    problems = [headline] * (grade == "poor")
+    return Verdict(grade, headline, list(filter(None, good)), [sure, unseen], [], figures, problems)
+
+
+def _graded(scores: Any, chance: Any, mark: float | None, name: str) -> tuple[Grade, str]:
+    """Every grade but "unknown" rests on an interval, or on the tests that `train` makes."""
+    (low, high), count = scores.interval, len(scores.returns)
+    if count < _EPISODES[0]:
+        return "unknown", f"Too few episodes were run to judge it: {count}."
+    if mark is not None and low >= mark:
+        return "good", f"It passes the mark of {mark:g} that {name} sets."
+    for problem in shortfalls(scores.returns, chance.returns, mark):
+        return "poor", problem
+    if scores.mean - chance.mean <= np.hypot(high - low, np.ptp(chance.interval)) / 2:
+        return "unknown", f"Its returns vary too much to judge it by {count} episodes."
+    if mark is None:
+        return (
+            "unrated",
+            "It beats random actions, but the task sets no mark to say if that is enough.",
+        )
+    short = (
+        f"{'falls short of' if high < mark else 'is not clearly above'} the pass mark of {mark:g}"
+    )
+    if low >= (chance.mean + mark) / 2:
+        return "fair", f"It {short}, but is over halfway there from random actions."
+    return "unrated", f"It beats random actions, but {short}."
 
 
 def _estimated(result: Estimate) -> Verdict:
@@ -170,7 +190,13 @@ def _estimated(result: Estimate) -> Verdict:
     ]
     if result.cross_fitted:
         sure.append("The figure is that of policies fitted to half the log, scored on the rest.")
-    return Verdict(grade, headline, [good, logged], sure, [], asdict(result))
+    problems = [headline] * (grade == "poor")
+    return Verdict(grade, headline, [good, logged], sure, [], asdict(result), problems)
+
+
+def _was_fitted_to(policy: Any, data: Transitions) -> bool:
+    same_size = len(data) == policy.info.get("transitions")
+    return same_size and np.array_equal(policy.fingerprints, fingerprints(data))
 
 
 def _has_estimate_for(policy: Any, data: Transitions) -> bool:
@@ -178,8 +204,7 @@ def _has_estimate_for(policy: Any, data: Transitions) -> bool:
     saved = policy.info.get("estimate")
     return bool(
         saved
-        and len(data) == policy.info.get("transitions")
-        and np.array_equal(policy.fingerprints, fingerprints(data))
+        and _was_fitted_to(policy, data)
         and np.isclose(saved["logged_value"], logged_value(data, policy.discount), 1e-9, 0)
     )
 
@@ -211,17 +236,13 @@ def _coverage(subject: Subject, data: Transitions | None, steps_are: str) -> lis
 
 
 def _misjudged(subject: Subject, data: Transitions) -> list[str]:
-    """Compare each episode's first value with its rewards plus the value where it was cut."""
-    policy = subject.source
-    _, firsts, lengths = np.unique(data.episodes, return_index=True, return_counts=True)
-    lasts, steps = firsts + lengths - 1, np.arange(len(data)) - np.repeat(firsts, lengths)
-    after = np.nan_to_num(subject.values(data.next_states[lasts])) * ~data.terminated[lasts]
-    paid = np.add.reduceat(data.rewards * policy.discount**steps, firsts)
-    earned = paid + policy.discount**lengths * after
-    promised = subject.values(data.states[firsts])
-    if not disagree(promised, earned):
+    """Compare the sample episodes' rewards with what the values foretold of those same steps."""
+    discount = subject.source.discount
+    found = promise(lambda x: np.nan_to_num(subject.values(x)), discount, episodes_of(data))
+    size = max(abs(found.expected), abs(found.earned))
+    if abs(found.expected - found.earned) <= max(found.margin, MISJUDGED * size):
         return []
     return [
-        f"Its own values are off: it expects {shown(promised.mean())} from the sample episodes' "
-        f"starts, and earns {shown(earned.mean())} after discounting."
+        f"Its own values are off: it expects {shown(found.expected)} over the sample episodes' "
+        f"steps, and earns {shown(found.earned)}, both after discounting."
     ]

@@ -13,19 +13,32 @@ from kernelrl.policy.explanation import shown
 from kernelrl.reporting.planes import Run
 from kernelrl.reporting.subject import Subject
 
-__all__ = ["Findings", "Grade", "Verdict", "between", "disagree", "ranges", "region", "share"]
+__all__ = [
+    "MISJUDGED",
+    "Findings",
+    "Grade",
+    "Verdict",
+    "between",
+    "disagree",
+    "ranges",
+    "region",
+    "share",
+]
 
 Grade = Literal["good", "fair", "poor", "unrated", "unknown"]
 
 _CUTS = 16
-_MISJUDGED = 0.25  # an error in a value, as a share of its size, that deserves a caution
+MISJUDGED = 0.25  # an error in a value, as a share of its size, that deserves a caution
 _PURITY = 0.8  # the share of a named region that must be affected
 _REACH = 0.15  # the share of the affected states that it must hold
 
 
 @dataclass
 class Verdict:
-    """Sentences under three questions, and the `figures` behind them as plain JSON."""
+    """Sentences under three questions, and the `figures` behind them as plain JSON.
+
+    `problems` has those of the subject's own `info`, and then any that the report found.
+    """
 
     grade: Grade
     headline: str
@@ -33,10 +46,22 @@ class Verdict:
     how_sure: list[str] = field(default_factory=list)
     cautions: list[str] = field(default_factory=list)
     figures: dict[str, Any] = field(default_factory=dict)
+    problems: list[str] = field(default_factory=list)
+
+    def adopt(self, problems: list[str], finder: str) -> None:
+        """Take in what `finder` found. A problem is never outweighed by what was measured since."""
+        if not problems:
+            return
+        if self.grade != "poor":
+            self.how_good.insert(0, self.headline)
+            self.grade = "poor"
+            self.headline = f"{finder} found {'a problem' if len(problems) == 1 else 'problems'}."
+        self.problems = list(dict.fromkeys([*problems, *self.problems]))
 
     def answers(self) -> dict[str, list[str]]:
         """Return the sentences under their headings."""
-        return {
+        problems = [problem for problem in self.problems if problem not in self.headline]
+        return ({"Problems": problems} if problems else {}) | {
             "How good": self.how_good,
             "How sure": self.how_sure,
             "Where not to trust it": self.cautions,
@@ -66,7 +91,7 @@ def disagree(expected: Floats, found: Floats) -> bool:
     if not np.isfinite(gaps := found - expected).all():
         return False
     size = max(abs(expected.mean()), abs(found.mean()))
-    return bool(abs(gaps.mean()) > max(_MISJUDGED * size, 2 * gaps.std() / len(gaps) ** 0.5))
+    return bool(abs(gaps.mean()) > max(MISJUDGED * size, 2 * gaps.std() / len(gaps) ** 0.5))
 
 
 def ranges(subject: Subject) -> str:

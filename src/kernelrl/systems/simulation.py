@@ -15,9 +15,10 @@ from kernelrl.systems.plant import Plant
 from kernelrl.systems.soundness import undefined_at
 from kernelrl.systems.system import System, as_system
 
-__all__ = ["Simulation", "divergences", "simulate"]
+__all__ = ["Simulation", "divergences", "mean_rates", "simulate"]
 
 MAX_NUMBERS = 2**27  # in the recorded states and controls
+_PARTS = 8  # of a run, over which its cost rate is averaged
 _DIVERGED = 1e9  # ranges away
 
 
@@ -124,6 +125,15 @@ def divergences(system: System, runs: Simulation) -> list[str]:
     cause = undefined_at(system, runs.states[lost, -1])
     cause = f": {cause}" if cause else f", as from {system.describe(runs.states[lost][0, 0])}"
     return [f"{lost.sum()} of {len(lost)} runs diverged{cause}."]
+
+
+def mean_rates(system: System, runs: Simulation, part: int = -1) -> Floats:
+    """Return each run's mean cost rate in one of its eighths, or 0 if it has ended."""
+    n, samples, m = runs.controls.shape
+    chosen = np.array_split(np.arange(samples).repeat(1 + _PARTS // samples), _PARTS)[part]
+    states, controls = runs.states[:, chosen], runs.controls[:, chosen]
+    rates = system.cost(states.reshape(n * len(chosen), -1), controls.reshape(-1, m))
+    return np.where(runs.reached | np.isinf(runs.costs), 0.0, rates.reshape(n, -1).mean(axis=1))
 
 
 def _samples(system: System, duration: float, runs: int) -> int:
