@@ -64,10 +64,11 @@ def run(task, steps, seed, disguise):
     started = time.perf_counter()
     policy = krl.train(env, steps, protocol.discount if protocol else 0.99, seed)
     seconds = time.perf_counter() - started
+    alarmed = bool(policy.info["problems"])
     if protocol:
         acts = (lambda states: policy(env.observation(states))) if disguise else policy
-        return krl.envs.score(acts, task, seed=seed).mean, seconds
-    return krl.evaluate(policy, env, 100, seed).mean, seconds
+        return krl.envs.score(acts, task, seed=seed).mean, seconds, alarmed
+    return krl.evaluate(policy, env, 100, seed).mean, seconds, alarmed
 
 
 def main():
@@ -79,7 +80,8 @@ def main():
     parser.add_argument("--steps", type=int, help="in place of each row's own")
     options = parser.parse_args()
     krl.train("CartPole-v1", 1000)  # compile
-    print("| Task | Steps | Threshold | Scores | Met | Median seconds |\n|---|--:|--:|---|--:|--:|")
+    print("| Task | Steps | Threshold | Scores | Met | Median seconds | With problems |")
+    print("|---|--:|--:|---|--:|--:|--:|")
     for task, steps, threshold in ROWS:
         name = task.removeprefix("kernelrl/").rpartition("-")[0]
         if options.rows and not {name, f"{name}:{steps}"} & set(options.rows):
@@ -87,11 +89,13 @@ def main():
         steps = options.steps or steps * (2 if options.disguise else 1)
         threshold = threshold or 0.95 * gym.spec(task).entry_point.best_return()
         seeds = range(options.first_seed, options.first_seed + options.seeds)
-        scores, seconds = np.transpose([run(task, steps, s, options.disguise) for s in seeds])
+        scores, seconds, alarms = np.transpose(
+            [run(task, steps, s, options.disguise) for s in seeds]
+        )
         listed = ", ".join(f"{score:.4g}" for score in scores)
         met = f"{(scores >= threshold).sum()} of {len(scores)}"
         cells = name, f"{steps:,}", f"{threshold:.4g}", listed, met, f"{np.median(seconds):.1f}"
-        print("|", " | ".join(cells), "|", flush=True)
+        print("|", " | ".join(cells), f"| {alarms.sum():.0f} |", flush=True)
 
 
 if __name__ == "__main__":
