@@ -125,3 +125,20 @@ def test_evaluate_names_an_undefined_formula(tmp_path, monkeypatch, capsys):
         main()
     [sentence] = json.loads(capsys.readouterr().out)["problems"]
     assert "slip/v is undefined at v = 0" in sentence
+
+
+def test_a_saturating_stock_knows_its_cost():
+    """Its regulator is optimal, but blind to the limit. From s = 9, s' = -1 alone costs 64/3."""
+    stock = system("(s - 5)**2 + 0.1*p**2", {"p": (0, 4)}, 0.5, s=(0, 10, "p - d"), d=(1, 3, "0"))
+    assert krl.solve(stock).cost_to_go([9, 1]) == pytest.approx(64 / 3, rel=0.05)
+
+
+def test_a_cost_with_a_corner_leaves_no_offset():
+    tank = system("abs(x - r) + 0.1*u**2", {"u": (0, 3)}, 0.05, x=(0, 2, "u - x"), r=(1, 1.5, "0"))
+    run = krl.simulate(tank, krl.solve(tank, effort=0.5), [[0.2, 1.1], [1.9, 1.4]], 10)
+    assert_allclose(run.states[:, -1, 0], [1.1, 1.4], atol=1e-3)
+
+
+def test_a_system_may_consist_of_its_set_point():
+    still = system("(u - r)**2", {"u": (-1, 2)}, 0.05, r=(0, 1, "0"), discount_rate=1)
+    assert krl.solve(still, effort=0.1)([0.3]) == pytest.approx(0.3)

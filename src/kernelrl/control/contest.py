@@ -11,7 +11,7 @@ from kernelrl.control.trial import Trial
 __all__ = ["Contest"]
 
 _CANDOUR = 0.1  # the weight of the error in a controller's own cost-to-go, which breaks near ties
-_MOST_ERROR = 0.1
+_MOST_ERROR = 0.25
 _FEWEST = 0.25  # of the usual number of starts, at low effort
 
 

@@ -14,6 +14,7 @@ from kernelrl.systems.system import System
 __all__ = ["regulators"]
 
 _ROUNDS = 30
+_ASTRAY = 1e-3  # of a range
 
 
 def regulators(schedule: Schedule, rate: float) -> tuple[Schedule, LocalLaws | None]:
@@ -74,7 +75,9 @@ def _regulator(
         pull = linear[d:] + discount * B.T @ p
         k = -np.linalg.solve(W[d:, d:] + discount * B.T @ P @ B, pull)
         x = np.linalg.lstsq(np.eye(d) - A - B @ K, B @ k[:, 0])[0]
-        if schedule.allows(point + span * np.r_[x, k[:, 0] + K @ x]):
+        # Undiscounted, nowhere is better to rest: only a rounded corner can make it seem so.
+        misled = not system.discount_rate and np.abs(x).max() > _ASTRAY
+        if not misled and schedule.allows(point + span * np.r_[x, k[:, 0] + K @ x]):
             break
     scales, forever = np.outer(span[:d], span[:d]), 1 / -np.expm1(-rate * dt)
     saving = forever * pull.T @ k  # of resting a little elsewhere, as a quadratic in (1, θ)
@@ -93,6 +96,8 @@ def _riccati(
     from scipy.linalg import block_diag, null_space
 
     (d, size), q = step.shape, len(invariants)
+    if q == d:
+        return np.zeros((d, d)), np.zeros((size - d, d))
     basis = null_space(invariants) if q else np.eye(d)
     lift, drop = block_diag(basis, np.eye(size - d)), basis.T @ away[:d, :d]
     A, B = np.hsplit(basis.T @ step @ lift, [d - q])

@@ -53,6 +53,7 @@ def judge(controller: Controller, trial: Trial, guesses: Sequence[Policy]) -> Ve
         runs = simulate(system, controller, starts, duration, seed=trial.seed)
     gap = _gap(trial, calm, rival_costs(trial.planner, calm, controller.laws, guesses), prices)
     resting = (prices + problem.rate * problem.floor * system.noisy) * (not system.discount_rate)
+    resting *= np.abs(resting).max() * duration > trial.trifle  # not a price, but rounding
     costs, expected = _whole_costs(problem, runs, resting), controller.cost_to_go(starts)
     diverged = float((np.isinf(costs) | _strays(problem, calm)).mean())
     certified = float(controller.certifies(allowed_states(system, 512, problem.rng)).mean())
@@ -80,9 +81,10 @@ def judge(controller: Controller, trial: Trial, guesses: Sequence[Policy]) -> Ve
             "fit the ranges to the motion."
         )
     if not diverged and _misjudges(trial, costs, expected):
+        window = f" in {duration:.4g} units of time" * (not system.discount_rate)
         problems.append(
             f"cost_to_go expects a mean cost of {expected.mean():.4g}, but the runs cost "
-            f"{costs.mean():.4g}."
+            f"{costs.mean():.4g}{window}."
         )
     return Verdict(
         verdict="poor" if problems else "good",
@@ -137,7 +139,8 @@ def _gap(trial: Trial, runs: Simulation, rivals: Floats, prices: Floats) -> floa
 
     A run that diverges, or that misses a sought goal, is counted as such and not here.
     """
-    counted = np.isfinite(runs.costs) & (runs.reached | (not trial.problem.seeks_goal))
+    counted = np.isfinite(runs.costs) & ~_strays(trial.problem, runs)
+    counted &= runs.reached | (not trial.problem.seeks_goal)
     if not counted.any():
         return None
     costs, best = runs.costs[counted], np.minimum(rivals, runs.costs)[counted]
