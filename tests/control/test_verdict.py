@@ -56,8 +56,7 @@ def test_a_conserved_total_is_shared_out():
     assert_allclose(controller.cost_to_go(states), (states @ [1, -2]) ** 2 / 2, 0.01, 1e-3)
 
 
-@pytest.mark.filterwarnings("ignore:The controller costs")  # at this low effort
-def test_a_reactor_tracks_while_it_rests_on_a_limit():
+def test_a_reactor_tracks_while_it_rests_on_a_limit(recwarn):  # this effort leaves a gap
     """The Klatt-Engell reactor. The price of its controls is too small to move Cb by 0.01."""
     k1, k3 = "1.287e12*exp(-9758.3/(Tr+273.15))", "9.043e9*exp(-8560/(Tr+273.15))"
     heat = f"({k1}*(4.2*Ca - 11*Cb) - {k3}*Ca**2*41.85)/-2.812 + F*(130-Tr) + 30.8*(Tk-Tr)"
@@ -133,10 +132,11 @@ def test_a_saturating_stock_knows_its_cost():
     assert krl.solve(stock).cost_to_go([9, 1]) == pytest.approx(64 / 3, rel=0.05)
 
 
-def test_a_cost_with_a_corner_leaves_no_offset():
+def test_the_regulator_rests_on_a_corner_of_the_cost():
+    """The slope of abs outweighs that of the price, so x = u = r is best."""
     tank = system("abs(x - r) + 0.1*u**2", {"u": (0, 3)}, 0.05, x=(0, 2, "u - x"), r=(1, 1.5, "0"))
-    run = krl.simulate(tank, krl.solve(tank, effort=0.5), [[0.2, 1.1], [1.9, 1.4]], 10)
-    assert_allclose(run.states[:, -1, 0], [1.1, 1.4], atol=1e-3)
+    regulator = problem.Problem(krl.SafetyFilter(tank), np.random.default_rng(0)).regulator
+    assert_allclose(regulator(np.array([[1.1, 1.1], [1.4, 1.4]])), [[1.1], [1.4]], atol=1e-3)
 
 
 def test_a_system_may_consist_of_its_set_point():

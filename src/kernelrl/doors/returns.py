@@ -79,10 +79,13 @@ def trial(
     figures["judged"] = horizon is None or horizon >= needed
     if not figures["judged"]:
         return figures, []
-    problems = shortfalls(mine, theirs, None if horizon else mark)
-    chance = np.mean([_discounted(e.rewards[:horizon], policy.discount) for e in random])
+    earned, chance = (
+        np.array([_discounted(e.rewards[:horizon], policy.discount) for e in group])
+        for group in (own, random)
+    )
+    problems = shortfalls(mine, theirs, None if horizon else mark, _beats(earned, chance))
     missing = promised.expected - promised.earned
-    if missing > max(promised.margin, abs(promised.expected - chance) / 2):
+    if missing > max(promised.margin, abs(promised.expected - chance.mean()) / 2):
         problems.append(
             f"The model's promise did not come true: the policy expected {shown(promised.expected)}"
             f" after discounting, and earned {shown(promised.earned)}. The observation may leave "
@@ -109,22 +112,18 @@ def trial_text(figures: dict[str, Any] | None) -> str:
     return f"{own}. Within {figures['horizon']:,} steps it was {early}, {random}.{brief}"
 
 
-def shortfalls(returns: Floats, random: Floats, mark: float | None) -> list[str]:
+def shortfalls(
+    returns: Floats, random: Floats, mark: float | None, sooner: bool = False
+) -> list[str]:
     """Say if returns are no better than random actions', or have barely set out for a mark.
 
-    The first test asks whether the two could be alike. Then either's spread would serve for both,
-    so it takes the narrower: a few excellent episodes, or a few dreadful random ones, hide nothing.
+    `sooner` says that they are better after discounting, which is what a policy aims at.
     """
-    n, m, mean, chance = len(returns), len(random), returns.mean(), random.mean()
-    pooled = np.sqrt((n * returns.var() + m * random.var()) / max(n + m - 2, 1))
-    spreads = _CLEAR * pooled, _margin(returns) * n**0.5, _margin(random) * m**0.5
-    margin = min(spreads) * np.sqrt(1 / n + 1 / m)
-    if n < ENOUGH:  # the start may decide much of so few, and costs are skewed
-        margin = min(margin, max(np.quantile(random, 0.75) - chance, 0))
+    mean, chance = returns.mean(), random.mean()
     figures = f"its mean return is {shown(mean)}, against {shown(chance)}"
     if mark is not None and mean >= mark:
         return []
-    if mean - chance <= margin + 1e-12 * abs(chance):
+    if not (_beats(returns, random) or (sooner and mean >= chance - _margin(returns))):
         return [f"The policy is not shown to be better than random actions: {figures}."]
     if mark is not None and mean + _margin(returns) < chance + _START * (mark - chance):
         return [
@@ -132,6 +131,21 @@ def shortfalls(returns: Floats, random: Floats, mark: float | None) -> list[str]
             "actions."
         ]
     return []
+
+
+def _beats(returns: Floats, random: Floats) -> bool:
+    """Test whether the two could be alike.
+
+    Then either's spread would serve for both, so take the narrower: a few excellent episodes, or a
+    few dreadful random ones, hide nothing.
+    """
+    n, m, chance = len(returns), len(random), random.mean()
+    pooled = np.sqrt((n * returns.var() + m * random.var()) / max(n + m - 2, 1))
+    spreads = _CLEAR * pooled, _margin(returns) * n**0.5, _margin(random) * m**0.5
+    margin = min(spreads) * np.sqrt(1 / n + 1 / m)
+    if n < ENOUGH:  # the start may decide much of so few, and costs are skewed
+        margin = min(margin, max(np.quantile(random, 0.75) - chance, 0))
+    return bool(returns.mean() - chance > margin + 1e-12 * abs(chance))
 
 
 def promise(
