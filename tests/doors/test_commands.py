@@ -53,7 +53,7 @@ def test_collect_then_fit_then_estimate(run):
     assert run("collect Pendulum-v1 --steps 1500 -o log.csv")[0] == 0
     fitted = json.loads(run("fit log.csv --json")[1])
     assert fitted["estimate"] == json.loads(run("evaluate policy.krl log.csv --json")[1])
-    assert fitted["estimate"]["cross_fitted"]
+    assert fitted["estimate"]["in_sample"]
     assert krl.load("policy.krl")([1, 0, 0]).shape == (1,)
 
 

@@ -31,7 +31,7 @@ def test_a_few_repeating_states_are_solved_as_a_table(slippery):
     for policy in fitted, krl.train(env, 10_000, DISCOUNT):
         assert exact_value(env, policy) > 0.85 * exact_value(env)
     estimate = krl.estimate(fitted, krl.collect(env, steps=40_000, seed=1))
-    assert not estimate.cross_fitted
+    assert not estimate.in_sample
     assert estimate.interval[0] < exact_value(env, fitted) < estimate.interval[1]
 
 
@@ -53,17 +53,14 @@ def test_one_lucky_try_is_no_evidence():
     assert (krl.fit(krl.Transitions(states, actions, actions, after), 0.9)(states) == 1).all()
 
 
-def test_dead_time_is_noticed():
+def test_a_table_is_explained_by_the_rows_of_that_state():
     rng = np.random.default_rng(0)
-    actions, levels = rng.integers(2, size=2000), [0.0, 0.0]
-    for action in actions[:-1]:
-        levels.append(0.8 * levels[-1] + action + rng.normal(0, 0.05))
-    levels = np.array(levels)
-    data = krl.Transitions(levels[:-1], actions, -((levels[1:] - 2) ** 2), levels[1:])
-    with pytest.warns(UserWarning, match="action before"):
-        policy = krl.fit(data, 0.9)
-    assert not policy.info["improves_on_log"]
-    assert "action before" in krl.estimate(policy, data).reason
+    states, actions = rng.integers(6, size=(2, 1000)), rng.integers(3, size=1000)
+    policy = krl.fit(krl.Transitions(states[0], actions, actions == states[0] % 3, states[1]), 0.5)
+    for state in range(6):
+        [witness] = policy.explain([state]).witnesses
+        row = int(witness.source.removeprefix("row "))
+        assert (states[0, row], actions[row]) == (state, state % 3)
 
 
 def test_labelled_states_go_by_their_labels():

@@ -63,7 +63,7 @@ def test_the_interval_holds_the_true_value(regulator, seed):
     data = linear_log(seed=seed)
     estimate = krl.estimate(regulator, data)
     truth = true_values(regulator, data.states[::10]).mean()
-    assert estimate.cross_fitted == (seed == 0)
+    assert estimate.in_sample == (seed == 0)
     assert estimate.interval[0] < truth < estimate.interval[1]
     assert estimate.interval[1] - estimate.interval[0] < 0.25 * (truth - estimate.logged_value)
 

@@ -47,16 +47,15 @@ class Unicycle(gym.Env):
         return np.array([self.place, self.heading]).view(float)
 
 
-@pytest.mark.parametrize(("door", "factor"), [("train", 1.3), ("fit", 20)])
-def test_runaways_do_not_blur_an_unstable_plant(door, factor):
+@pytest.mark.parametrize("door", ["train", "fit"])
+def test_runaways_do_not_blur_an_unstable_plant(door):
     """Random steps cost 1e9 times the optimum, and their log says little of the rest point."""
     env = TimeLimit(Unstable(), 70)
     policy = krl.train(env, 3000) if door == "train" else krl.fit(krl.collect(env, steps=5000))
     P = solve_discrete_are(A, B, np.eye(2), [[0.1]])
     gain = np.linalg.solve(0.1 + B.T @ P @ B, B.T @ P @ A)
     assert (
-        krl.evaluate(policy, env, 30).mean
-        > factor * krl.evaluate(lambda x: -gain @ x, env, 30).mean
+        krl.evaluate(policy, env, 30).mean > 1.3 * krl.evaluate(lambda x: -gain @ x, env, 30).mean
     )
 
 
@@ -74,13 +73,6 @@ def test_a_rare_jump_counts_against_the_action_that_risks_it():
     after = 0.8 * states + hurries * (0.1 - 4 * slips) + rng.normal(0, 0.01, 20_000)
     policy = krl.fit(krl.Transitions(states, hurries, states, after), 0.9)
     assert policy(states[:, None]).mean() < 0.1
-
-
-def test_a_log_with_too_few_endings_to_split_gets_no_estimate():
-    log = krl.collect("Pendulum-v1", steps=1000)
-    ended = np.arange(1000) == 199
-    data = krl.Transitions(log.states, log.actions, log.rewards, log.next_states, ended)
-    assert "too few to split" in krl.estimate(krl.fit(data, 0.9), data).reason
 
 
 def test_an_interruption_before_any_plan_keeps_the_steps():

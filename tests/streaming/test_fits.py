@@ -64,7 +64,7 @@ def test_the_command_streams_the_same_policy_and_keeps_its_estimate(fleet, in_me
     assert_agree(policy, in_memory)
     assert policy.info["transitions"] == len(fleet.data)
     assert policy.info["estimate"] == printed["estimate"]
-    assert printed["estimate"]["cross_fitted"]
+    assert printed["estimate"]["in_sample"]
     assert printed["estimate"]["value"] > printed["estimate"]["logged_value"]
 
 
@@ -123,7 +123,7 @@ def test_every_sample_lowers_the_error(continuous, representatives, fleet):
     truth = frame.samples(krl.Transitions(states, actions, data.rewards, means)[-5000:])
 
     def error(count):
-        how = {"weights": None, "representatives": representatives}
+        how = {"representatives": representatives}
         fold = Log.in_memory(data[:count]).fold
         (model,) = corrected_models(frame, pilot, np.random.default_rng(1), 1, fold=fold, **how)
         return np.std(model.dynamics.function(truth.causes())[:, :2] - truth.moves)

@@ -1,8 +1,8 @@
 """`kernelrl fit`: from a log to a saved policy."""
 
-from dataclasses import asdict
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -31,7 +31,9 @@ def fit(
     discount: Discount = 0.99,
     seed: Seed = 0,
     dry_run: DryRun = False,
-    estimate: Annotated[bool, typer.Option(help="Also estimate the policy's value.")] = True,
+    estimate: Annotated[
+        bool, typer.Option(help="Print the estimate of the policy's value.")
+    ] = True,
     scheduler: Scheduler = None,
     chunk_rows: ChunkRows = None,
     representatives: Representatives = 5000,
@@ -42,12 +44,14 @@ def fit(
 ) -> None:
     """Learn a policy from a log of decisions.
 
-    Columns with usual names are recognised; the options name the others.
+    Columns with usual names are recognised; the options name the others. A policy with
+    problems is saved too, with warnings and exit status 1.
     """
     import kernelrl as krl
     from kernelrl.checks import as_discount
     from kernelrl.data.logs.sources import expand
     from kernelrl.data.logs.summary import describe
+    from kernelrl.doors.estimate import Estimate
     from kernelrl.outputs import check_output
 
     as_discount(discount)
@@ -63,14 +67,19 @@ def fit(
     with working("Fitting") as progress:
         policy = krl.fit(log, discount, seed, representatives=representatives, progress=progress)
     policy.save(output, force=force)
-    lines = [f"Saved the policy to {output}."]
-    result |= {"output": str(output), "improves_on_log": policy.info["improves_on_log"]}
-    if not policy.info["improves_on_log"]:
-        lines.append("The log gives no evidence for anything better, so the policy imitates it.")
+    keys = ["problems", "imitates", "improves_on_log", "set_aside"] + ["estimate"] * estimate
+    result |= {"output": str(output)} | {key: policy.info[key] for key in keys}
+    lines = [f"Saved the policy to {output}.", _verdict(policy.info)]
     if estimate:
-        with working("Estimating") as progress:
-            verdict = krl.estimate(policy, log.episodes(), seed, progress=progress)
-        result["estimate"] = policy.info["estimate"] = asdict(verdict)
-        policy.save(output)
-        lines.append(str(verdict))
+        lines.append(str(Estimate(**policy.info["estimate"])))
     finish(result, "\n".join(lines), as_json)
+
+
+def _verdict(info: Mapping[str, Any]) -> str:
+    if info["imitates"]:
+        verdict = "The log gives no evidence for anything better, so the policy imitates it."
+    elif info["improves_on_log"]:
+        verdict = "The policy improves on the log."
+    else:
+        verdict = "The policy departs from the log, but is not shown to improve on it."
+    return verdict + " Heed the warnings before you trust it." * bool(info["problems"])

@@ -23,7 +23,16 @@ from kernelrl.compute.expansions import (
 from kernelrl.compute.jit import compiled, scalar
 from kernelrl.compute.lanes import LANES32, exp, greater, lesser, load, splat, total, where_below
 
-__all__ = ["PAYMENT_PROBES", "PROBES", "ModelArrays", "Trajectories", "advance"]
+__all__ = [
+    "PAYMENT_PROBES",
+    "PROBES",
+    "DelayLine",
+    "ModelArrays",
+    "Pessimism",
+    "Trajectories",
+    "advance",
+    "lagged",
+]
 
 PROBES, PAYMENT_PROBES = 4, 3
 _NEGLIGIBLE = 1e-3  # mean weight
@@ -32,14 +41,42 @@ _NEWTON_STEPS = 3
 _RANGE_WEIGHT = 10.0  # remoteness for each standard deviation beyond the range of the data
 
 
+class DelayLine(NamedTuple):
+    """The stages' poles, and rows (d + k, 1, d + 1) that read their first values from (state, 1).
+
+    `planning.lags` describes it. A model without memory has no poles.
+    """
+
+    poles: Array = np.zeros(0, np.float32)
+    resting: Array = np.zeros((0, 1, 1), np.float32)
+
+
+class Pessimism(NamedTuple):
+    """When a trajectory gets lost, and what it earns then.
+
+    Attributes:
+        usual_doubt, usual_remoteness: past these, the odds of getting lost rise by their slopes.
+        if_lost: the value of being lost.
+        usual_unsureness, wariness: a reward that is more unsure is marked down with this slope.
+    """
+
+    usual_doubt: np.float32
+    doubt_slope: np.float32
+    usual_remoteness: np.float32
+    remoteness_slope: np.float32
+    if_lost: np.float32
+    usual_unsureness: np.float32
+    wariness: np.float32
+
+
 class ModelArrays(NamedTuple):
     """A model of d states and k action scores, in single precision.
 
     Attributes:
-        dynamics: maps (state, action, flips) to the move (d), the logarithm of the noise's size,
-            and `PROBES` outputs whose squares sum to the doubt.
-        payment: maps (state, action, flips, move) to the reward, and `PAYMENT_PROBES` outputs whose
-            sizes sum to how unsure that is.
+        dynamics: maps (state, action, flips, lags) to the move (d), the logarithm of the noise's
+            size, and `PROBES` outputs whose squares sum to the doubt.
+        payment: maps (state, action, flips, lags, move) to the reward, and `PAYMENT_PROBES` outputs
+            whose sizes sum to how unsure that is.
         endings: for each of one or two `kinds`, maps (next state, action) to the log-odds of
             terminating so if not by an earlier kind, and the reward then.
         cliffs: for each kind, rows (c, 1, d + 1) that also read those log-odds from (state, 1).
@@ -52,9 +89,6 @@ class ModelArrays(NamedTuple):
         bounds: (b, 2, d + 1) for each end of a column's range, the row that reads how far inside
             it a state is; then the move that a wall makes to push it back, and 1 if it is no wall.
         surfaces: (s, d + 1, d + 1) quadratic forms in (state, 1) that vanish at all real states.
-        hazards: the doubt and the remoteness at which a trajectory starts to get lost, each
-            followed by its slope; the value of being lost; and how unsure a reward may be before it
-            is marked down, with that slope.
     """
 
     dynamics: Arrays
@@ -69,7 +103,8 @@ class ModelArrays(NamedTuple):
     switches: Array
     bounds: Array
     surfaces: Array
-    hazards: Array
+    pessimism: Pessimism
+    delay_line: DelayLine
 
 
 class Trajectories(NamedTuple):
@@ -81,12 +116,14 @@ class Trajectories(NamedTuple):
         overrides: the held action's scores (k); 1 for each forbidden action (k); and optionally a
             linear policy (k, d + 1) that is added to the shared one.
         seeds: blocks with one seed meet the same noise and the same model.
+        lags: the stages of the model's delay line.
     """
 
     states: Array
     tallies: Array
     overrides: Array
     seeds: Array
+    lags: Array
 
 
 @compiled
@@ -103,11 +140,10 @@ def advance(
 ) -> None:
     """Take a range of steps in place, in the blocks whose seed is member[0] modulo member[1]."""
     dynamics, payment, endings, cliffs, kinds, extent, switching = model[:7]
-    limits, noise, switches, bounds, surfaces, hazards = model[7:]
-    usual_doubt, doubt_slope, usual_remoteness, remoteness_slope, if_lost = hazards[:5]
-    usual_unsureness, wariness = hazards[5:]
+    limits, noise, switches, bounds, surfaces, pessimism, delay_line = model[7:]
     d, k = len(noise) - 1, spans[-1, 1]
-    first_move = d + k + len(switches)
+    first_lag, lag_count = d + k + len(switches), len(delay_line.poles) * (d + k)
+    first_move = first_lag + lag_count
     x, out = workspace(first_move + d), workspace(d + k + PROBES + 8)
     work = workspace(
         max(
@@ -129,6 +165,10 @@ def advance(
         distant = splat(ZERO)
         for i in range(d):
             set_row(x, i, row(state, i))
+        lags = trajectories.lags[block]
+        for j in range(lag_count):
+            first = row(lags, j) if steps[0] else _level(delay_line.resting, j % (d + k), x)
+            set_row(x, first_lag + j, first)
         for step in range(steps[0], steps[1]):
             if total(weight) < _NEGLIGIBLE * LANES32:
                 break
@@ -155,9 +195,12 @@ def advance(
             unsure = splat(ZERO)
             for j in range(1, 1 + PAYMENT_PROBES):
                 unsure += greater(row(out, j), 0.0 - row(out, j))
-            reward = _within(
-                row(out, 0) - wariness * greater(unsure - usual_unsureness, ZERO), limits, d
-            )
+            markdown = pessimism.wariness * greater(unsure - pessimism.usual_unsureness, ZERO)
+            reward = _within(row(out, 0) - markdown, limits, d)
+            for j in range(lag_count - 1, -1, -1):
+                newer = row(x, first_lag + j - d - k if j >= d + k else j)
+                pole = delay_line.poles[j // (d + k)]
+                set_row(x, first_lag + j, lagged(pole, row(x, first_lag + j), newer))
             for i in range(d):
                 moved = row(x, i) + row(x, first_move + i) + spread * _noise(noise, i, draw)
                 set_row(x, i, _within(moved, limits, d + 3 + i))
@@ -173,19 +216,32 @@ def advance(
             if (step - steps[0]) % _STEPS_PER_LOOK == 0:
                 distant = 0.0 - largest_exponent(extent, x, work)
             remoteness = _RANGE_WEIGHT * outside + distant
-            odds = lesser(greater(doubt - usual_doubt, ZERO), 1e12) * doubt_slope
-            odds += lesser(greater(remoteness - usual_remoteness, ZERO), 1e12) * remoteness_slope
+            odds = _excess(doubt, pessimism.usual_doubt) * pessimism.doubt_slope
+            odds += _excess(remoteness, pessimism.usual_remoteness) * pessimism.remoteness_slope
 
             kept = weight / (1.0 + odds)
             lost += weight - kept
-            earned += (weight - kept) * if_lost + kept * ((1.0 - ends) * reward + final)
+            earned += (weight - kept) * pessimism.if_lost + kept * ((1.0 - ends) * reward + final)
             weight = kept * (1.0 - ends) * discount
             weight = where_below(weight, 1e-12, ZERO, weight)
         for i in range(d):
             set_row(state, i, row(x, i))
+        for j in range(lag_count):
+            set_row(lags, j, row(x, first_lag + j))
         set_row(tally, 0, earned)
         set_row(tally, 1, weight)
         set_row(tally, 2, lost)
+
+
+@scalar
+def lagged(pole: Any, stage: Any, newer: Any) -> Any:
+    """Return the next value of a delay line's stage, given the stage before it."""
+    return newer + (stage - newer) * pole
+
+
+@scalar
+def _excess(pack: Any, usual: np.float32) -> Any:
+    return lesser(greater(pack - usual, ZERO), 1e12)
 
 
 @scalar

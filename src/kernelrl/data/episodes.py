@@ -5,7 +5,9 @@ import numpy as np
 from kernelrl.checks import Array
 from kernelrl.data.transitions import Transitions
 
-__all__ = ["first_rows", "logged_value", "pieces"]
+__all__ = ["first_rows", "logged_value", "pieces", "reward_range", "value_range"]
+
+_EXTREMES = 10
 
 
 def pieces(data: Transitions, least: int) -> list[Array]:
@@ -36,6 +38,26 @@ def logged_value(data: Transitions, discount: float) -> float:
         pay = (1 - ending) * rewards[late].mean() + (rewards * terminated)[old].mean()
         total += (discount ** lengths[cut]).sum() * pay / (1 - discount * (1 - ending))
     return float(total / len(lengths))
+
+
+def reward_range(rewards: Array) -> tuple[float, float]:
+    """Return the least and the most that a step may pay, judging by these rewards.
+
+    A log seldom holds the very extremes, so each goes as far again as it is from the tenth most
+    extreme reward, though no further than 0 if no reward does.
+    """
+    ordered, inward = np.sort(rewards).astype(float), min(_EXTREMES, len(rewards) // 2)
+    low, high = 2 * ordered[[0, -1]] - ordered[[inward, -1 - inward]]
+    return max(low, 0.0) if ordered[0] >= 0 else low, min(high, 0.0) if ordered[-1] <= 0 else high
+
+
+def value_range(data: Transitions, discount: float) -> tuple[float, float]:
+    """Return the least and the most that an episode can be worth, with rewards like the log's."""
+    going, finals = data.rewards[~data.terminated], data.rewards[data.terminated]
+    # A return is a weighted mean of the final reward and of the other rewards kept up for ever.
+    steady = reward_range(going) if len(going) else ()
+    extremes = np.append(np.divide(steady, 1 - discount), [*finals, 0.0])
+    return float(extremes.min()), float(extremes.max())
 
 
 def _in_order(data: Transitions) -> tuple[Array, Array, Array]:

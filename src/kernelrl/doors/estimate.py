@@ -1,4 +1,4 @@
-"""Estimate a policy's value from a log alone, or say that the log cannot tell."""
+"""Off-policy evaluation: a policy's value from a log alone, or why the log cannot tell."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,25 +9,19 @@ from scipy.special import stdtrit
 
 from kernelrl.checks import Array, as_count
 from kernelrl.compute.threads import serial_blas
-from kernelrl.data.episodes import first_rows, logged_value, pieces
+from kernelrl.data.episodes import logged_value, value_range
 from kernelrl.data.fingerprints import overlaps
+from kernelrl.data.outliers import find_outliers
 from kernelrl.data.transitions import Transitions, as_transitions
 from kernelrl.errors import InputError
-from kernelrl.planning.appraisal import Appraisal, appraise
-from kernelrl.planning.delays import DELAY_ADVICE, shows_delay
-from kernelrl.planning.offline import cautious_policy
-from kernelrl.planning.runaways import within_reach
+from kernelrl.planning.off_policy import Evaluation, Evaluator
 from kernelrl.policy.policy import Policy
 
-__all__ = ["Estimate", "estimate"]
+__all__ = ["Estimate", "estimate", "estimate_on"]
 
-_RESAMPLES = 8
 _LEAST_TRANSITIONS = 200
 _LEAST_COVERAGE, _COVERAGE_AMONG_RUNAWAYS = 0.7, 0.99
-_LEAST_ENDINGS = 2  # in each half of a log that has any
-_PIECES = 16
-_MOST_REFITTED = 40_000
-_MODEL_ERROR = 0.01  # of the values' scale: error that all the resamples' models share
+_MODEL_ERROR = 0.01  # of the values' scale: error that all the models share
 
 
 @dataclass(frozen=True)
@@ -39,8 +33,7 @@ class Estimate:
             support an estimate. Then `reason` says why.
         logged_value: the value of what the log did.
         coverage: the share of the policy's behaviour that the log covers, from 0 to 1.
-        cross_fitted: the policy was learnt from these rows, so policies fitted in the same way to
-            each half of them were scored on the other half.
+        in_sample: the policy was learnt from these rows.
     """
 
     value: float | None
@@ -48,17 +41,16 @@ class Estimate:
     logged_value: float
     coverage: float
     discount: float
-    cross_fitted: bool = False
+    in_sample: bool = False
     reason: str | None = None
 
     def __str__(self) -> str:
         logged = f"The log's own value is {self.logged_value:.4g}, at discount {self.discount}."
         if self.interval is None:
             return f"No estimate of the policy's value: {self.reason}\n{logged}"
-        how = ", cross-fitted" if self.cross_fitted else ""
         return (
             f"The policy's value is about {self.value:.4g} (90% interval {self.interval[0]:.4g} "
-            f"to {self.interval[1]:.4g}{how}).\n{logged}\n"
+            f"to {self.interval[1]:.4g}).\n{logged}\n"
             f"The log covers {self.coverage:.0%} of the policy's behaviour."
         )
 
@@ -70,53 +62,65 @@ def estimate(
     *,
     progress: Callable[[float], None] | None = None,
 ) -> Estimate:
-    """Run the policy on models of resampled episodes; docs/logs.md has the assumptions."""
+    """Run the policy on many models that the log allows; docs/logs.md has the assumptions."""
     policy, data = _matching(getattr(policy, "policy_", policy), as_transitions(data))
-    rng, report = np.random.default_rng(as_count(seed, "seed", 0)), progress or (lambda _: None)
-    logged, seen = logged_value(data, policy.discount), overlaps(policy.fingerprints, data)
+    seed, in_sample = as_count(seed, "seed", 0), overlaps(policy.fingerprints, data)
+    data = find_outliers(data).removed_from(data)
+    usable, reason = _encodable(policy, data), None
+    if in_sample and policy.info.get("method") != "fit":
+        reason = "it was learnt from these rows, and may exploit their accidents. Use another log."
+    elif len(usable) < _LEAST_TRANSITIONS:
+        reason = _too_few(len(usable))
+    if reason:
+        logged = logged_value(data, policy.discount)
+        return Estimate(None, None, logged, 0.0, policy.discount, in_sample, reason)
+    with serial_blas():
+        evaluator = Evaluator(data[usable], policy.action_set, policy.discount, seed)
+        if progress:
+            progress(0.3)
+        return estimate_on(evaluator, policy, data, in_sample)
+
+
+def estimate_on(
+    evaluator: Evaluator, policy: Policy, data: Transitions, in_sample: bool
+) -> Estimate:
+    """Return the estimate from an evaluator of these whole episodes."""
+    discount, logged = policy.discount, logged_value(data, policy.discount)
 
     def declined(reason: str, coverage: float = 0.0) -> Estimate:
-        return Estimate(None, None, logged, coverage, policy.discount, seen, reason)
+        return Estimate(None, None, logged, coverage, discount, in_sample, reason)
 
-    if seen and policy.info.get("method") != "fit":
-        return declined("it was learnt from these rows, and cannot be refitted. Use another log.")
-    usable = _encodable(policy, data)
-    if len(usable) < _LEAST_TRANSITIONS:
-        return declined(
-            f"the log has {len(usable)} usable transitions; {_LEAST_TRANSITIONS} are needed."
-        )
-    starts = data.states[first_rows(data)]
-    data = data[np.intersect1d(usable, within_reach(data))]
+    if len(data) < _LEAST_TRANSITIONS:
+        return declined(_too_few(len(data)))
+    if findings := evaluator.diagnosis.findings(data.action_names):
+        return declined(findings[0])
+    evaluation = evaluator.evaluate(policy, in_sample)
+    coverage = 1 - evaluation.lost
     # What a runaway costs is not in the models, so then next to nothing may be uncovered.
-    needed = _LEAST_COVERAGE if len(data) == len(usable) else _COVERAGE_AMONG_RUNAWAYS
-    groups = pieces(data, _PIECES)
-    groups = [groups[i] for i in rng.permutation(len(groups))]
-    folds = [(groups[::2], groups[1::2]), (groups[1::2], groups[::2])] if seen else [(groups, [])]
-    endings = [data.terminated[np.concatenate(scored)].sum() for scored, _ in folds]
-    if seen and sum(endings) and min(endings) < _LEAST_ENDINGS:
-        return declined(
-            f"only {sum(endings)} episodes terminate, too few to split. Use another log."
-        )
-    parts: list[Appraisal] = []
-    with serial_blas():
-        if shows_delay(data, policy.action_set, rng.spawn(1)[0]):
-            return declined(DELAY_ADVICE)
-        for scored, fitted in folds:
-            candidate = policy
-            if fitted:
-                candidate = _refitted(policy, data[np.concatenate(fitted)[:_MOST_REFITTED]], rng)
-            report((len(parts) + 0.6) / 2)
-            parts.append(appraise(candidate, data, scored, starts, _RESAMPLES // len(folds), rng))
-    values, floors, lost = map(np.concatenate, zip(*parts, strict=True))
-    coverage = float(1 - lost.mean())
-    if coverage < needed:
+    if coverage < (_COVERAGE_AMONG_RUNAWAYS if evaluator.has_runaways else _LEAST_COVERAGE):
         return declined(f"the log covers only {coverage:.0%} of what the policy does.", coverage)
-    value, doubt = float(np.median(values)), float(np.maximum(values - floors, 0).mean())
-    scale = np.abs(data.rewards).mean() / (1 - policy.discount)
-    spread = stdtrit(len(values) - 1, 0.95) * values.std(ddof=1)
-    half = float(np.hypot(spread, _MODEL_ERROR * min(scale, max(abs(value), abs(logged)))))
-    interval = value - half - doubt, value + half + doubt / 2
-    return Estimate(value, interval, logged, coverage, policy.discount, seen)
+    scale = min(np.abs(evaluator.data.rewards).mean() / (1 - discount), abs(logged))
+    low, value, high = np.clip(_interval(evaluation, scale), *value_range(data, discount)).tolist()
+    return Estimate(value, (low, high), logged, coverage, discount, in_sample)
+
+
+def _interval(evaluation: Evaluation, scale: float) -> tuple[float, float, float]:
+    """Return the value between the ends of its interval.
+
+    The errors of the models and of the sample of starts add in squares. What the uncovered
+    behaviour could lose is added to that.
+    """
+    values, starts = evaluation.values, evaluation.by_start
+    value, n = float(values.mean()), len(starts)
+    doubt = max(value - evaluation.floor, 0.0)
+    of_models = stdtrit(len(values) - 1, 0.95) * values.std(ddof=1)
+    of_starts = stdtrit(n - 1, 0.95) * starts.std(ddof=1) / n**0.5 if n > 1 else 0.0
+    half = float(np.linalg.norm([of_models, of_starts, _MODEL_ERROR * max(scale, abs(value))]))
+    return value - half - doubt, value, value + half + doubt / 2
+
+
+def _too_few(count: int) -> str:
+    return f"the log has {count} usable transitions; {_LEAST_TRANSITIONS} are needed."
 
 
 def _matching(policy: object, data: Transitions) -> tuple[Policy, Transitions]:
@@ -142,12 +146,3 @@ def _encodable(policy: Policy, data: Transitions) -> Array:
     for first, stop, continuous in policy.action_set.table:
         known &= bool(continuous) or scores[:, first:stop].any(axis=1)
     return np.flatnonzero(known)
-
-
-def _refitted(policy: Policy, data: Transitions, rng: np.random.Generator) -> Policy:
-    data.forbid = {_key(policy.actions[position]): text for position, text in policy.forbid}
-    return cautious_policy(data, policy.action_set, policy.discount, rng)[0]()
-
-
-def _key(action: Array) -> object:
-    return tuple(action.tolist()) if action.ndim else action.item()

@@ -61,8 +61,11 @@ def as_actor(scores: Smoother, frame: Frame) -> Expansion:
         np.hstack([metric, unseen]),
         np.pad(scores.centres, [(0, 0), (0, unseen.shape[1])]),
     )
-    weights = np.vstack([np.zeros_like(linear[:1]), linear, quadratic, scores.table])
-    pairs, widths = _all_pairs(len(metric) if len(quadratic) else 0), np.ones(len(scores.centres))
+    table, odd = scores.table, len(centres) % 2
+    if odd:  # The compiled loop takes centres in pairs. This one is too far away to weigh.
+        centres, table = np.vstack([centres, centres[:1] + 1e4]), np.vstack([table, table[:1]])
+    weights = np.vstack([np.zeros_like(linear[:1]), linear, quadratic, table])
+    pairs, widths = _all_pairs(len(metric) if len(quadratic) else 0), np.ones(len(centres))
     return Expansion(offset, metric, pairs, centres, widths, True, weights)
 
 

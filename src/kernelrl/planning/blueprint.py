@@ -66,7 +66,7 @@ def smoothed_actor(
         returns[(tried * simulation.barred(points)).any(axis=2)] = np.nan
     elif spans[:, 2].any():  # a mean of good continuous actions need not be good
         returns = np.where(returns == returns.max(axis=0), returns, returns.min(axis=0))
-    examples = examples_from(points, tried, returns)
+    examples = simulation.anchored(examples_from(points, tried, returns))
     actor = simulation.blank(centres, points)
     return teach(actor, spans, examples, 2) if len(examples.mass) else actor
 

@@ -27,6 +27,10 @@ class Examples(NamedTuple):
     targets: Array
     mass: Array
 
+    @classmethod
+    def joined(cls, *parts: "Examples") -> "Examples":
+        return cls(*map(np.concatenate, zip(*parts, strict=True)))
+
 
 def expected(scores: Array, spans: Array) -> Array:
     """Return the mean choice under scores (k, n): probabilities, or a saturated score."""

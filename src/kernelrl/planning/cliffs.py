@@ -17,17 +17,19 @@ _SHARPNESS = 6.0  # the change in log-odds across the gap
 _LEAST_GAP = 0.2  # of a typical last move, so that a near miss still counts for something
 
 
-def find_cliffs(samples: Samples, points: Array, ended: Array) -> tuple[Array, Array]:
+def find_cliffs(samples: Samples, points: Array, ended: Array, costly: bool) -> tuple[Array, Array]:
     """Return the cliffs of `compute.rollouts.ModelArrays`, and which points lie past one.
 
-    `points` are the next states of some of the samples, and `ended` says which terminated.
+    `points` are the next states of some of the samples, and `ended` says which terminated. A few
+    endings at the edge of the data may be a small goal, but if `costly`, one is taken for a limit.
     """
     going, inward = ~samples.terminated, samples.bounds[:, 0, :-1]
     cliffs, fallen = [], np.zeros(len(points), dtype=bool)
-    if going.any() and len(inward) and ended.sum() >= _LEAST_ENDINGS:
+    least, least_for_one = (1, 1) if costly else (_LEAST_ENDINGS, _LEAST_FOR_ONE)
+    if going.any() and len(inward) and ended.sum() >= least:
         edges = ((samples.points + samples.moves)[going] @ inward.T).min(axis=0)
         past = (edges - points @ inward.T) * ended[:, None]
-        while (counts := (past[~fallen] > 0).sum(axis=0)).max() >= _LEAST_FOR_ONE:
+        while (counts := (past[~fallen] > 0).sum(axis=0)).max() >= least_for_one:
             best = counts.argmax()
             gap = past[past[:, best] > 0, best].min()
             stride = np.median(np.abs(samples.moves[~going] @ inward[best]))

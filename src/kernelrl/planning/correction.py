@@ -36,13 +36,13 @@ def corrected_models(
     samples: Samples,
     rng: np.random.Generator,
     members: int,
+    draws: int = 0,
     *,
-    weights: Floats,
     representatives: int | Floats,
     fold: Callable[[Any], Array],
 ) -> list[Model]:
     """Return models of the pilot's samples, corrected by one `fold` over the whole log."""
-    models = [learn_model(replace(samples, weights=weights), rng) for _ in range(members)]
+    models = [learn_model(samples, rng, draws) for _ in range(members)]
     if samples.terminated.all():
         return models
     cells = Cells.among(frame, samples, models, representatives, rng)
@@ -60,17 +60,10 @@ def corrected_models(
         pay = fit(
             paying, lambda x: paying.features(model.extended(x)), residuals[:, -1:], means.counts
         )
-        dynamics = model.dynamics._replace(function=_shifted(moving, move))
-        return replace(model, dynamics=dynamics, payment=_shifted(paying, pay * units[-1]))
+        dynamics = model.dynamics._replace(function=moving.shifted(move))
+        return replace(model, dynamics=dynamics, payment=paying.shifted(pay * units[-1]))
 
     return parallel_map(corrected, range(members))
-
-
-def _shifted(function: Expansion, change: Floats) -> Expansion:
-    """Add to the weights of the first outputs."""
-    weights = function.weights.copy()
-    weights[:, : change.shape[1]] += change
-    return function.with_weights(weights)
 
 
 def _correction(

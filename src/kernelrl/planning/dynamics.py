@@ -35,11 +35,13 @@ class Dynamics(NamedTuple):
     """The function and the noise that `compute.rollouts.ModelArrays` describes.
 
     `error` is the doubt at a point that the data pin down as well as one sample would.
+    `deviations` are posterior draws of the moves' weights, less their mean.
     """
 
     function: Expansion
     noise: Array
     error: float
+    deviations: Floats
 
     def moves(self, causes: Array) -> Array:
         """Return the mean moves (n, d)."""
@@ -50,11 +52,12 @@ class Dynamics(NamedTuple):
         return (self.function(causes)[:, -PROBES:] ** 2).sum(axis=1)
 
 
-def learn_dynamics(samples: Samples, rng: np.random.Generator) -> Dynamics:
+def learn_dynamics(samples: Samples, rng: np.random.Generator, draws: int = 0) -> Dynamics:
     """Regress the moves on their causes."""
     causes, moves = samples.causes(), samples.moves
-    pairs = products(moves.shape[1], causes.shape[1])
-    found = pilot(causes, moves, np.eye(causes.shape[1]), rng, overlap=_OVERLAP, pairs=pairs)
+    pairs = products(moves.shape[1], samples.present)
+    metric = np.eye(causes.shape[1], samples.present)
+    found = pilot(causes, moves, metric, rng, overlap=_OVERLAP, pairs=pairs)
     count = int(np.clip(_CENTRES_PER_ROOT * len(causes) ** 0.5, *_CENTRES))
     basis = found.basis(causes, min(count, _CENTRES_IF_EXACT) if found.exact else count, rng)
     regression = Regression(basis, causes, found.units.standard(moves))
@@ -64,9 +67,10 @@ def learn_dynamics(samples: Samples, rng: np.random.Generator) -> Dynamics:
         spread = _spread(mean, causes, moves, rng)[0]
         emphasis = _emphasis(np.exp(spread(causes)[:, 0].clip(*LOG_SPREADS)), samples.regimes())
         mean = found.units.restored(regression.ridge(emphasis).function())
-    spread, noise = _spread(mean, causes, moves, rng)
+    spread, noise = _spread(mean, causes, moves, rng, jumps=draws > 0)
     weights = np.hstack([mean.weights, spread.weights, ridge.probes(PROBES, rng)])
-    return Dynamics(basis.with_weights(weights), noise, float(ridge.errors.mean()))
+    deviations = ridge.deviations(draws, ridge.errors, rng) @ found.units.scale
+    return Dynamics(basis.with_weights(weights), noise, float(ridge.errors.mean()), deviations)
 
 
 def find_surfaces(points: Array) -> Array:
@@ -96,9 +100,12 @@ def _emphasis(sizes: Array, regimes: Array) -> Floats:
 
 
 def _spread(
-    mean: Expansion, causes: Array, moves: Array, rng: np.random.Generator
+    mean: Expansion, causes: Array, moves: Array, rng: np.random.Generator, jumps: bool = False
 ) -> tuple[Expansion, Array]:
-    """Return the residuals' log size as a function, and the pool of noise."""
+    """Return the residuals' log size as a function, and the pool of noise.
+
+    With `jumps`, a rare residual keeps its full size where the noise is largest.
+    """
     rows = at_most(2 * _NOISE_POOL, np.arange(len(causes)), rng)
     causes, residuals = causes[rows], moves[rows] - mean(causes[rows])
     sizes = np.sqrt(((residuals / (np.abs(residuals).mean(axis=0) + 1e-12)) ** 2).mean(axis=1))
@@ -106,7 +113,8 @@ def _spread(
     logs = np.clip(np.log(sizes), *LOG_SPREADS)[:, None]
     spread = least_squares(mean, causes, logs, 0.1 / len(causes))
     predicted = np.exp(np.clip(spread(causes)[:, 0], *LOG_SPREADS))
-    scaled = residuals / np.maximum(predicted, sizes / _LARGEST_SURPRISE)[:, None]
+    least = np.minimum(sizes / _LARGEST_SURPRISE, 1.0 if jumps else np.inf)
+    scaled = residuals / np.maximum(predicted, least)[:, None]
     pool = scaled[rng.integers(len(scaled), size=_NOISE_POOL)]
     pool = np.column_stack([pool - pool.mean(axis=0), rng.logistic(size=_NOISE_POOL)])
     return spread, np.ascontiguousarray(pool.T, np.float32)

@@ -27,6 +27,7 @@ class Effort(NamedTuple):
         iterations: of policy iteration.
         tilts: the most times that a search for an added linear policy follows those.
         anchors: states at which the policy's values are worked out.
+        draws: from each member's posterior, which stand in for it; or 0.
     """
 
     members: int
@@ -38,6 +39,7 @@ class Effort(NamedTuple):
     iterations: int
     tilts: int
     anchors: int = 1024
+    draws: int = 0
 
     @classmethod
     def for_round(cls, samples: int, late: bool, first: bool) -> "Effort":
@@ -52,10 +54,9 @@ class Effort(NamedTuple):
 
     @classmethod
     def for_log(cls, samples: int) -> "Effort":
-        """Return the effort for `fit`. A small log needs more opinions, and affords them."""
-        if samples > _SMALL_LOG:
-            return cls._of(samples, 2, 512, 12)
-        return cls._of(samples, 4, _packs(40 * samples**0.5, 512, 4096), 12)
+        """Return the effort for `fit`. A small log affords more states for each sample."""
+        states = 512 if samples > _SMALL_LOG else _packs(40 * samples**0.5, 512, 4096)
+        return cls._of(samples, 2, states, 12)._replace(draws=2)
 
     @classmethod
     def _of(cls, samples: int, members: int, least_states: int, iterations: int) -> "Effort":

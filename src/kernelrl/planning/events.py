@@ -11,12 +11,13 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import expit
 
-from kernelrl.checks import Array
+from kernelrl.checks import Array, Floats
 from kernelrl.compute.neighbors import Neighbors
 from kernelrl.planning.choices import Examples, fit_choices
 from kernelrl.planning.cliffs import find_cliffs
 from kernelrl.planning.dynamics import Dynamics
 from kernelrl.planning.expansion import Expansion, draw, products
+from kernelrl.planning.hazards import hazard_posterior
 from kernelrl.planning.metrics import pilot
 from kernelrl.planning.regression import Regression
 from kernelrl.planning.samples import Samples, at_most
@@ -35,18 +36,23 @@ _PULL_OF_ENDINGS = 1.5  # on the centres, against that of all the steps
 _APART, _LEAST_APART = 0.5, 1.0  # of the final rewards' range, and in typical rewards
 _LEAST_MASS = 30.0
 _CERTAIN = 30.0
+_FEW_LOSSES, _LONGEST_AHEAD = 200, 100
 
 
 class Endings(NamedTuple):
-    """`function` and `cliffs` are as in `compute.rollouts.ModelArrays`; `seen` are their inputs."""
+    """`function` and `cliffs` are as in `compute.rollouts.ModelArrays`; `seen` are their inputs.
+
+    `deviations` are posterior draws of the log-odds' weights, less those of `function`.
+    """
 
     function: Expansion
     cliffs: Array
     seen: Array
+    deviations: Floats
 
 
 def learn_endings(
-    samples: Samples, dynamics: Dynamics, rng: np.random.Generator
+    samples: Samples, dynamics: Dynamics, rng: np.random.Generator, draws: int = 0
 ) -> tuple[Endings, ...]:
     """Learn when an episode terminates, and what its last step pays.
 
@@ -55,29 +61,48 @@ def learn_endings(
     finals = np.sort(samples.rewards[samples.terminated])
     gaps = np.diff(finals)
     if not gaps.any() or gaps.max() <= max(_APART * np.ptp(finals), _LEAST_APART):
-        return (_learn_kind(samples, samples.terminated, dynamics, rng),)
+        return (_learn_kind(samples, samples.terminated, dynamics, rng, draws),)
     bad = samples.terminated & (samples.rewards <= finals[gaps.argmax()])
     rest = samples[np.flatnonzero(~bad)]  # The second kind's chance is given that the first fails.
-    return _learn_kind(samples, bad, dynamics, rng), _learn_kind(
-        rest, rest.terminated, dynamics, rng
+    return (
+        _learn_kind(samples, bad, dynamics, rng, draws),
+        _learn_kind(rest, rest.terminated, dynamics, rng, draws),
     )
 
 
 def _learn_kind(
-    samples: Samples, kind: Array, dynamics: Dynamics, rng: np.random.Generator
+    samples: Samples, kind: Array, dynamics: Dynamics, rng: np.random.Generator, draws: int
 ) -> Endings:
     rows, mass = _telling_rows(kind, rng, samples.weights)
     chosen, ended, d = samples[rows], kind[rows], samples.moves.shape[1]
     inputs = chosen.inputs
     inputs[:, :d] += _moves(chosen.moves, dynamics.moves(chosen.causes()), chosen.terminated)
-    cliffs, fallen = find_cliffs(replace(samples, terminated=kind), inputs[:, :d], ended)
+    costly = bool(draws and kind.any() and _is_loss(samples, kind))
+    cliffs, fallen = find_cliffs(replace(samples, terminated=kind), inputs[:, :d], ended, costly)
     basis = _ending_basis(inputs, ended, ended & ~fallen, d, rng)
     finals = _final_rewards(basis, inputs[ended], chosen.rewards[ended])
-    invented = _elsewhere(inputs[~fallen], ended[~fallen], d, rng)
-    outcomes = np.append(ended[~fallen], np.zeros(len(invented), dtype=bool))
-    mass = np.append(mass[~fallen], np.full(len(invented), _INVENTED_MASS))
-    log_odds = _log_odds_of_few(basis, np.vstack([inputs[~fallen], invented]), outcomes, mass)
-    return Endings(basis.with_weights(np.column_stack([log_odds, finals])), cliffs, inputs)
+    points, outcomes, mass = inputs[~fallen], ended[~fallen], mass[~fallen]
+    count = mass[outcomes].sum()
+    if costly and 0 < count < _FEW_LOSSES and not outcomes.all():
+        log_odds, deviations = hazard_posterior(basis, points, outcomes, mass, draws, rng)
+    else:
+        invented = _elsewhere(points, outcomes, d, rng)
+        outcomes = np.append(outcomes, np.zeros(len(invented), dtype=bool))
+        mass = np.append(mass, np.full(len(invented), _INVENTED_MASS))
+        log_odds = _log_odds_of_few(basis, np.vstack([points, invented]), outcomes, mass)
+        deviations = np.zeros((draws, len(log_odds)))
+        deviations[:, 0] = rng.standard_normal(draws) / np.sqrt(1 + count)  # of a count's logarithm
+    function = basis.with_weights(np.column_stack([log_odds, finals]))
+    return Endings(function, cliffs, inputs, deviations[..., None])
+
+
+def _is_loss(samples: Samples, kind: Array) -> bool:
+    """Return whether these endings pay less than an episode of the usual length would go on to."""
+    going = samples.rewards[~samples.terminated]
+    ahead = (
+        min(len(samples) / len(samples.firsts), _LONGEST_AHEAD) * going.mean() if len(going) else 0
+    )
+    return bool(samples.rewards[kind].mean() < ahead)
 
 
 def learn_switching(samples: Samples, rng: np.random.Generator) -> Expansion:

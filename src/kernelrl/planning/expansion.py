@@ -107,6 +107,12 @@ class Expansion:
     def with_weights(self, weights: Array) -> "Expansion":
         return replace(self, weights=weights)
 
+    def shifted(self, change: Floats) -> "Expansion":
+        """Add to the weights of the first outputs."""
+        weights = self.weights.copy()
+        weights[:, : change.shape[1]] += change
+        return self.with_weights(weights)
+
     def gradients(self, points: Array, step: float = 0.02) -> Array:
         """Return the outputs' gradients (n, c, d), by central differences."""
         n, d = points.shape

@@ -54,11 +54,11 @@ def improve(
             memory.append(Examples(examples.points, habits, _INERTIA * examples.mass))
         memory.append(examples)
         faded = [e._replace(mass=e.mass * _FADE**age) for age, e in enumerate(reversed(memory))]
-        recent = Examples(*map(np.concatenate, zip(*faded, strict=True)))
+        recent = Examples.joined(*faded)
         origin = current.actor
         if iteration % _REBUILD_EVERY == 1:
             origin = rebuilt(simulation, origin, recent, centres)
-        step = teach(origin, spans, recent, 1).weights - origin.weights
+        step = teach(origin, spans, simulation.anchored(recent), 1).weights - origin.weights
         trial = simulation.assess(origin.with_weights(origin.weights + stride * step))
         stride = min(1.5 * stride, 1.0) if trial.score >= current.score else max(stride / 2, 0.1)
         lead, error = trial.lead(best)
@@ -176,4 +176,5 @@ def rebuilt(simulation: Simulation, actor: Expansion, examples: Examples, count:
     chances = examples.mass + examples.mass.mean()
     metric = metric_from(actor.gradients(draw(points, 256, rng, chances)), 0.1, 0.25)
     basis = actor_basis(points, metric, count, simulation.action_set.width, rng, chances)
+    points = simulation.anchored(examples).points
     return least_squares(basis, points, actor(points), 1e-6)

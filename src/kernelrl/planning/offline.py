@@ -1,103 +1,104 @@
 """Plan from a log, where a mistake cannot be found out by trying it.
 
-Plans are made on cautious models. The best one replaces an imitation of the log only if it clearly
-wins under far more caution too, and by more than it risks in actions that the log never took.
+A plan is made on pessimistic models, and judged on others. It replaces a clone of the log's own
+behaviour only if it wins on nearly all of those, or if the clone itself falls short of the log.
 """
 
-import warnings
 from collections.abc import Callable
-from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from kernelrl.checks import Array, Floats
-from kernelrl.data.episodes import logged_value
+from kernelrl.checks import Floats
 from kernelrl.data.transitions import Transitions
-from kernelrl.planning.choices import expected
-from kernelrl.planning.delays import DELAY_ADVICE, shows_delay
+from kernelrl.planning.actors import as_scores
+from kernelrl.planning.anchors import anchoring
+from kernelrl.planning.cloning import EXACT, clone, unexplained
 from kernelrl.planning.effort import Effort
-from kernelrl.planning.expansion import Expansion, draw
-from kernelrl.planning.model import Caution, Model
-from kernelrl.planning.simulation import Assessment, Batch, Simulation
-from kernelrl.planning.study import Study
+from kernelrl.planning.expansion import Expansion
+from kernelrl.planning.off_policy import CAUTION, Evaluator
+from kernelrl.planning.search import linear_actor
+from kernelrl.planning.study import Learn, Study
 from kernelrl.planning.tables import Table
-from kernelrl.policy.actions import ActionSet
 from kernelrl.policy.policy import Policy
 
-__all__ = ["CAUTION", "cautious_policy"]
+__all__ = ["Choice", "cautious_policy"]
 
-# When a log always does the same in the same state, a small doubt is all that shows that the
-# effect of doing otherwise is unknown. So no doubt is harmless here.
-CAUTION = Caution(0.02, harmless_doubt=1e-14)
-_STERN = CAUTION._replace(slope=0.2)
-_LEAST_GAIN = 0.01  # of a typical reward, each step: a plan can find that much in a model's errors
-_RARE = 0.02
-_COMPOUNDING = 5.0  # a few wrong steps can spoil a whole episode
-_MARGIN = 2.0  # standard errors
+_MOST_LOSSES = 0.1  # the share of the models on which a plan may lose
+_FAIR = 0.5  # the share of the actions' variance that a fair clone may miss
+_SHORTFALL = 0.1  # of the log's value
+
+
+class Choice(NamedTuple):
+    """A policy, and whether it is a clone of the log's behaviour."""
+
+    policy: Policy
+    imitates: bool
 
 
 def cautious_policy(
     data: Transitions,
-    action_set: ActionSet,
-    discount: float,
+    evaluator: Evaluator,
+    logged: float,
     rng: np.random.Generator,
-    progress: Callable[[float], None] | None = None,
-    learn: Callable[..., list[Model]] | None = None,
+    progress: Callable[[float], None],
+    learn: Learn | None = None,
     weights: Floats | None = None,
-) -> tuple[Callable[..., Policy], bool]:
-    """Return a maker of the policy, and whether that is more than an imitation of the log.
+) -> Choice:
+    """Return the best policy that the log gives evidence for. `logged` is the log's own value.
 
     `learn` and `weights` are for data that are a sample of a longer log.
     """
-    if table := Table.of(data, action_set, discount, weights):
+    action_set, discount, diagnosis = evaluator.action_set, evaluator.discount, evaluator.diagnosis
+    if evaluator.table and (table := Table.of(data, action_set, discount, weights)):
         scores = table.cautious()
-        return partial(table.policy, scores), table.improves(scores)
-    report = progress or (lambda _: None)
-    study = Study(data, action_set, discount, CAUTION, Effort.for_log(len(data)), rng, learn=learn)
-    report(0.3)
-    imitation = study.simulation.assess(study.imitation())
-    if shows_delay(data, action_set, rng.spawn(1)[0]):
-        warnings.warn(f"The policy only imitates the log: {DELAY_ADVICE}", stacklevel=4)
-        return partial(study.policy, imitation.actor), False
-    starts = study.proposals([imitation])[:2]
-    report(0.5)
-    best = study.improved(starts)
-    judge = study.simulation.with_caution(_STERN)
-    lead, error = judge.assess(best.actor).lead(judge.assess(imitation.actor))
-    # What the log never did may undo all that its behaviour achieves over doing nothing.
-    at_stake = abs(imitation.score - study.simulation.assess(study.simulation.idle).score)
-    risk = min(_COMPOUNDING * _unprecedented(study.simulation, best, imitation.actor), 1) * at_stake
-    least = _LEAST_GAIN / (1 - discount)
-    worth_it = best.score > imitation.score + max(risk, least)
-    improved = lead > _MARGIN * error and (worth_it or _mends(study, best.actor, imitation.actor))
-    return partial(study.policy, (best if improved else imitation).actor), improved
+        return Choice(table.policy(scores), not table.departs(scores))
+    effort = Effort.for_log(len(data))
+    how: dict[str, Any] = {"learn": learn, "weights": weights, "depth": diagnosis.depth}
+    study = Study(data, action_set, discount, CAUTION, effort, rng, **how)
+    progress(0.3)
+    copy = clone(study.simulation, effort.centres)
+    if not diagnosis.unexcited:
+        plans = _plans(study, copy, evaluator.has_runaways, progress)
+        if plan := _winner(study, plans, copy, evaluator, logged):
+            return Choice(study.policy(plan), False)
+    return Choice(study.policy(copy), True)
 
 
-def _mends(study: Study, plan: Expansion, imitation: Expansion) -> bool:
-    """Return whether a plan mostly wins back what the imitation loses against the log itself."""
-    simulation = study.simulation.with_caution(Caution(0.0))
-    starts, horizon = np.split(simulation.trials, 2)[0], simulation.horizon
-    returns = [
-        Batch(simulation, starts, seed=0).finish(a, horizon).mean() for a in (plan, imitation)
-    ]
-    planned, copied = study.frame.values(np.array(returns), simulation.discount)
-    logged = logged_value(study.data, simulation.discount)
-    return bool(logged - copied > 2 * abs(planned - logged))
+def _plans(
+    study: Study, copy: Expansion, has_runaways: bool, progress: Callable[[float], None]
+) -> list[Expansion]:
+    """Return the best linear actor, and the best of any kind."""
+    simulation, effort = study.simulation, study.effort
+    if has_runaways:  # Then no good policy goes where the log went, and those costs would dominate.
+        simulation.trials = np.tile(np.split(simulation.trials, 2)[0], (2, 1))
+    linear = linear_actor(simulation, effort.centres, effort.search)
+    laws = [simulation.assess(actor) for actor in (copy, linear)]
+    law = max(laws, key=lambda assessment: assessment.score)
+    simulation.anchored = anchoring(simulation, law.actor, effort.states // 2)
+    starts = study.proposals(laws, search=False)[:2]
+    progress(0.5)
+    return [linear, study.improved(starts).actor]
 
 
-def _unprecedented(simulation: Simulation, plan: Assessment, imitation: Expansion) -> float:
-    """Return the share of a plan's actions that the log would hardly ever take in that state."""
-    action_set, samples, rng = simulation.action_set, simulation.samples, simulation.rng
-
-    def surprises(points: Array, actions: Array) -> Array:
-        usual = expected(imitation(points).T, action_set.table).T
-        distances = np.abs(np.clip(usual, -1, 1) - actions)
-        return np.where(action_set.ranged, distances, (usual < _RARE) * actions)
-
-    logged = samples[draw(np.arange(len(samples)), 4000, rng)]
-    scatter = np.quantile(surprises(logged.points, logged.actions), 1 - _RARE, axis=0)
-    limits = np.where(action_set.ranged, scatter + 0.05, 0.5)
-    points = draw(plan.visited, 2000, rng, plan.chances)
-    return float(
-        (surprises(points, action_set.picked(plan.actor(points))) > limits).any(axis=1).mean()
+def _winner(
+    study: Study, plans: list[Expansion], copy: Expansion, evaluator: Evaluator, logged: float
+) -> Expansion | None:
+    """Return the best plan that is to be trusted over the clone, if any is."""
+    baseline, *trials = (
+        evaluator.trial(as_scores(actor, study.frame), study.forbid) for actor in (copy, *plans)
     )
+    diagnosis, bar = evaluator.diagnosis, logged - _SHORTFALL * abs(logged)
+    misses = unexplained(copy, study.simulation.samples, evaluator.action_set).max()
+    # The log itself shows what a fair clone earns, whatever the models say.
+    fair = misses < _FAIR and not diagnosis.remembers
+    # Actions that follow something which the state lacks may be confounded with it.
+    confounded = diagnosis.depth and diagnosis.remembers
+    for trial, plan in sorted(zip(trials, plans, strict=True), key=lambda pair: -pair[0].value):
+        if trial.floor <= baseline.floor or (fair and trial.value < bar):
+            continue
+        leads = trial.scores - baseline.scores
+        wins = np.quantile(leads, _MOST_LOSSES) > 0 and leads.mean() > evaluator.resolution
+        if (wins and not confounded) or (misses > EXACT and baseline.value < bar):
+            return plan
+    return None

@@ -129,6 +129,19 @@ class Ridge:
         )
         return draws * np.sqrt(errors.mean() / count)
 
+    def deviations(self, count: int, errors: Floats, rng: np.random.Generator) -> Floats:
+        """Return draws (count, F, c) from the posterior of the weights, less its mean.
+
+        An output's covariance is its entry of `errors` times (Φ'Φ + penalties)⁻¹, so it is wide in
+        just the directions that the samples leave open. The draws come in pairs of opposite sign.
+        """
+        draws = rng.standard_normal((len(self.errors), len(self.basis.weights), count // 2))
+        for penalty in np.unique(self.penalties) if count else []:
+            upper, _ = _factor(self.basis, self.products, penalty)
+            for output in np.flatnonzero(self.penalties == penalty):
+                draws[output] = solve_triangular(upper, draws[output], check_finite=False)
+        return np.concatenate([draws.T, -draws.T]) * np.sqrt(errors)
+
 
 def _factor(basis: Expansion, products: Floats, penalty: float) -> tuple[Floats, bool]:
     size = len(basis.weights)

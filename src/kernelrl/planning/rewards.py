@@ -7,11 +7,12 @@ rare large loss is no outlier.
 
 import numpy as np
 
-from kernelrl.checks import Array
+from kernelrl.checks import Array, Floats
 from kernelrl.compute.rollouts import PAYMENT_PROBES
 from kernelrl.planning.expansion import Expansion, products
 from kernelrl.planning.metrics import Units, pilot
 from kernelrl.planning.regression import Regression
+from kernelrl.planning.samples import Samples
 
 __all__ = ["learn_payment"]
 
@@ -22,23 +23,30 @@ _MOVE_LENGTH = 0.2  # in the first metric, where the state has length 1
 
 
 def learn_payment(
-    causes: Array, moves: Array, rewards: Array, rng: np.random.Generator
-) -> Expansion:
+    samples: Samples, moves: Array, rng: np.random.Generator, draws: int = 0
+) -> tuple[Expansion, Floats]:
     """Return the reward as a function of the causes (n, p) beside the mean moves (n, d).
 
-    It has the further outputs that `compute.rollouts.ModelArrays` describes.
+    It has the further outputs that `compute.rollouts.ModelArrays` describes. With it come
+    posterior draws of its weights, less their mean.
     """
+    causes, rewards, present = samples.causes(), samples.rewards, samples.present
     p, d = causes.shape[1], moves.shape[1]
     inputs, outputs = np.hstack([causes, moves]), rewards[:, None]
-    units, pairs = Units.of(outputs, np.eye(1)), products(d if np.ptp(rewards) else 0, p)
+    units, pairs = Units.of(outputs, np.eye(1)), products(d if np.ptp(rewards) else 0, present)
     targets = units.standard(outputs)
     polynomial = Expansion.over(inputs, np.ones((p + d, 1)), 2, rng, overlap=1.0, pairs=pairs)
     ridge = Regression(polynomial, inputs, targets).ridge()
     if ridge.errors[0] > _GOOD_ENOUGH**2:
-        metric = np.eye(p + d)  # It starts from the next state, and from the move a little.
-        metric[p:, :d], metric[p:, p:] = np.eye(d), np.eye(d) * _MOVE_LENGTH / (moves.std() + 1e-6)
+        # The metric starts from the next state, and from the move a little.
+        metric = np.zeros((p + d, present + d))
+        metric[:present, :present], metric[p:, :d] = np.eye(present), np.eye(d)
+        metric[p:, present:] = np.eye(d) * _MOVE_LENGTH / (moves.std() + 1e-6)
         found = pilot(inputs, outputs, metric, rng, overlap=_OVERLAP, pairs=pairs)
         count = int(np.clip(_CENTRES_PER_ROOT * len(inputs) ** 0.5, *_CENTRES))
         ridge = Regression(found.basis(inputs, count, rng), inputs, targets).ridge()
     mean, probes = units.restored(ridge.function()), ridge.probes(PAYMENT_PROBES, rng)
-    return mean.with_weights(np.hstack([mean.weights, probes * units.scale]))
+    # The ridge's own errors discount large misses, and a few large losses are just that.
+    errors = np.maximum(ridge.errors, (units.standard(mean(inputs)) - targets).var(axis=0))
+    deviations = ridge.deviations(draws, errors, rng) * units.scale
+    return mean.with_weights(np.hstack([mean.weights, probes * units.scale])), deviations

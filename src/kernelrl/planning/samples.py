@@ -4,11 +4,12 @@ Whitening undoes any linear mixing of the columns. The results are rounded to si
 which removes the last trace of the user's units.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from kernelrl.checks import Array, Floats
+from kernelrl.compute.rollouts import DelayLine
 from kernelrl.data.episodes import first_rows
 from kernelrl.data.transitions import Transitions
 from kernelrl.errors import InputError
@@ -18,6 +19,7 @@ from kernelrl.policy.smoother import Projection
 __all__ = ["Frame", "Samples", "at_most", "check_dimensions"]
 
 MAX_DIMENSIONS = 64
+_PER_ROW = "inputs", "moves", "rewards", "terminated", "lags"
 _WALL_HITS = 3
 _THINNEST = 3e-7  # a direction with less spread than this, against the widest, is rounding error
 
@@ -42,7 +44,8 @@ class Samples:
     """Whitened states beside action scores (n, d + k), what followed, and where episodes begin.
 
     `switches` and `bounds` are as in `compute.rollouts.ModelArrays`. `weights` are what each row
-    counts for in the chance of terminating, where that is not the same for all.
+    counts for in the chance of terminating, where that is not the same for all. `lags` are the
+    stages of the `delay_line` at each row; there may be none.
     """
 
     inputs: Array
@@ -52,6 +55,8 @@ class Samples:
     firsts: Array
     switches: Array
     bounds: Array
+    lags: Array
+    delay_line: DelayLine = field(default_factory=DelayLine)
     weights: Array | None = None
 
     def __len__(self) -> int:
@@ -59,11 +64,9 @@ class Samples:
 
     def __getitem__(self, rows: Array) -> "Samples":
         """Return these rows, to learn a model from."""
-        outcomes = self.moves[rows], self.rewards[rows], self.terminated[rows]
+        columns = {name: getattr(self, name)[rows] for name in _PER_ROW}
         weights = None if self.weights is None else self.weights[rows]
-        return Samples(
-            self.inputs[rows], *outcomes, np.zeros(1, int), self.switches, self.bounds, weights
-        )
+        return replace(self, **columns, firsts=np.zeros(1, int), weights=weights)
 
     def flips(self) -> Array:
         """Return 1 where a switch turned on, -1 where it turned off, and otherwise 0."""
@@ -76,8 +79,13 @@ class Samples:
         return np.unique(codes, return_inverse=True)[1]
 
     def causes(self) -> Array:
-        """Return what the dynamics depend on: the inputs and the flips."""
-        return np.hstack([self.inputs, self.flips()])
+        """Return what the dynamics depend on: the inputs, the flips and the lags."""
+        return np.hstack([self.inputs, self.flips(), self.lags])
+
+    @property
+    def present(self) -> int:
+        """How many of the causes are not lags. Only they enter a model nonlinearly."""
+        return self.inputs.shape[1] + len(self.switches)
 
     @property
     def points(self) -> Array:
@@ -132,7 +140,7 @@ class Frame:
             float(np.abs(data.rewards - reward_offset).mean()) or 1.0,
         )
 
-    def samples(self, data: Transitions) -> Samples:
+    def samples(self, data: Transitions, weights: Array | None = None) -> Samples:
         points = self.projection(data.states)
         inputs = np.hstack([points, self.action_set.encode(data.actions)], dtype=np.float32)
         moves = self.projection(data.next_states) - points
@@ -141,10 +149,12 @@ class Frame:
         rewards = (data.rewards - self.reward_offset) / self.reward_unit
         firsts = first_rows(data)
         outcomes = moves.astype(np.float32), rewards.astype(np.float32), data.terminated
-        return Samples(inputs, *outcomes, firsts, self.switches, self._bounds(data, points, moves))
+        bounds = self._bounds(data, points, moves)
+        rest = firsts, self.switches, bounds, inputs[:, :0]
+        return Samples(inputs, *outcomes, *rest, weights=weights)
 
     def _bounds(self, data: Transitions, points: Floats, moves: Floats) -> Array:
-        """Describe each column's range. An end that is met again and again is a wall."""
+        """Describe each column's range. An end at which the states pile up is a wall."""
         going, rows = ~data.terminated, []
         free = np.einsum("jd,dj->j", self.projection.matrix, self.inverse) > 0.999
         for j in np.flatnonzero(
@@ -156,7 +166,7 @@ class Frame:
             )
             unit, stride = np.linalg.norm(read), np.abs(moves[going] @ read).max(initial=0.0)
             for side, end in (1, values.min()), (-1, values.max()):
-                wall = free[j] and (data.next_states[going, j] == end).sum() >= _WALL_HITS
+                wall = free[j] and _piles_up(side * (data.next_states[going, j] - end))
                 room = side * (self.projection.offset[j] - end) + (0.0 if wall else stride)
                 push = side * unit * self.projection.matrix[j] * wall
                 rows.append([np.append(side * read, room) / unit, np.append(push, not wall)])
@@ -174,6 +184,14 @@ class Frame:
     def values(self, returns: Array, discount: float) -> Floats:
         """Return discounted returns in the user's units."""
         return np.asarray(returns, float) * self.reward_unit + self.reward_offset / (1 - discount)
+
+
+def _piles_up(distances: Floats) -> bool:
+    """Return whether 0 is met again and again, and not just as the tail of a coarse reading."""
+    hits = np.count_nonzero(distances == 0)
+    if hits < _WALL_HITS:
+        return False
+    return bool(2 * hits >= (distances == distances[distances > 0].min(initial=np.inf)).sum())
 
 
 def _switches(x: Floats, projection: Projection, inverse: Floats) -> Array:

@@ -11,7 +11,7 @@ from kernelrl.planning.model import Caution
 from kernelrl.planning.regulators import regulators
 from kernelrl.planning.simulation import Assessment, Batch, Simulation
 
-__all__ = ["explorers", "linear_actor", "tilted"]
+__all__ = ["explorers", "linear_actor", "tilted", "with_gains"]
 
 _POPULATION = 64
 _STARTS = 8
@@ -27,7 +27,7 @@ def linear_actor(simulation: Simulation, centres: int, effort: float) -> Expansi
         _returns(simulation, simulation.idle, first, round(2 * _STARTS * effort)).argmax()
     ]
     gains = _evolved(simulation, simulation.idle, gains, 0.4 * np.sqrt((gains**2).mean()), effort)
-    return _with_gains(simulation.blank(centres), gains)
+    return with_gains(simulation.blank(centres), gains)
 
 
 def tilted(simulation: Simulation, known: Assessment) -> Expansion:
@@ -38,7 +38,7 @@ def tilted(simulation: Simulation, known: Assessment) -> Expansion:
     actor, points = known.actor, draw(known.visited, 512, simulation.rng, known.chances)
     gains = np.zeros((simulation.action_set.width, points.shape[1] + 1))
     spread = _TILT * float(actor(points).std(axis=0).mean())
-    return _with_gains(actor, _evolved(simulation, actor, gains, spread, _TILTING_EFFORT))
+    return with_gains(actor, _evolved(simulation, actor, gains, spread, _TILTING_EFFORT))
 
 
 def explorers(simulation: Simulation, count: int = 16) -> Floats:
@@ -78,7 +78,8 @@ def _evolved(
     return means[_returns(simulation, actor, np.array(means), 8 * _STARTS).argmax()]
 
 
-def _with_gains(actor: Expansion, gains: Floats) -> Expansion:
+def with_gains(actor: Expansion, gains: Floats) -> Expansion:
+    """Return the actor plus a linear policy."""
     weights = actor.weights.copy()
     weights[0] += gains @ np.append(actor.offset, 1)
     weights[1 : gains.shape[1]] += gains[:, :-1].T

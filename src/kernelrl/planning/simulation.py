@@ -11,6 +11,7 @@ from kernelrl.compute.lanes import LANES32
 from kernelrl.compute.rollouts import Trajectories, advance
 from kernelrl.compute.threads import over_rows
 from kernelrl.planning.actors import actor_basis
+from kernelrl.planning.choices import Examples
 from kernelrl.planning.expansion import Expansion, draw, from_blocks, to_blocks
 from kernelrl.planning.model import Caution, Model
 from kernelrl.planning.samples import Samples
@@ -82,7 +83,11 @@ class Simulation:
         self.span = int(np.clip(time_limit, self.horizon // 5 + 4, self.horizon))
         firsts = draw(samples.points[samples.firsts], trials, rng)
         self.trials = np.vstack([firsts, draw(samples.points, trials, rng)])
+        #: What each trial counts for.
+        self.shares = np.repeat([2 * _WEIGHT_OF_STARTS, 2 - 2 * _WEIGHT_OF_STARTS], trials)
         self._trial_seed = int(rng.integers(2**30))
+        #: Amends the examples that any actor is taught.
+        self.anchored: Callable[[Examples], Examples] = lambda examples: examples
         self.idle = self.blank(2)
         #: The typical length of a step, in whitened units.
         self.pace = float(np.median(np.linalg.norm(draw(samples.moves, 1000, rng), axis=1))) + 1e-9
@@ -129,8 +134,7 @@ class Simulation:
             batch.run(actor, gap)
         returns = batch.finish(actor, self.span)[0]
         visited, earned, weights, chances = map(np.array, zip(*stages, strict=True))
-        alive = weights > 0.01
-        shares = np.repeat([2 * _WEIGHT_OF_STARTS, 2 - 2 * _WEIGHT_OF_STARTS], half)
+        alive, shares = weights > 0.01, self.shares
         return Assessment(
             actor,
             returns * shares,
@@ -172,8 +176,9 @@ class Batch:
         blocks = len(overrides[0])
         seeds = rng.integers(2**20, size=blocks) * len(simulation.models) + np.arange(blocks)
         states, counts = (np.tile(to_blocks(a), (self._branches, 1)) for a in (starts, tallies))
+        lags = np.zeros((len(states), simulation.samples.lags.shape[1] * LANES32), np.float32)
         self._arrays = Trajectories(
-            states, counts, np.vstack(overrides), np.tile(seeds, self._branches)
+            states, counts, np.vstack(overrides), np.tile(seeds, self._branches), lags
         )
 
     @property

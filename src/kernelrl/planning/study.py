@@ -14,10 +14,10 @@ from kernelrl.data.transitions import Transitions
 from kernelrl.kernels import Gaussian
 from kernelrl.planning.actors import as_scores
 from kernelrl.planning.blueprint import smoothed_actor
-from kernelrl.planning.choices import SATURATION, Examples, expected
 from kernelrl.planning.effort import Effort
 from kernelrl.planning.expansion import Expansion
-from kernelrl.planning.improvement import improve, rebuilt, teach
+from kernelrl.planning.improvement import improve
+from kernelrl.planning.lags import with_lags
 from kernelrl.planning.model import Caution, Model, learn_model
 from kernelrl.planning.relevance import without_noise
 from kernelrl.planning.runaways import within_reach
@@ -30,11 +30,13 @@ from kernelrl.policy.policy import Policy
 from kernelrl.policy.rules import Rules, positions_of
 from kernelrl.policy.smoother import Projection, Smoother
 
-__all__ = ["Study"]
+__all__ = ["Learn", "Study"]
+
+#: Learns so many models, each with so many posterior draws.
+Learn = Callable[[Frame, Samples, np.random.Generator, int, int], list[Model]]
 
 _LEAST_TRIES = 4
 _HEATS = 4  # iterations
-_NO_PRODUCTS = 1e7  # An imitation is never tried beyond the log, where a quadratic would run wild.
 _EXPLORER_CENTRES = 48
 _EVIDENCE = 1024  # states
 _CRITIC_NEIGHBORS = 8
@@ -44,7 +46,8 @@ _score = attrgetter("score")
 class Study:
     """Models of the data, and the work that is done on them.
 
-    `time_limit` is the longest that an episode can be.
+    `time_limit` is the longest that an episode can be, and `depth` the stages of the models'
+    delay line. `learn` and `weights` are for data that are a sample of a longer log.
     """
 
     def __init__(
@@ -56,19 +59,25 @@ class Study:
         effort: Effort,
         rng: np.random.Generator,
         *,
-        learn: Callable[[Frame, Samples, np.random.Generator, int], list[Model]] | None = None,
+        learn: Learn | None = None,
+        weights: Floats | None = None,
+        depth: int = 0,
         time_limit: float = np.inf,
     ) -> None:
         data = data if learn else data[within_reach(data)]
-        self.data, self.frame = data, without_noise(Frame.of(data, action_set), data, rng)
+        frame = Frame.of(data, action_set)  # With lags, a direction may matter only later.
+        self.data, self.frame = data, frame if depth else without_noise(frame, data, rng)
         self.forbid = positions_of(data.forbid, action_set)
         rules = Rules(self.forbid, data.names, action_set.width)
         barred = (lambda points: rules.mask(self.frame.states(points))) if self.forbid else None
-        samples = _without_flukes(self.frame.samples(data), action_set)
+        samples = _without_flukes(with_lags(self.frame.samples(data, weights), depth), action_set)
         if learn is None:
-            models = [learn_model(samples, rng) for _ in range(effort.members)]
-        else:  # The data are only a sample of a longer log.
-            models = learn(self.frame, samples, rng, effort.members)
+            members = [learn_model(samples, rng, effort.draws) for _ in range(effort.members)]
+        else:
+            members = learn(self.frame, samples, rng, effort.members, effort.draws)
+        models = [
+            model for turn in zip(*(m.draws() for m in members), strict=True) for model in turn
+        ]
         self.effort, span = effort, min(time_limit, effort.look / (1 - discount))
         self.simulation = Simulation(
             models, samples, action_set, discount, caution, rng, barred, span, effort.trials
@@ -107,25 +116,6 @@ class Study:
             self.simulation, None, self.effort.states, _EXPLORER_CENTRES, curious=True
         )
         return linear + [as_scores(curious, self.frame)] * len(linear)
-
-    def imitation(self) -> Expansion:
-        """Return the actor that does what the log did."""
-        simulation = self.simulation
-        rows = at_most(20_000, np.arange(len(self.data)), simulation.rng)
-        points, actions = simulation.samples.points[rows], simulation.samples.actions[rows]
-        # An action at its limit says only that the wish was at least that large.
-        at_limit = simulation.action_set.ranged & (np.abs(actions) > 0.999)
-        actions = np.where(at_limit, SATURATION * actions, actions)
-        examples = Examples(points, actions, np.ones(len(rows)))
-        spans = simulation.action_set.table
-        actor = teach(simulation.blank(self.effort.centres), spans, examples, 3, _NO_PRODUCTS)
-        for _ in range(2):  # move the centres to where the imitation is poor
-            misses = np.abs(expected(actor(points).T, spans).T - actions).sum(axis=1) + 1e-9
-            actor = rebuilt(
-                simulation, actor, examples._replace(mass=misses**2), 2 * self.effort.centres
-            )
-            actor = teach(actor, spans, examples, 3, _NO_PRODUCTS)
-        return actor
 
     def policy(self, actor: Expansion, **fields: Any) -> Policy:
         """Return the policy of an actor, with the values that the models give it."""

@@ -27,6 +27,7 @@ _MOST_STATES = 1000
 # A table needs this many samples for each state: fewer of whole numbers, which have no in-between.
 _VISITS, _VISITS_TO_WHOLE_NUMBERS = 50, 10
 _WARINESS = 0.5  # standard errors
+_RESAMPLES = 16
 
 
 class _Counted(NamedTuple):
@@ -87,21 +88,14 @@ class Table:
 
     def cautious(self) -> Smoother:
         """Return the action values of the policy that is best if each pair is a little unlucky."""
-        counts, rewards, _ = self._counted
-        plain = self._solve(rewards, self._worst).max(axis=1)
-        outcomes = self.data.rewards + self.discount * plain[self._to] * ~self.data.terminated
-        means, squares = (self._sum(self._weights * outcomes**power) for power in (1, 2))
-        scatter = np.maximum(squares - means**2 / np.maximum(counts, 1e-9), 0)
-        # Every pair is given one sample's worth of the spread of all outcomes.
-        errors = np.sqrt(scatter + outcomes.var()) / np.maximum(counts, 1)
-        choices = self._solve(rewards - _WARINESS * errors, self._worst).argmax(axis=1)
+        choices = self._cautious_choices(self._counted, self._weights)
         q_values = self._evaluate(self._counted, choices, self._worst)
         chosen = np.take_along_axis(q_values, choices[:, None], axis=1)
         q_values = np.minimum(q_values, chosen - 4 * np.spacing(np.abs(chosen) + 1))
         np.put_along_axis(q_values, choices[:, None], chosen, axis=1)
         return self._scores(q_values)
 
-    def improves(self, scores: Smoother) -> bool:
+    def departs(self, scores: Smoother) -> bool:
         """Return whether a policy departs from the log's commonest action in any state."""
         counts = self._counted.counts
         taken = counts[np.arange(len(counts)), scores.table.argmax(axis=1)]
@@ -110,7 +104,7 @@ class Table:
     def explorers(self) -> list[Callable[[Floats], Floats]]:
         """Return a policy that seeks what has seldom been tried."""
         novelty = 1 / np.sqrt(1 + self._counted.counts)
-        return [self._scores(self._solve(novelty, 1 / (1 - self.discount)))]
+        return [self._scores(self._solve(self._counted, novelty, 1 / (1 - self.discount)))]
 
     def policy(self, scores: Smoother, **fields: Any) -> Policy:
         rows = np.unique(self._pairs, return_index=True)[1]
@@ -129,20 +123,56 @@ class Table:
             **fields,
         )
 
-    def appraise(self, policy: Policy, rows: Array, starts: Floats) -> tuple[float, float, float]:
-        """Return a policy's value on these rows, as `planning.appraisal.Appraisal` has it."""
-        counted = self._count(np.bincount(rows, minlength=len(self.data)).astype(float))
+    def mean_of(self, outcomes: Array, rows: Array) -> Floats:
+        """Return for each of these rows the mean of the outcomes (n, c) of those with its pair."""
+        _, pairs, counts = np.unique(self._pairs[rows], return_inverse=True, return_counts=True)
+        return np.transpose([np.bincount(pairs, column) / counts for column in outcomes.T])[pairs]
+
+    def evaluate(
+        self,
+        policy: Policy,
+        groups: list[Array],
+        starts: Floats,
+        in_sample: bool,
+        rng: np.random.Generator,
+    ) -> tuple[Floats, Floats, float, float]:
+        """Return the fields of `off_policy.Evaluation`, by resampling the groups of rows.
+
+        A policy that was fitted to these rows has picked their lucky actions. How much that
+        flatters it is measured by fitting one to each resample, and taken off (Efron's optimism).
+        """
         choices = policy.allowed_scores(self.states, strict=False).argmax(axis=1)
         firsts = self._scores(np.zeros((len(self.states), 1))).weights(starts)[1][:, 0]
 
-        def value(model: _Counted, untried: float) -> float:
-            return float(self._evaluate(model, choices, untried)[firsts, choices[firsts]].mean())
+        def values(model: _Counted, choices: Array) -> tuple[Floats, Floats, Floats]:
+            unpaid, at = model._replace(rewards=0 * model.rewards), (firsts, choices[firsts])
+            lost = self._evaluate(unpaid, choices, 1.0)[at]
+            floors = self._evaluate(model, choices, self._worst)[at]
+            return (floors - lost * self._worst) / max(1 - lost.mean(), 1e-9), floors, lost
 
-        lost, floor = (
-            value(counted._replace(rewards=0 * counted.rewards), 1.0),
-            value(counted, self._worst),
-        )
-        return (floor - lost * self._worst) / max(1 - lost, 1e-9), floor, lost
+        results, optimism = [], np.zeros(_RESAMPLES)
+        for i in range(_RESAMPLES):
+            rows = np.concatenate([groups[g] for g in rng.integers(len(groups), size=len(groups))])
+            weights = self._weights * np.bincount(rows, minlength=len(self.data))
+            counted = self._count(weights)
+            results.append(values(counted, choices))
+            if in_sample:
+                own = self._cautious_choices(counted, weights)
+                optimism[i] = (values(counted, own)[0] - values(self._counted, own)[0]).mean()
+        means, floors, lost = np.swapaxes(results, 0, 1)
+        bias = max(optimism.mean(), 0.0)
+        means, floors = means - bias, floors - bias
+        return means.mean(axis=1), means.mean(axis=0), float(floors.mean()), float(lost.mean())
+
+    def _cautious_choices(self, counted: _Counted, weights: Floats) -> Array:
+        counts, rewards, _ = counted
+        plain = self._solve(counted, rewards, self._worst).max(axis=1)
+        outcomes = self.data.rewards + self.discount * plain[self._to] * ~self.data.terminated
+        means, squares = (self._sum(weights * outcomes**power) for power in (1, 2))
+        scatter = np.maximum(squares - means**2 / np.maximum(counts, 1e-9), 0)
+        # Every pair is given one sample's worth of the spread of all outcomes.
+        errors = np.sqrt(scatter + outcomes.var()) / np.maximum(counts, 1)
+        return self._solve(counted, rewards - _WARINESS * errors, self._worst).argmax(axis=1)
 
     def _sum(self, values: Floats) -> Floats:
         sums: Array = np.bincount(self._pairs, values, self._barred.size)
@@ -157,12 +187,10 @@ class Table:
         transitions = SparseRows(starts, links % size, chances)
         return _Counted(counts, self._sum(shares * self.data.rewards), transitions)
 
-    def _solve(self, rewards: Floats, untried: float) -> Floats:
-        rewards = np.where(self._counted.counts > 0, rewards, untried)
+    def _solve(self, counted: _Counted, rewards: Floats, untried: float) -> Floats:
+        rewards = np.where(counted.counts > 0, rewards, untried)
         allowed = np.where(self._barred, -np.inf, rewards)
-        solution = solve_mdp(
-            self._counted.transitions, allowed, self.discount, tol=1e-8, warn=False
-        )
+        solution = solve_mdp(counted.transitions, allowed, self.discount, tol=1e-8, warn=False)
         return np.where(self._barred, solution.q_values[~self._barred].min() - 1, solution.q_values)
 
     def _evaluate(self, counted: _Counted, choices: Array, untried: float) -> Floats:

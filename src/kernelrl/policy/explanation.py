@@ -99,7 +99,10 @@ def explain(policy: "Policy", states: Floats, top: int) -> Explanation:
     witnesses = []
     for i in np.argsort(-weights, kind="stable")[: as_count(top, "top")]:
         centre = int(centres[i])
-        facts = _sample(policy, smoother, centre) if by_action else _anchor(policy, centre)
+        if by_action:
+            facts = _sample(policy, smoother, centre)
+        else:
+            facts = _anchor(policy, _entry_at(policy, smoother, centre, chosen))
         witness = Witness(weight=float(weights[i]), value=float(values[centre]), **facts)
         witnesses.append(replace(witness, action=policy(state)) if by_action else witness)
     value, support = float(policy.value(state)), float(policy.support(state))
@@ -116,6 +119,14 @@ def shown(value: Any) -> str:
     if not isinstance(item, float):
         return str(item)
     return f"{item:,.0f}" if 1e3 <= abs(item) < 1e7 else f"{item + 0.0:.4g}"
+
+
+def _entry_at(policy: "Policy", smoother: Smoother, centre: int, chosen: int) -> int:
+    """Return the entry of the evidence at a centre. A table has one for each action taken there."""
+    evidence = policy.evidence
+    gaps = np.abs(smoother.projection(evidence.states) - smoother.centres[centre]).sum(axis=1)
+    others = np.zeros(len(gaps)) if evidence.actions is None else 1 - evidence.actions[:, chosen]
+    return int(np.lexsort((np.arange(len(gaps)) != centre, others * (not policy.critic), gaps))[0])
 
 
 def _anchor(policy: "Policy", index: int) -> dict[str, Any]:

@@ -83,7 +83,7 @@ def restore_policy(header: dict[str, Any], arrays: dict[str, Array]) -> Policy:
         action_names=tuple(map(str, tree["action_names"])),
         forbid=tuple((int(position), str(text)) for position, text in tree["forbid"]),
         layout=tree["layout"],
-        info=dict(tree["info"]),
+        info=_migrated(dict(tree["info"])),
         fingerprints=stored(tree["fingerprints"]),
         experience=experience
         and Transitions(**{n: stored(p) for n, p in experience.items()}, **shared),
@@ -92,3 +92,10 @@ def restore_policy(header: dict[str, Any], arrays: dict[str, Array]) -> Policy:
     policy.rules.mask(state)
     policy.action_set.decode(np.zeros((1, policy.action_set.width)))
     return policy
+
+
+def _migrated(info: dict[str, Any]) -> dict[str, Any]:
+    """Format 1 called an estimate from the policy's own log "cross_fitted"."""
+    if "cross_fitted" in (estimate := info.get("estimate") or {}):
+        estimate["in_sample"] = estimate.pop("cross_fitted")
+    return info

@@ -15,7 +15,7 @@ from kernelrl.errors import InputError
 from kernelrl.policy.actions import ActionSet
 from kernelrl.policy.evidence import Evidence
 from kernelrl.policy.explanation import Explanation, explain
-from kernelrl.policy.rules import Rules
+from kernelrl.policy.rules import Forbid, Rules
 from kernelrl.policy.smoother import Smoother
 
 __all__ = ["Policy"]
@@ -43,7 +43,7 @@ class Policy:
     names: tuple[str, ...]
     action_names: tuple[str, ...]
     critic: Smoother | None = None
-    forbid: tuple[tuple[int, str], ...] = ()
+    forbid: Forbid = ()
     layout: Layout | None = None
     info: dict[str, Any] = field(default_factory=dict)
     fingerprints: Array | None = None

@@ -10,7 +10,9 @@ from kernelrl.errors import InputError
 from kernelrl.expressions import Expression
 from kernelrl.policy.actions import ActionSet
 
-__all__ = ["Rules", "positions_of"]
+__all__ = ["Forbid", "Rules", "positions_of"]
+
+Forbid = tuple[tuple[int, str], ...]
 
 
 class Rules:
@@ -37,7 +39,7 @@ class Rules:
         return mask
 
 
-def positions_of(forbid: Mapping[Any, str], action_set: ActionSet) -> tuple[tuple[int, str], ...]:
+def positions_of(forbid: Mapping[Any, str], action_set: ActionSet) -> Forbid:
     """Turn rules keyed by the user's actions into pairs for `Rules`."""
     if not forbid:
         return ()

@@ -1,0 +1,173 @@
+"""Logs as plants really give them. Oracle: fresh runs of the plants, which are simulated here."""
+
+import json
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+from typer.testing import CliRunner
+
+import kernelrl as krl
+from kernelrl.cli import app
+
+pytestmark = pytest.mark.filterwarnings("ignore::kernelrl.ProblemWarning")
+DISCOUNT = 0.97
+
+
+class Plant:
+    """x' = A x + B u + noise, of which the first `seen` entries are read. It pays -x[0]²."""
+
+    def __init__(self, A, B, law, *, seen=None, start=0.2, noise=0.01, blur=0.0):
+        self.A, self.B, self.law = np.array(A, float), np.array(B, float), law
+        self.seen, self.start, self.noise, self.blur = seen or len(A), start, noise, blur
+
+    def run(self, episodes, steps, policy=None, seed=0, gain=1.0):
+        rng, x = np.random.default_rng(seed), np.zeros((episodes, len(self.A)))
+        x[:, 0] = rng.uniform(-self.start, self.start, episodes)
+        readings, actions, rewards, memory = [], [], [], np.zeros(episodes)
+        for _ in range(steps + 1):
+            readings.append(x[:, : self.seen] + rng.normal(0, self.blur, (episodes, self.seen)))
+            actions.append(policy(readings[-1]) if policy else self.law(readings[-1], memory, rng))
+            x = x @ self.A.T + np.outer(gain * actions[-1], self.B)
+            x[:, : self.seen] += rng.normal(0, self.noise, (episodes, self.seen))
+            rewards.append(-(x[:, 0] ** 2))
+        return (np.swapaxes(column, 0, 1) for column in (readings, actions, rewards))
+
+    def log(self, episodes, steps=150, **how):
+        readings, actions, rewards = self.run(episodes, steps, **how)
+        now, later = (part.reshape(-1, self.seen) for part in (readings[:, :-1], readings[:, 1:]))
+        return krl.Transitions(now, actions[:, :-1].ravel(), rewards[:, :-1].ravel(), later)
+
+    def value(self, policy=None):
+        *_, rewards = self.run(400, 250, policy, seed=99)
+        return (rewards @ DISCOUNT ** np.arange(251)).mean()
+
+
+def linear(gains, dither=0.0):
+    return lambda seen, memory, rng: rng.normal(0, dither, len(seen)) - seen @ gains
+
+
+def integrating(seen, memory, rng):
+    memory += seen[:, 0]
+    return -2 * seen[:, 0] - 0.3 * memory
+
+
+def pole(dither=0.0, **how):
+    return Plant([[1, 0.05], [0.5, 1]], [0, 0.05], linear([20, 4], dither), noise=0.003, **how)
+
+
+def tank(dither=0.3):
+    return Plant([[0.95]], [0.1], linear([0.3], dither), start=0.5)
+
+
+def mentions(policy, words):
+    return any(words in problem for problem in policy.info["problems"])
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_linear_law_is_copied_and_holds_beyond_the_log(seed):
+    data = pole().log(3, seed=seed)
+    with pytest.warns(krl.ProblemWarning, match="does not show the effect of action"):
+        policy = krl.fit(data, DISCOUNT)
+    beyond = 1.5 * np.vstack([data.states, -data.states])
+    assert_allclose(policy(beyond), beyond @ [-20, -4], atol=1e-3)
+    assert policy.info["imitates"] and not policy.info["improves_on_log"]
+    assert krl.estimate(policy, data).interval is None
+
+
+def test_limits_that_a_law_met_are_kept():
+    plant = Plant([[0.9]], [0.1], lambda seen, *_: np.clip(1 - 5 * seen[:, 0], 0, 3), start=1.0)
+    states = np.linspace(-9, 9, 50)
+    policy = krl.fit(plant.log(20), DISCOUNT)
+    assert_allclose(policy(states[:, None]), np.clip(1 - 5 * states, 0, 3), atol=1e-3)
+
+
+INCOMPLETE = {
+    "sensor noise": pole(0.05, blur=0.02),
+    "hidden speed": Plant([[0.875, 0.46], [-0.5, 0.85]], [0.125, 0.5], linear([0.1], 0.4), seen=1),
+    "dead time": Plant(
+        np.diag([0.4, 1, 1, 1], 1) + np.diag([0.8, 0, 0, 0, 0]),
+        [0, 0, 0, 0, 1],
+        linear([0.1], 0.1),
+        seen=1,
+    ),
+}
+
+
+@pytest.mark.parametrize("plant", INCOMPLETE.values(), ids=INCOMPLETE)
+def test_an_incomplete_state_is_reported_and_does_no_harm(plant):
+    data = plant.log(15)
+    policy = krl.fit(data, DISCOUNT)
+    assert mentions(policy, "the state is incomplete")
+    assert "incomplete" in krl.estimate(policy, data).reason
+    assert plant.value(policy) > 1.2 * plant.value()
+
+
+def test_noisy_sensors_do_not_cost_a_clear_gain():
+    plant = Plant([[1, 0.1], [0, 0.98]], [0, 0.1], linear([0.3, 0.4], 0.4), start=1, blur=0.05)
+    assert plant.value(krl.fit(plant.log(20), DISCOUNT)) > 0.5 * plant.value()
+
+
+def test_a_controller_with_memory_is_not_taken_for_copied():
+    policy = krl.fit(Plant([[0.95]], [0.1], integrating).log(10), DISCOUNT)
+    assert mentions(policy, "no memory to imitate")
+
+
+def test_drift_is_reported():
+    data = tank().log(20, gain=np.linspace(0.5, 1.5, 20))
+    assert mentions(krl.fit(data, DISCOUNT), "changes over the log")
+
+
+@pytest.mark.parametrize(("column", "code"), [("states", -9999), ("actions", 32767)])
+def test_a_wild_reading_is_set_aside_and_a_clean_log_has_no_problems(column, code):
+    plant = tank()
+    data = plant.log(12)
+    getattr(data, column)[700] = code
+    with pytest.warns(UserWarning, match=f"wild reading: 1; {column[:-1]} is {code} at row 700"):
+        policy = krl.fit(data, DISCOUNT)
+    estimate = krl.estimate(policy, data)
+    assert policy.info["problems"] == [] and policy.info["improves_on_log"]
+    assert policy.info["estimate"] == vars(estimate)
+    assert estimate.interval[0] < plant.value(policy) < estimate.interval[1] <= 0
+    assert plant.value(policy) > 0.6 * plant.value()
+
+
+def test_a_wild_reading_outside_a_long_log_s_sample_is_counted():
+    rng, n = np.random.default_rng(0), 300_000
+    states, actions = rng.normal(size=n), rng.choice([-1, 1], n)
+    after = 0.5 * states + 0.3 * actions + rng.normal(0, 0.1, n)
+    states[::100_000] = -9999
+    with pytest.warns(UserWarning, match="wild reading: 3"):
+        policy = krl.fit(krl.Transitions(states, actions, -(after**2), after), 0.5, 0)
+    assert policy([[-1.0], [1.0]]).tolist() == [1, -1]
+
+
+def test_a_few_catastrophes_are_not_steered_around_one_by_one():
+    """Pressing pays 1 + u, and ends in a loss of 600 with chance 0.006 u³. The log has a few."""
+    rng, n = np.random.default_rng(0), 6000
+    states, presses = rng.normal(size=n + 1), rng.uniform(0, 0.8, n)
+    broken = rng.random(n) < 0.006 * presses**3
+    data = krl.Transitions(
+        states[:-1], presses, np.where(broken, -600, 1 + presses), states[1:], broken
+    )
+    policy = krl.fit(data, DISCOUNT)
+
+    def value(u):
+        risk = 0.006 * u**3
+        return np.mean((1 - risk) * (1 + u) - 600 * risk) / (1 - DISCOUNT * (1 - risk.mean()))
+
+    low, high = policy.info["estimate"]["interval"]
+    assert 0 < broken.sum() < 10
+    assert value(policy(states[:, None])) > 0.95 * value(presses)
+    assert low < value(policy(states[:, None])) < high
+
+
+@pytest.mark.parametrize(("dither", "status"), [(0.3, 0), (0.0, 1)])
+def test_the_command_gives_one_verdict(dither, status, tmp_path):
+    log, saved = str(tmp_path / "log.csv"), str(tmp_path / "policy.krl")
+    krl.write_transitions(tank(dither).log(8), log)
+    run = CliRunner().invoke(app, ["fit", log, "-o", saved, "--discount", "0.97", "--json"])
+    result = json.loads(run.stdout)
+    assert run.exit_code == status == bool(result["problems"])
+    assert result["problems"] == krl.load(saved).info["problems"]
+    assert result["improves_on_log"] == (result["estimate"]["value"] is not None) == (not status)
