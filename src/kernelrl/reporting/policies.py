@@ -188,8 +188,8 @@ def _estimated(result: Estimate) -> Verdict:
         "It was run only on models of the log. They mislead if the logged actions depended on "
         "something that the state leaves out.",
     ]
-    if result.cross_fitted:
-        sure.append("The figure is that of policies fitted to half the log, scored on the rest.")
+    if result.in_sample:
+        sure.append("The policy was learnt from these rows too; another log is a sterner test.")
     problems = [headline] * (grade == "poor")
     return Verdict(grade, headline, [good, logged], sure, [], asdict(result), problems)
 
