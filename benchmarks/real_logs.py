@@ -62,7 +62,7 @@ def main():
     total = sum((study(known[name], options.seeds) for name in options.plants), Counter())
     print(
         f"\nOf {total['fits']} fits, {total['worse']} are worse than the log. {total['hold']} of "
-        f"{total['intervals']} intervals hold the true value, and {total['hopeful']} are too hopeful."
+        f"{total['intervals']} intervals hold the truth, and {total['hopeful']} are too hopeful."
     )
 
 

@@ -127,7 +127,7 @@ def test_a_wild_reading_is_set_aside_and_a_clean_log_has_no_problems(column, cod
         policy = krl.fit(data, DISCOUNT)
     estimate = krl.estimate(policy, data)
     assert policy.info["problems"] == [] and policy.info["improves_on_log"]
-    assert policy.info["estimate"] == vars(estimate)
+    assert policy.info["estimate"]["interval"] == list(estimate.interval)
     assert estimate.interval[0] < plant.value(policy) < estimate.interval[1] <= 0
     assert plant.value(policy) > 0.6 * plant.value()
 

@@ -116,7 +116,7 @@ def _learn(
         "problems": problems,
         "imitates": imitates,
         "improves_on_log": gains and not imitates and not problems,
-        "estimate": asdict(estimate),
+        "estimate": asdict(estimate) | {"interval": estimate.interval and list(estimate.interval)},
         "set_aside": {"transitions": max(counts), "examples": outliers.examples},
         "reading": data.reading,
     }

@@ -90,12 +90,15 @@ def restore_policy(header: dict[str, Any], arrays: dict[str, Array]) -> Policy:
     )
     state = policy.evidence.states[:1]
     policy.rules.mask(state)
+    policy.support(state[0])
     policy.action_set.decode(np.zeros((1, policy.action_set.width)))
     return policy
 
 
 def _migrated(info: dict[str, Any]) -> dict[str, Any]:
-    """Format 1 called an estimate from the policy's own log "cross_fitted"."""
+    """Give what a fitted policy of format 1 says of itself the present names."""
+    if "improves_on_log" in info:
+        info.setdefault("imitates", not info["improves_on_log"])
     if "cross_fitted" in (estimate := info.get("estimate") or {}):
         estimate["in_sample"] = estimate.pop("cross_fitted")
     return info

@@ -70,7 +70,7 @@ def on_log(
     else:
         result = estimate(policy, data, seed, progress=progress)
     verdict = _estimated(result)
-    if policy.info.get("improves_on_log") is False:
+    if policy.info.get("imitates"):
         imitates = "Its log gave no evidence for anything better, so it imitates it."
         if verdict.grade == "good" and (data is None or _was_fitted_to(policy, data)):
             verdict.grade, verdict.headline = "fair", imitates
