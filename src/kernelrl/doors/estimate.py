@@ -44,6 +44,9 @@ class Estimate:
     in_sample: bool = False
     reason: str | None = None
 
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "interval", self.interval and tuple(self.interval))  # from JSON
+
     def __str__(self) -> str:
         logged = f"The log's own value is {self.logged_value:.4g}, at discount {self.discount}."
         if self.interval is None:
