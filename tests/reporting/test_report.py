@@ -106,6 +106,20 @@ def test_a_log_gives_the_estimate_and_a_saved_one_serves_only_its_own_log(tank, 
     assert krl.report(saved, repriced).verdict.grade == "good"
 
 
+def test_a_problem_of_the_fit_is_shown_whatever_else_is_found(tank, walk, smoothed):
+    flaw = {"method": "fit", "problems": ["It hums."]}
+    policy, walker = (replace(p, info=p.info | flaw) for p in (tank[0], smoothed(walk())))
+    cases = (
+        (policy, tank[1], "poor"),
+        (policy, tank[1][:50], "unknown"),
+        (walker, Walk(-9), "unrated"),
+    )
+    for subject, against, grade in cases:
+        verdict = krl.report(subject, against, episodes=10).verdict
+        assert (verdict.grade, verdict.problems) == (grade, ["It hums."])
+        assert "It hums." in str(verdict)
+
+
 def test_a_short_log_cannot_tell(tank):
     verdict = krl.report(tank[0], tank[1][:50]).verdict
     assert verdict.grade == "unknown" and "50 usable transitions" in str(verdict)

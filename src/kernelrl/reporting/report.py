@@ -79,8 +79,8 @@ def report(
     else:
         findings = _try_policy(subject, against, episodes, seed, progress)
     info = subject.source.info
-    finder = "solve" if subject.system else info.get("method", "learning")
-    findings.verdict.adopt(info["problems"], f"The check at the end of {finder}")
+    method = "solve" if subject.system else info.get("method", "learning")
+    findings.verdict.adopt(info["problems"], method)
     result = Report(
         findings.verdict, page(subject, findings, title or f"Report on a {subject.kind}")
     )

@@ -48,15 +48,21 @@ class Verdict:
     figures: dict[str, Any] = field(default_factory=dict)
     problems: list[str] = field(default_factory=list)
 
-    def adopt(self, problems: list[str], finder: str) -> None:
-        """Take in what `finder` found. A problem is never outweighed by what was measured since."""
+    def adopt(self, problems: list[str], method: str) -> None:
+        """Take in the problems that `train`, `fit` or `solve` found.
+
+        They make the grade poor, unless real episodes have since passed the task's mark, or the
+        log cannot tell how good the policy is. Neither of those would justify it.
+        """
         if not problems:
             return
-        if self.grade != "poor":
-            self.how_good.insert(0, self.headline)
-            self.grade = "poor"
-            self.headline = f"{finder} found {'a problem' if len(problems) == 1 else 'problems'}."
         self.problems = list(dict.fromkeys([*problems, *self.problems]))
+        found = f"check at the end of {method} found {'problems' if problems[1:] else 'a problem'}."
+        if self.grade == "good" and "pass_mark" in self.figures:
+            self.grade, self.headline = "unrated", f"{self.headline} But the {found}"
+        elif self.grade != "poor" and not (self.grade == "unknown" and method == "fit"):
+            self.how_good.insert(0, self.headline)
+            self.grade, self.headline = "poor", f"The {found}"
 
     def answers(self) -> dict[str, list[str]]:
         """Return the sentences under their headings."""
