@@ -25,10 +25,10 @@ from kernelrl.streaming.log import Log
 from kernelrl.streaming.summaries import Progress, Summarise, portion
 from kernelrl.streaming.survey import PILOT
 
-__all__ = ["fit"]
+__all__ = ["WORSE", "fit"]
 
 _MOST_REPRESENTATIVES = 50_000
-_WORSE = 0.15  # of the log's value
+WORSE = 0.15  # of the log's value
 _PLANNING = 5e6  # It takes about as long as a pass over this many transitions.
 
 
@@ -152,7 +152,7 @@ def _problems(
                 "the logged actions depend on earlier rows, as a PI controller's do. The policy "
                 "has no memory to imitate that, so it may be much worse than the log."
             )
-    elif estimate.value < logged - _WORSE * abs(logged) - evaluator.resolution:
+    elif estimate.value < logged - WORSE * abs(logged) - evaluator.resolution:
         problems.append(
             f"the policy may be worse than the log: its value is about {estimate.value:.4g}, and "
             f"the log's own is {logged:.4g}. Keep the logged controller, or log more."

@@ -11,6 +11,7 @@ from kernelrl.data.episodes import logged_value
 from kernelrl.data.fingerprints import fingerprints
 from kernelrl.data.transitions import Transitions
 from kernelrl.doors.estimate import Estimate, estimate
+from kernelrl.doors.fit import WORSE
 from kernelrl.doors.returns import episodes_of, promise, shortfalls, trial_text
 from kernelrl.policy.explanation import THIN_SUPPORT, shown
 from kernelrl.reporting import curves
@@ -177,10 +178,15 @@ def _estimated(result: Estimate) -> Verdict:
     grade: Grade
     if result.interval[0] > result.logged_value:
         grade, headline = "good", "By an estimate from the log, it does better than the log did."
-    elif result.interval[1] < result.logged_value:
-        grade, headline = "poor", "By an estimate from the log, it does worse than the log did."
+    elif result.interval[1] >= result.logged_value:
+        grade, headline = "fair", "The estimate's interval holds the value of what the log did."
+    elif result.value and result.logged_value - result.value <= WORSE * abs(result.logged_value):
+        grade, headline = (
+            "fair",
+            "By an estimate from the log, it does a little worse than the log.",
+        )
     else:
-        grade, headline = "fair", "It is not shown to be better or worse than what the log did."
+        grade, headline = "poor", "By an estimate from the log, it does worse than the log did."
     good = f"Its value is about {shown(result.value)}, at discount {result.discount:g}."
     sure = [
         f"The 90% interval is {between(result.interval)}, and the log covers "
