@@ -3,11 +3,12 @@
 import numpy as np
 
 from kernelrl.checks import Floats
+from kernelrl.compute.lqr import lqr
 from kernelrl.control.cost import quadratic_cost
 from kernelrl.control.laws import LocalLaws
 from kernelrl.control.rest import states_that_matter
 from kernelrl.control.schedule import Schedule
-from kernelrl.systems.equilibria import linearise, riccati
+from kernelrl.systems.equilibria import linearise
 from kernelrl.systems.plant import steps_per_sample
 from kernelrl.systems.system import System
 
@@ -67,7 +68,7 @@ def _regulator(
     for _ in range(_ROUNDS if shakes.any() else 1):  # noise that grows with x adds to its cost
         weights = (W + W.T) / 2
         weights[:d, :d] += (shakes.mT @ P @ shakes).sum(axis=0)
-        if (solution := _riccati(np.sqrt(discount) * step, weights, invariants, away)) is None:
+        if (solution := _reduced(np.sqrt(discount) * step, weights, invariants, away)) is None:
             return None
         P, K = solution
     for linear in w, 0 * w:  # the cost's slope is left out if it pulls towards a forbidden state
@@ -89,7 +90,7 @@ def _regulator(
     return point[:d], value, slope / span[:d], (P + cross + cross.T) / scales, *law
 
 
-def _riccati(
+def _reduced(
     step: Floats, weights: Floats, invariants: Floats, away: Floats
 ) -> tuple[Floats, Floats] | None:
     """Return P and K, found without the invariants, which would make the equation singular."""
@@ -100,9 +101,8 @@ def _riccati(
         return np.zeros((d, d)), np.zeros((size - d, d))
     basis = null_space(invariants) if q else np.eye(d)
     lift, drop = block_diag(basis, np.eye(size - d)), basis.T @ away[:d, :d]
-    A, B = np.hsplit(basis.T @ step @ lift, [d - q])
-    solution = riccati(A, B, lift.T @ weights @ lift)
-    return solution and (drop.T @ solution[0] @ drop, solution[1] @ drop)
+    solution = lqr(basis.T @ step @ lift, lift.T @ weights @ lift)
+    return solution and (drop.T @ solution.cost_to_go @ drop, solution.gain @ drop)
 
 
 def _noise_slopes(system: System, state: Floats) -> Floats:

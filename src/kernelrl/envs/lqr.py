@@ -8,9 +8,10 @@ from itertools import product
 import gymnasium
 import numpy as np
 from numpy.typing import ArrayLike
-from scipy.linalg import expm, solve_discrete_are
+from scipy.linalg import expm
 
 from kernelrl.checks import Array, as_floats
+from kernelrl.compute.lqr import lqr
 from kernelrl.envs.poles import Poles
 from kernelrl.envs.protocols import as_task, score
 from kernelrl.errors import InputError
@@ -39,10 +40,10 @@ class SignOfLQR:
             raise InputError(f"weights must be four positive numbers, not {weights!r}.")
         rates = np.hstack(task.linearized())
         held = expm(task.interval * np.vstack([rates, np.zeros(rates.shape[1])]))
-        A, B = held[:-1, :-1], held[:-1, -1:]
-        Q = np.diag(np.concatenate([self.weights[:2], np.tile(self.weights[2:], task.poles)]))
-        P = solve_discrete_are(A, B, Q, np.eye(1))
-        self.gain = (B.T @ P @ A / (1 + B.T @ P @ B))[0]
+        costs = [*self.weights[:2], *np.tile(self.weights[2:], task.poles), 1.0]
+        if (regulator := lqr(held[:-1], np.diag(costs))) is None:
+            raise InputError(f"The Riccati equation has no stable solution for {weights!r}.")
+        self.gain = -regulator.gain[0]
 
     def __call__(self, states: ArrayLike) -> Array:
         """Return an action for each state (n, d), or one action for one state (d,)."""

@@ -1,4 +1,4 @@
-"""Linear-quadratic regulators for a linear fit of the samples.
+"""Linear-quadratic regulators (LQR) for a linear fit of the samples.
 
 Balancing and hovering need precise gains in many dimensions, which a Riccati equation gives at
 once. The right cost is unknown, so several are tried: the reward's own quadratic, the distance
@@ -8,6 +8,7 @@ from where episodes start, and a blend, each with three prices on the action.
 import numpy as np
 
 from kernelrl.checks import Array, Floats
+from kernelrl.compute.lqr import finite_horizon_lqr
 from kernelrl.planning.samples import at_most
 from kernelrl.planning.simulation import Simulation
 
@@ -37,9 +38,8 @@ def regulators(simulation: Simulation) -> Floats:
     stage[:, : d + 1, : d + 1] = costs
     prices = np.tile(_PRICES, 3)[:, None, None] * effect.T @ costs[:, :d, :d] @ effect
     stage[:, d + 1 :, d + 1 :] = prices + (1e-6 * (effect**2).sum() + 1e-12) * np.eye(k)
-    gains, curvature = _riccati(
-        stage, step, simulation.discount, min(simulation.horizon, _MOST_SWEEPS)
-    )
+    horizon = min(simulation.horizon, _MOST_SWEEPS)
+    _, gains, curvature = finite_horizon_lqr(step, stage, simulation.discount, horizon)
     for first, stop, continuous in spans:
         if not continuous:
             part = slice(first, stop)
@@ -66,22 +66,6 @@ def _reward_cost(x: Floats, rewards: Array) -> Floats:
     values, vectors = np.linalg.eigh(form[:-1, :-1])
     form[:-1, :-1] = (vectors * np.maximum(values, 0)) @ vectors.T
     return form / (np.maximum(values, 0).mean() + 1e-4)
-
-
-def _riccati(stage: Floats, step: Floats, discount: float, sweeps: int) -> tuple[Floats, Floats]:
-    """Return the gains, and the cost's curvature in the action, for each stage cost."""
-    n = len(step)
-    value = stage[:, :n, :n]
-    for _ in range(sweeps):
-        total = stage + discount * step.T @ value @ step
-        curvature = total[:, n:, n:]
-        steady = curvature + 1e-12 * np.abs(curvature).max() * np.eye(len(curvature[0]))
-        gains = -np.linalg.solve(steady, total[:, n:, :n])
-        value = total[:, :n, :n] + total[:, :n, n:] @ gains
-        value = (value + value.transpose(0, 2, 1)) / 2
-        if np.abs(value).max() > 1e12:  # part of the state cannot be steered
-            break
-    return gains, curvature
 
 
 def _nearest_choice(gains: Floats, curvature: Floats, rest: Floats) -> Floats:

@@ -9,10 +9,11 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from kernelrl.checks import Array, Floats, as_count, as_floats
+from kernelrl.compute.lqr import lqr
 from kernelrl.safety.momentum import Chart
 from kernelrl.safety.terminal import TerminalSet
 from kernelrl.systems.calculus import depends, jacobian
-from kernelrl.systems.equilibria import equilibria, linearise, riccati
+from kernelrl.systems.equilibria import equilibria, linearise
 from kernelrl.systems.plant import steps_per_sample
 from kernelrl.systems.stepping import difference, time_scale
 from kernelrl.systems.system import System
@@ -215,8 +216,8 @@ def _gains(
     A, B = A[used][:, used] * span / span[:, None], B[used] * control_span / span[:, None]
     for harshness in np.logspace(0, 3, _REGULATORS):
         weights = harshness * 10 ** rng.uniform(-1, 1, len(span))
-        solution = riccati(A, B, np.diag([*weights, *np.ones(len(control_span))]))
+        solution = lqr(np.hstack([A, B]), np.diag([*weights, *np.ones(len(control_span))]))
         if solution is not None:
             gain = np.zeros((len(control_span), len(used)))
-            gain[:, used] = solution[1] * control_span[:, None] / span
+            gain[:, used] = solution.gain * control_span[:, None] / span
             yield gain

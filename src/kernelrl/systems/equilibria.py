@@ -1,4 +1,4 @@
-"""Find the states at which a system can rest, and the linear-quadratic regulator about one."""
+"""Find a system's equilibria, and linearise it about them."""
 
 from collections.abc import Sequence
 
@@ -11,7 +11,7 @@ from kernelrl.systems.stepping import advance
 from kernelrl.systems.system import System
 from kernelrl.systems.terms import Term
 
-__all__ = ["equilibria", "linearise", "riccati", "settle"]
+__all__ = ["equilibria", "linearise", "settle"]
 
 _STARTS = 32
 _PENALTIES = np.repeat([1e0, 1e2, 1e4, 1e6, 1e8], 10)
@@ -111,21 +111,3 @@ def linearise(system: System, point: Floats, steps: int) -> tuple[Floats, Floats
     step[..., :d, :] = slopes(np.atleast_2d(point)).reshape(*point.shape[:-1], d, -1)
     whole = np.linalg.matrix_power(step, steps)
     return whole[..., :d, :d], whole[..., :d, d:]
-
-
-def riccati(A: Floats, B: Floats, weights: Floats) -> tuple[Floats, Floats] | None:
-    """Return P and K for the cost Σ z·weights z, z = (x, u), under x ← A x + B u and u = K x.
-
-    The answer is None if no control stabilises the system.
-    """
-    from scipy.linalg import solve_discrete_are
-
-    d = len(A)
-    Q, S, R = weights[:d, :d], weights[:d, d:], weights[d:, d:]
-    try:
-        P = solve_discrete_are(A, B, Q, R, s=S)
-        K = -np.linalg.solve(R + B.T @ P @ B, B.T @ P @ A + S.T)
-        stable = np.abs(np.linalg.eigvals(A + B @ K)).max() < 1
-    except ValueError:  # LinAlgError is one
-        return None
-    return (P, K) if stable else None
