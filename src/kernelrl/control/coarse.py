@@ -1,9 +1,7 @@
-"""A first, global solution by kernel smoothing.
+"""A coarse but global solution, by KBSF value iteration on the equations.
 
-From each representative state, hold each of a few controls for a short while, and share the end
-point among the nearest representatives by a Gaussian kernel. That is a finite MDP, whose solution
-cannot be trapped in a local optimum. Breaking a constraint is charged, so the plan keeps away from
-states that the filter could not save.
+It cannot be trapped in a local optimum, so its trajectories are first guesses for iLQR. Breaking a
+constraint is charged, which keeps it away from states that the filter could not save.
 """
 
 from itertools import product
@@ -11,74 +9,48 @@ from itertools import product
 import numpy as np
 
 from kernelrl.checks import Floats
-from kernelrl.compute.neighbors import Neighbors
-from kernelrl.compute.sums import normalised_weights
-from kernelrl.compute.sweeps import SparseRows
 from kernelrl.control.laws import COST, LocalLaws, embed, even_points
 from kernelrl.control.problem import Problem
-from kernelrl.kernels import Gaussian
-from kernelrl.mdp import solve_mdp
+from kernelrl.models.interface import Outcomes
+from kernelrl.solvers.kbsf import ValueIteration
 from kernelrl.systems.native import Native, compile_terms
 from kernelrl.systems.stepping import MOST_STEPS, advance, at, steps_needed
 from kernelrl.systems.terms import apply, as_term, dot
 
-__all__ = ["Smoothing"]
+__all__ = ["CoarseSolution", "SymbolicSteps"]
 
 _PENALTY = 20.0  # cost rates per unit of the cost's scale, for being beyond a constraint or a range
-_SHARPNESS = 4.0  # the squared distance to the last neighbour, in squared kernel widths
 _MOST_ACTIONS = 27
 _FEWEST, _FINEST = 256, 2000  # representatives in all, and along one state
 _BASIN = 0.15  # the regulator takes over below this share of the usual cost-to-go
 
 
-class Smoothing:
-    """The solved MDP with about `work` end points, of all representatives and controls."""
+class SymbolicSteps:
+    """The equations behind the model interface. A step lasts `hold`, and pays for breaches too.
 
-    def __init__(self, problem: Problem, work: int) -> None:
-        self.problem, system = problem, problem.system
-        d, self.actions = len(system.low), _actions(problem)
-        outcomes = len(self.actions) * max(2 * len(system.equations.noise[0]), 1)
-        count = min(max(work // outcomes, _FEWEST), _FINEST**d)
-        self.states = system.low + system.span * even_points(count, d, problem.rng)
-        self._index = Neighbors(embed(system, self.states))
-        # A step must outrun the blur, which is about the spacing of the representatives.
-        self.hold = max(problem.fastest * min(0.75 * count ** (-0.5 / d), 0.25), system.sample_time)
-        self.discount = np.exp(-max(problem.rate, 0.01 / problem.slowest) * self.hold)
+    Noise becomes a pair of next states for each Wiener process, which have its covariance.
+    """
+
+    def __init__(self, problem: Problem, hold: float) -> None:
+        self.problem, self.hold = problem, hold
+        self.discount = np.exp(-max(problem.rate, 0.01 / problem.slowest) * hold)
         self._step = self._compile()
-        costs, transitions = self._outcomes(self.states)
-        solution = solve_mdp(transitions, -costs, self.discount, tol=1e-3, max_iter=200, warn=False)
-        self.costs = -solution.q_values
-        self.values = self.costs.min(axis=1)
-        self._basin = _BASIN * (np.median(self.values) - self.values.min())
 
-    def __call__(self, states: Floats) -> Floats:
-        """Return the best control by one step's look-ahead, or near rest the regulator's."""
-        controls, far = np.empty((len(states), self.actions.shape[1])), np.ones(len(states), bool)
-        if self.problem.regulator is not None:
-            local = self.problem.regulator.blend(states)
-            controls[:], far = local[:, :COST], ~(local[:, COST] - self.problem.floor < self._basin)
-        if far.any():
-            costs, transitions = self._outcomes(states[far])
-            costs += self.discount * (transitions @ self.values).reshape(costs.shape)
-            controls[far] = self.actions[costs.argmin(axis=1)]
-        return controls
+    def step(self, states: Floats, actions: Floats) -> Outcomes:
+        problem, system, (n, d) = self.problem, self.problem.system, states.shape
+        out = self._step(np.repeat(states, len(actions), axis=0), np.tile(actions, (n, 1)))
+        out = out.reshape(n, len(actions), -1)
+        costs, going, ends = out[:, :, 0], out[:, :, 1], out[:, :, 2:]  # views
+        costs -= problem.surcharges(states)[:, None] * problem.weight(self.hold)
+        failed = ~np.isfinite(out).all(axis=2)
+        out[failed] = 0.0
+        costs[failed] = _PENALTY * problem.cost_scale * self.hold / (1 - self.discount)
+        ends = ends.reshape(*costs.shape, -1, d)
+        ends = np.where(system.periods, ends, ends.clip(system.low, system.high))
+        return Outcomes(-costs, going, ends)
 
-    def laws(self, most: int) -> LocalLaws:
-        """Return the solution as up to `most` local models, fitted by least squares.
-
-        The fit averages out the errors that the scatter of the representatives leaves in each.
-        """
-        system, centres = self.problem.system, self.states[:most]
-        n, d = centres.shape
-        columns = self._index.query(embed(system, centres), 6 * d)[1]
-        gaps = system.difference(self.states[columns], centres[:, None]) / system.span
-        design = np.concatenate([np.ones((n, gaps.shape[1], 1)), gaps], axis=2)
-        controls = self.actions[self.costs.argmin(axis=1)]
-        targets = np.column_stack([self.values, controls])[columns]
-        fit = np.linalg.solve(design.mT @ design, design.mT @ targets).mT
-        levels, slopes = fit[:, :, 0], fit[:, :, 1:] / system.span
-        parts = levels[:, 0], slopes[:, 0], np.zeros((n, d, d)), levels[:, 1:], slopes[:, 1:]
-        return LocalLaws(system, centres, *parts)
+    def embed(self, states: Floats) -> Floats:
+        return embed(self.problem.system, states)
 
     def _compile(self) -> Native:
         """Return the program (x, u) -> cost, whether the task goes on, and likely end points."""
@@ -105,22 +77,51 @@ class Smoothing:
         ends = [y + dot(row, kick) for kick in kicks for y, row in zip(x, noise, strict=True)]
         return compile_terms([*e.x, *e.u], [cost, going, *(ends or x)])
 
-    def _outcomes(self, states: Floats) -> tuple[Floats, SparseRows]:
-        """Return the costs (n, actions), and the representatives to which each such pair leads."""
-        (n, d), count = states.shape, len(self.actions)
-        out = self._step(np.repeat(states, count, axis=0), np.tile(self.actions, (n, 1)))
-        out[:, 0] -= self.problem.surcharges(states).repeat(count) * self.problem.weight(self.hold)
-        failed = ~np.isfinite(out).all(axis=1)
-        out[failed] = 0.0
-        out[failed, 0] = _PENALTY * self.problem.cost_scale * self.hold / (1 - self.discount)
-        system, ends = self.problem.system, out[:, 2:].reshape(-1, d)
-        ends = np.where(system.periods, ends, ends.clip(system.low, system.high))
-        squared, columns = self._index.query(embed(system, ends), d + 2)
-        weights = normalised_weights(Gaussian.formula, squared * (_SHARPNESS / squared[:, -1:]))
-        weights = weights.reshape(len(out), -1) * (out[:, 1:2] * len(out) / len(ends))
-        return out[:, 0].reshape(n, count), SparseRows.regular(
-            columns.reshape(len(out), -1), weights
-        )
+
+class CoarseSolution:
+    """KBSF's solution with about `work` next states, of all representatives and controls."""
+
+    def __init__(self, problem: Problem, work: int) -> None:
+        self.problem, system = problem, problem.system
+        d, actions = len(system.low), _actions(problem)
+        outcomes = len(actions) * max(2 * len(system.equations.noise[0]), 1)
+        count = min(max(work // outcomes, _FEWEST), _FINEST**d)
+        states = system.low + system.span * even_points(count, d, problem.rng)
+        # A step must outrun the blur, which is about the spacing of the representatives.
+        hold = max(problem.fastest * min(0.75 * count ** (-0.5 / d), 0.25), system.sample_time)
+        model = SymbolicSteps(problem, hold)
+        self._kbsf = ValueIteration(model, states, actions, d + 2, tol=1e-3, max_iter=200)
+        self._costs = -self._kbsf.values
+        self._basin = _BASIN * (np.median(self._costs) - self._costs.min())
+
+    def __call__(self, states: Floats) -> Floats:
+        """Return the best control by one step's look-ahead, or near rest the regulator's."""
+        kbsf = self._kbsf
+        controls, far = np.empty((len(states), kbsf.actions.shape[1])), np.ones(len(states), bool)
+        if self.problem.regulator is not None:
+            local = self.problem.regulator.blend(states)
+            controls[:], far = local[:, :COST], ~(local[:, COST] - self.problem.floor < self._basin)
+        if far.any():
+            controls[far] = kbsf.actions[kbsf.look_ahead(states[far]).argmax(axis=1)]
+        return controls
+
+    def laws(self, most: int) -> LocalLaws:
+        """Return the solution as up to `most` local models, fitted by least squares.
+
+        The fit averages out the errors that the scatter of the representatives leaves in each.
+        """
+        system, kbsf = self.problem.system, self._kbsf
+        centres = kbsf.representatives[:most]
+        n, d = centres.shape
+        columns = kbsf.index.query(embed(system, centres), 6 * d)[1]
+        gaps = system.difference(kbsf.representatives[columns], centres[:, None]) / system.span
+        design = np.concatenate([np.ones((n, gaps.shape[1], 1)), gaps], axis=2)
+        controls = kbsf.actions[kbsf.q_values.argmax(axis=1)]
+        targets = np.column_stack([self._costs, controls])[columns]
+        fit = np.linalg.solve(design.mT @ design, design.mT @ targets).mT
+        levels, slopes = fit[:, :, 0], fit[:, :, 1:] / system.span
+        parts = levels[:, 0], slopes[:, 0], np.zeros((n, d, d)), levels[:, 1:], slopes[:, 1:]
+        return LocalLaws(system, centres, *parts)
 
 
 def _actions(problem: Problem) -> Floats:

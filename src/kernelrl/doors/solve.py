@@ -19,6 +19,7 @@ from numpy.typing import ArrayLike
 from kernelrl.archive import PathLike
 from kernelrl.checks import as_count, as_floats
 from kernelrl.compute.threads import serial_blas
+from kernelrl.control.coarse import CoarseSolution
 from kernelrl.control.contest import Contest
 from kernelrl.control.controller import Controller
 from kernelrl.control.laws import LocalLaws
@@ -26,7 +27,6 @@ from kernelrl.control.paths import Planner, Policy
 from kernelrl.control.problem import Problem
 from kernelrl.control.refinement import refined
 from kernelrl.control.search import best_paths, fitted_planner, search
-from kernelrl.control.smoothing import Smoothing
 from kernelrl.control.trial import Trial
 from kernelrl.control.verdict import judge
 from kernelrl.errors import InputError, warn_of
@@ -99,18 +99,21 @@ def _solved(
     return controller
 
 
-def _smoothing(problem: Problem, effort: float) -> Smoothing | None:
+def _smoothing(problem: Problem, effort: float) -> CoarseSolution | None:
     """In many dimensions no affordable number of representatives beats the regulator as a guess."""
     system = problem.system
     if len(system.low) > _MOST_SMOOTHED and problem.regulator is not None:
         return None
     decisive = system.noisy or system.has_goal  # where paths may fail, smoothing must be fine
     work = 400_000 if decisive else 15_000 if len(system.low) < 3 else 100_000
-    return Smoothing(problem, int(max(effort * work, work if decisive else 15_000)))
+    return CoarseSolution(problem, int(max(effort * work, work if decisive else 15_000)))
 
 
 def _run_stages(
-    contest: Contest, smoothing: Smoothing | None, effort: float, progress: Callable[[float], None]
+    contest: Contest,
+    smoothing: CoarseSolution | None,
+    effort: float,
+    progress: Callable[[float], None],
 ) -> None:
     """Enter candidates, the simplest first, for as long as there is something to gain."""
     planner, problem = contest.planner, contest.planner.problem

@@ -1,30 +1,63 @@
-"""A first actor from smoothing: solve the model on scattered representatives.
+"""A first actor, by KBSF value iteration on the learnt model.
 
-This is KBSF with the model in place of the samples. It looks at the whole state space at once, so
-it finds distant goals that local improvement misses; it blurs, so improvement still follows.
+That looks at the whole state space at once, so it finds distant goals that local improvement
+misses; it blurs, so improvement still follows.
 """
+
+from dataclasses import dataclass
 
 import numpy as np
 
-from kernelrl.checks import Array
+from kernelrl.checks import Array, Floats
 from kernelrl.compute.neighbors import Neighbors
 from kernelrl.compute.placement import k_centres
-from kernelrl.compute.sums import normalised_weights
-from kernelrl.compute.sweeps import SparseRows
-from kernelrl.kernels import Gaussian
-from kernelrl.mdp import solve_mdp
+from kernelrl.models.interface import Outcomes
 from kernelrl.planning.expansion import Expansion, draw
 from kernelrl.planning.improvement import examples_from, teach
 from kernelrl.planning.samples import at_most
 from kernelrl.planning.simulation import Assessment, Batch, Simulation
+from kernelrl.solvers.kbsf import ValueIteration
 
-__all__ = ["smoothed_actor"]
+__all__ = ["LearntSteps", "smoothed_actor"]
 
 _NEIGHBORS = 6
 _MOST_ACTIONS = 16
 _MOST_SPREAD, _MOST_LOGGED = 3000, 20_000
 _HOLDS = 2, 8
 _GAPS_PER_HOLD = 2.0
+
+
+@dataclass(frozen=True)
+class LearntSteps:
+    """The regression models behind the model interface. A step is `hold` of the task's.
+
+    If `curious`, the reward is not the task's but the distance from the data.
+    """
+
+    simulation: Simulation
+    hold: int
+    curious: bool = False
+
+    @property
+    def discount(self) -> float:
+        return self.simulation.discount**self.hold
+
+    def step(self, states: Array, actions: Array) -> Outcomes:
+        simulation = self.simulation
+        batch = Batch(simulation, states, held=_at_each(states, actions), holds=self.hold)
+        ends = batch.run(simulation.idle, self.hold).states.transpose(1, 0, 2)
+        rewards = self._distance_from_data(ends) if self.curious else batch.earned.T.astype(float)
+        continuation = np.minimum(batch.weight.T / (self.discount or 1.0), 1)
+        return Outcomes(rewards, continuation, ends[:, :, None])
+
+    def embed(self, states: Array) -> Floats:
+        return states.astype(float)  # they are whitened already
+
+    def _distance_from_data(self, states: Array) -> Floats:
+        logged = at_most(_MOST_LOGGED, self.simulation.samples.points, self.simulation.rng)
+        points = self.embed(states.reshape(-1, states.shape[-1]))
+        squared = Neighbors(self.embed(logged)).query(points, _NEIGHBORS)[0]
+        return np.sqrt(squared[:, -1]).reshape(states.shape[:-1])
 
 
 def smoothed_actor(
@@ -40,27 +73,13 @@ def smoothed_actor(
     """
     actions = _actions(simulation)
     points = _representatives(simulation, known, actions, count)
-    index = Neighbors(points.astype(float))
-    gap = np.median(index.query(points[:500].astype(float), 4)[0][:, -1]) ** 0.5
+    distances = Neighbors(points.astype(float)).query(points[:500].astype(float), 4)[0]
+    gap = np.median(distances[:, -1]) ** 0.5
     # A step must cross a few gaps, or the smoothing's blur outweighs the action's effect.
     hold = int(np.clip(round(_GAPS_PER_HOLD * gap / simulation.pace), *_HOLDS))
-    hold = min(hold, 1 + simulation.horizon // 20)
-    tried = np.broadcast_to(actions[:, None], (len(actions), count, actions.shape[1]))
-    batch = Batch(simulation, points, held=tried, holds=hold).run(simulation.idle, hold)
-    ends = batch.states.transpose(1, 0, 2).reshape(-1, points.shape[1])
-    squared, columns = index.query(ends.astype(float), _NEIGHBORS)
-    weights = normalised_weights(Gaussian.formula, 4 * squared / (squared[:, -1:] + 1e-12))
-    discount = simulation.discount**hold
-    weights *= np.minimum(batch.weight.T.reshape(-1, 1) / (discount or 1.0), 1)
-    transitions, rewards = SparseRows.regular(columns, weights), batch.earned.T.astype(float)
-    if curious:
-        logged = Neighbors(
-            at_most(_MOST_LOGGED, simulation.samples.points, simulation.rng).astype(float)
-        )
-        rewards = np.sqrt(logged.query(ends.astype(float), _NEIGHBORS)[0][:, -1]).reshape(count, -1)
-    returns = solve_mdp(
-        transitions, rewards, discount, tol=3e-3, max_iter=40, warn=False
-    ).q_values.T
+    model = LearntSteps(simulation, min(hold, 1 + simulation.horizon // 20), curious)
+    returns = ValueIteration(model, points, actions, _NEIGHBORS, tol=3e-3, max_iter=40).q_values.T
+    tried = _at_each(points, actions)
     spans = simulation.action_set.table
     if simulation.barred is not None:
         returns[(tried * simulation.barred(points)).any(axis=2)] = np.nan
@@ -69,6 +88,10 @@ def smoothed_actor(
     examples = simulation.anchored(examples_from(points, tried, returns))
     actor = simulation.blank(centres, points)
     return teach(actor, spans, examples, 2) if len(examples.mass) else actor
+
+
+def _at_each(states: Array, actions: Array) -> Array:
+    return np.broadcast_to(actions[:, None], (len(actions), len(states), actions.shape[1]))
 
 
 def _actions(simulation: Simulation) -> Array:

@@ -23,6 +23,7 @@ from kernelrl.compute.sums import normalised_weights
 from kernelrl.compute.threads import parallel_map
 from kernelrl.data.transitions import Transitions
 from kernelrl.kernels import Kernel
+from kernelrl.solvers.kbsf import transition_matrix
 
 __all__ = ["Basis", "Nearest", "Sums"]
 
@@ -58,16 +59,6 @@ class Basis:
             return known[0]
 
         return parallel_map(of_group, groups) if workers > 1 else list(map(of_group, groups))
-
-    def destinations(self, next_states: Floats, terminated: Array) -> tuple[Floats, Array]:
-        """Return the sparse rows of D, as weights and representatives (n, mu_bar)."""
-        assert self.neighbors is not None
-        kernel, search = self.representative_kernel, engine_for(self.device).nearest
-        centres = kernel.points(self.representatives)
-        squared, indices = search(centres, kernel.embed(next_states), self.neighbors[1])
-        weights = normalised_weights(type(kernel).formula, squared)
-        weights[terminated] = 0.0
-        return weights, indices
 
     @cached_property
     def centres(self) -> Floats:
@@ -178,14 +169,14 @@ class Nearest:
 
     def model(self, basis: Basis) -> tuple[Array, Floats, Any]:
         """Return which rows have samples, rbar and Pbar."""
+        assert basis.neighbors is not None
         m, mu = self.squared.shape
         weights = normalised_weights(type(basis.kernel).formula, self.squared)
-        shares, ends = basis.destinations(
-            self.next_states.reshape(m * mu, -1), self.terminated.ravel()
-        )
-        entries = (weights.reshape(-1, 1) * shares).ravel()
-        starts = np.arange(0, ends.size + 1, ends.size // m)
-        flow = sparse.csr_array((entries, ends.ravel(), starts), shape=(m, m))
+        kernel, search = basis.representative_kernel, engine_for(basis.device).nearest
+        centres, ends = kernel.points(basis.representatives), self.next_states.reshape(m * mu, -1)
+        nearest = search(centres, kernel.embed(ends), basis.neighbors[1])
+        rows = transition_matrix(weights * ~self.terminated, type(kernel).formula, *nearest)
+        flow = sparse.csr_array(rows.compressed(), shape=(m, m))
         flow = (flow.T.tocsr()).T.tocsr()  # sorts each row in linear time
         flow.sum_duplicates()
         return self.squared[:, 0] < _EMPTY, (weights * self.rewards).sum(axis=1), flow

@@ -1,0 +1,1 @@
+"""Models of a task, and the interface through which solvers use them."""

@@ -1,0 +1,1 @@
+"""Solvers, which turn a model into a value function and a policy."""
