@@ -9,6 +9,7 @@ environment's time limit; an interval's width is a share of the gap in such valu
 """
 
 import argparse
+import warnings
 
 import gymnasium as gym
 import numpy as np
@@ -57,12 +58,12 @@ def cases(task, sizes, seed):
         data = krl.collect(task, lambda state, act=act: act(state[None])[0], max(sizes), seed)
         for size in sizes:
             policy = krl.fit(data[:size], DISCOUNT, seed)
-            estimate = krl.estimate(policy, data[:size], seed)
+            interval = policy.info["estimate"]["interval"]
             score, value = truth(task, policy, seed)
             worse = score < logged[kind][0] - 0.05 * gaps[0]
             said, held, width = "declined", None, None
-            if estimate.interval:
-                low, high = estimate.interval
+            if interval:
+                low, high = interval
                 held, width = low <= value <= high, (high - low) / gaps[1]
                 said = f"{low:.3g} to {high:.3g}{'' if held else ' (missed)'}"
             fitted = f"{score:.4g}{' (worse)' if worse else ''}"
@@ -77,6 +78,7 @@ def main():
     parser.add_argument("--seed", type=int, default=10)
     parser.add_argument("--sizes", type=int, nargs="+", default=[2_000, 20_000, 100_000])
     options = parser.parse_args()
+    warnings.simplefilter("ignore", krl.ProblemWarning)
     print("| Task | Log | Steps | Log's return | Fitted return | True value | 90% interval |")
     print("|---|---|--:|--:|--:|--:|---|")
     results = [case for task in options.tasks for case in cases(task, options.sizes, options.seed)]

@@ -34,17 +34,8 @@ def study(kind, seeds):
             counts.update(intervals=1, hold=int(low <= value <= high), hopeful=hopeful)
     held = f"{counts['hold']} of {counts['intervals']}" if counts["intervals"] else "declined"
     cells = f"{logged:.3g}", f"{min(values):.3g} to {max(values):.3g}", counts["worse"]
-    print(
-        "",
-        kind.__name__,
-        *cells,
-        counts["imitate"],
-        counts["problems"],
-        held,
-        "",
-        sep=" | ",
-        flush=True,
-    )
+    row = kind.__name__, *cells, counts["imitate"], counts["problems"], held
+    print("|", " | ".join(map(str, row)), "|", flush=True)
     return counts
 
 

@@ -75,6 +75,14 @@ def test_a_rare_jump_counts_against_the_action_that_risks_it():
     assert policy(states[:, None]).mean() < 0.1
 
 
+def test_a_goal_that_was_seldom_reached_gets_no_estimate():
+    log = krl.collect("Pendulum-v1", steps=1000)
+    ended = np.arange(1000) == 199
+    data = krl.Transitions(log.states, log.actions, log.rewards, log.next_states, ended)
+    with pytest.warns(krl.ProblemWarning, match="reach a goal, too few"):
+        assert krl.estimate(krl.fit(data, 0.9), data).value is None
+
+
 def test_an_interruption_before_any_plan_keeps_the_steps():
     def interrupt(done):
         if done > 0.1:

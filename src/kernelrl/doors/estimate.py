@@ -19,7 +19,7 @@ from kernelrl.policy.policy import Policy
 
 __all__ = ["Estimate", "estimate", "estimate_on"]
 
-_LEAST_TRANSITIONS = 200
+_LEAST_TRANSITIONS, _LEAST_GOALS = 200, 8
 _LEAST_COVERAGE, _COVERAGE_AMONG_RUNAWAYS = 0.7, 0.99
 _MODEL_ERROR = 0.01  # of the values' scale: error that all the models share
 
@@ -97,6 +97,8 @@ def estimate_on(
         return declined(_too_few(len(data)))
     if findings := evaluator.diagnosis.findings(data.action_names):
         return declined(findings[0])
+    if 0 < evaluator.goals < _LEAST_GOALS and not evaluator.table:
+        return declined(f"only {evaluator.goals} episodes reach a goal, too few to tell its shape.")
     evaluation = evaluator.evaluate(policy, in_sample)
     coverage = 1 - evaluation.lost
     # What a runaway costs is not in the models, so then next to nothing may be uncovered.

@@ -22,7 +22,7 @@ from kernelrl.planning.metrics import pilot
 from kernelrl.planning.regression import Regression
 from kernelrl.planning.samples import Samples, at_most
 
-__all__ = ["Endings", "extent", "learn_endings", "learn_switching"]
+__all__ = ["Endings", "extent", "learn_endings", "learn_switching", "losses"]
 
 _CENTRES, _OVERLAP = 64, 1.2
 _ACTION_SCALE = 0.2
@@ -77,7 +77,7 @@ def _learn_kind(
     chosen, ended, d = samples[rows], kind[rows], samples.moves.shape[1]
     inputs = chosen.inputs
     inputs[:, :d] += _moves(chosen.moves, dynamics.moves(chosen.causes()), chosen.terminated)
-    costly = bool(draws and kind.any() and _is_loss(samples, kind))
+    costly = bool(draws and kind.any() and losses(samples)[kind].mean() > 0.5)
     cliffs, fallen = find_cliffs(replace(samples, terminated=kind), inputs[:, :d], ended, costly)
     basis = _ending_basis(inputs, ended, ended & ~fallen, d, rng)
     finals = _final_rewards(basis, inputs[ended], chosen.rewards[ended])
@@ -96,13 +96,11 @@ def _learn_kind(
     return Endings(function, cliffs, inputs, deviations[..., None])
 
 
-def _is_loss(samples: Samples, kind: Array) -> bool:
-    """Return whether these endings pay less than an episode of the usual length would go on to."""
+def losses(samples: Samples) -> Array:
+    """Return which endings pay less than an episode of the usual length would go on to earn."""
     going = samples.rewards[~samples.terminated]
-    ahead = (
-        min(len(samples) / len(samples.firsts), _LONGEST_AHEAD) * going.mean() if len(going) else 0
-    )
-    return bool(samples.rewards[kind].mean() < ahead)
+    steps = min(len(samples) / len(samples.firsts), _LONGEST_AHEAD)
+    return samples.terminated & (samples.rewards < (steps * going.mean() if len(going) else 0))
 
 
 def learn_switching(samples: Samples, rng: np.random.Generator) -> Expansion:

@@ -19,6 +19,7 @@ from kernelrl.data.transitions import Transitions
 from kernelrl.kernels import Gaussian
 from kernelrl.planning.actors import as_actor
 from kernelrl.planning.diagnostics import Diagnosis, diagnose
+from kernelrl.planning.events import losses
 from kernelrl.planning.expansion import draw
 from kernelrl.planning.lags import with_lags
 from kernelrl.planning.model import Caution, Model, learn_model
@@ -93,6 +94,8 @@ class Evaluator:
         #: A difference in value that a plan can find in the models' errors alone.
         self.resolution = _LEAST_GAIN * self.frame.reward_unit / (1 - discount)
         self._samples = self.frame.samples(self.data, weights)
+        #: How many episodes end in a gain.
+        self.goals = int((self._samples.terminated & ~losses(self._samples)).sum())
         table = Table.of(self.data, action_set, discount, weights)
         if diagnosis is None:
             predict = table.mean_of if table else self._predictions

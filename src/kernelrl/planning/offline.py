@@ -75,7 +75,10 @@ def _plans(
     linear = linear_actor(simulation, effort.centres, effort.search)
     laws = [simulation.assess(actor) for actor in (copy, linear)]
     law = max(laws, key=lambda assessment: assessment.score)
-    simulation.anchored = anchoring(simulation, law.actor, effort.states // 2)
+    running = simulation.samples.rewards[~simulation.samples.terminated]
+    # In a race to a goal, no step pays more than a lost one, so the beyond is nothing to fear.
+    if (running > simulation.models[0].worst_reward).any():
+        simulation.anchored = anchoring(simulation, law.actor, effort.states // 2)
     starts = study.proposals(laws, search=False)[:2]
     progress(0.5)
     return [linear, study.improved(starts).actor]
