@@ -51,8 +51,8 @@ def fit(
     from kernelrl.checks import as_discount
     from kernelrl.data.logs.sources import expand
     from kernelrl.data.logs.summary import describe
-    from kernelrl.doors.estimate import Estimate
     from kernelrl.outputs import check_output
+    from kernelrl.planning.estimation import Estimate
 
     as_discount(discount)
     if not dry_run:

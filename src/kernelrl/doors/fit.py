@@ -14,10 +14,10 @@ from kernelrl.data.episodes import logged_value
 from kernelrl.data.logs.options import LogOptions
 from kernelrl.data.outliers import Fence, Outliers, find_outliers
 from kernelrl.data.transitions import Transitions
-from kernelrl.doors.estimate import Estimate, estimate_on
 from kernelrl.errors import InputError, warn_of
 from kernelrl.planning.cloning import actions_for
 from kernelrl.planning.correction import corrected_models
+from kernelrl.planning.estimation import Estimate, estimate_on
 from kernelrl.planning.off_policy import Evaluator
 from kernelrl.planning.offline import cautious_policy
 from kernelrl.policy.policy import Policy

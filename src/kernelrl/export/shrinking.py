@@ -11,11 +11,11 @@ import numpy as np
 from kernelrl.checks import Array, Floats
 from kernelrl.compute.neighbors import Neighbors
 from kernelrl.compute.threads import serial_blas
-from kernelrl.doors.estimate import estimate
 from kernelrl.export.budget import Budget, Shrinking, alike, rounded
 from kernelrl.export.fitting import fit_smoother
 from kernelrl.kernels import Gaussian
 from kernelrl.planning.choices import Examples, expected
+from kernelrl.planning.estimation import estimate_value
 from kernelrl.planning.expansion import draw
 from kernelrl.policy.policy import Policy
 from kernelrl.policy.smoother import Projection, Smoother
@@ -52,7 +52,7 @@ def _modelled_values(policy: Policy, small: Policy, seed: int) -> list[float]:
         return []
     # Having seen the rows flatters both alike, so it is no reason to decline.
     pair = (replace(p, fingerprints=None) for p in (policy, small))
-    values = [estimate(p, policy.experience, seed).value for p in pair]
+    values = [estimate_value(p, policy.experience, seed).value for p in pair]
     return [value for value in values if value is not None]
 
 

@@ -10,9 +10,10 @@ import numpy as np
 from kernelrl.data.episodes import logged_value
 from kernelrl.data.fingerprints import fingerprints
 from kernelrl.data.transitions import Transitions
-from kernelrl.doors.estimate import Estimate, estimate
+from kernelrl.doors.estimate import estimate
 from kernelrl.doors.fit import WORSE
 from kernelrl.doors.returns import episodes_of, promise, shortfalls, trial_text
+from kernelrl.planning.estimation import Estimate
 from kernelrl.policy.explanation import THIN_SUPPORT, shown
 from kernelrl.reporting import curves
 from kernelrl.reporting.coordinates import thinned
