@@ -2,22 +2,22 @@
 
 from itertools import cycle
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from matplotlib.figure import Figure
 
 from kernelrl.errors import InputError
 from kernelrl.outputs import PathLike, blank_seal, replacing
 from kernelrl.reproduce.experiment import Curve
-
-if TYPE_CHECKING:
-    from kernelrl.reproduce.results import Quantity, Reproduction
+from kernelrl.reproduce.scores import Quantity, Row
 
 __all__ = ["plot_format", "save_plot"]
 
 _FORMATS = ".png", ".svg", ".pdf"
 _PANEL = 4.8, 4.0  # inches
 _OURS, _OTHERS = "tab:blue", "darkgray"
+
+Lines = dict[str, dict[float, Quantity]]
 
 
 def plot_format(path: PathLike) -> str:
@@ -28,21 +28,28 @@ def plot_format(path: PathLike) -> str:
     return suffix[1:]
 
 
-def save_plot(result: "Reproduction", path: PathLike, force: bool) -> None:
-    kind, panels = plot_format(path), 1 + len(result.curves)
+def save_plot(
+    heading: str,
+    measure: str,
+    rows: dict[str, Row],
+    curves: dict[Curve, Lines],
+    path: PathLike,
+    force: bool,
+) -> None:
+    kind, panels = plot_format(path), 1 + len(curves)
     figure = Figure((panels * _PANEL[0] + 1, _PANEL[1]), layout="constrained")
-    figure.suptitle(result.heading)
+    figure.suptitle(heading)
     first, *others = figure.subplots(1, panels, squeeze=False)[0]
-    _scores(first, result)
-    for axes, (curve, lines) in zip(others, result.curves.items(), strict=True):
+    _scores(first, measure, rows)
+    for axes, (curve, lines) in zip(others, curves.items(), strict=True):
         _curve(axes, curve, lines)
     with replacing(path, "plot", force) as file:
         figure.savefig(file, format=kind, dpi=130, metadata={"Creator": blank_seal("plot")})
 
 
-def _scores(axes: Any, result: "Reproduction") -> None:
+def _scores(axes: Any, measure: str, rows: dict[str, Row]) -> None:
     published = {}
-    for place, (method, row) in enumerate(result.rows.items()):
+    for place, (method, row) in enumerate(rows.items()):
         if row.score.values:
             colour = _OURS if method.startswith("krl.") else _OTHERS
             axes.barh(place, row.score.mean, 0.6, xerr=row.score.error, color=colour)
@@ -51,11 +58,11 @@ def _scores(axes: Any, result: "Reproduction") -> None:
     if published:
         axes.plot(list(published.values()), list(published), "D", c="tab:red", label="published")
         axes.legend(frameon=False, fontsize="small")
-    axes.set_yticks(range(len(result.rows)), list(result.rows))
-    axes.set(xlabel=result.measure, ylim=(len(result.rows) - 0.4, -0.6), title="Scores")
+    axes.set_yticks(range(len(rows)), list(rows))
+    axes.set(xlabel=measure, ylim=(len(rows) - 0.4, -0.6), title="Scores")
 
 
-def _curve(axes: Any, curve: Curve, lines: dict[str, dict[float, "Quantity"]]) -> None:
+def _curve(axes: Any, curve: Curve, lines: Lines) -> None:
     """A variant, named "method, variant", is a dashed line in its method's colour."""
     colours: dict[str, str] = {}
     markers = cycle("ox^s")  # so that lines which coincide can both be seen

@@ -6,45 +6,14 @@ from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-import numpy as np
-
 from kernelrl.archive import PathLike
 from kernelrl.reproduce.catalogue import EXPERIMENTS, Size
 from kernelrl.reproduce.experiment import SECONDS, Curve, Experiment, Outcome, Point
+from kernelrl.reproduce.scores import Quantity, Row, figure_text
 
-__all__ = ["Quantity", "Reproduction", "Row"]
+__all__ = ["Reproduction"]
 
 _LINE = 100
-
-
-@dataclass
-class Quantity:
-    """A measure, with a value from each run."""
-
-    values: list[float] = field(default_factory=list)
-
-    @property
-    def mean(self) -> float:
-        return float(np.mean(self.values))
-
-    @property
-    def error(self) -> float:
-        """The standard error of the mean, or 0 after a single run."""
-        count = len(self.values)
-        return float(np.std(self.values, ddof=1) / np.sqrt(count)) if count > 1 else 0.0
-
-    def __str__(self) -> str:
-        varies = len(set(self.values)) > 1
-        return _number(self.mean) + (f" ± {_number(self.error, 2)}" if varies else "")
-
-
-@dataclass
-class Row:
-    """A method's score. One that is only published has no values, and details are by column."""
-
-    score: Quantity = field(default_factory=Quantity)
-    published: float | None = None
-    details: dict[str, Quantity] = field(default_factory=dict)
 
 
 @dataclass(repr=False)
@@ -102,7 +71,7 @@ class Reproduction:
         """
         from kernelrl.reproduce.plots import save_plot
 
-        save_plot(self, path, force)
+        save_plot(self.heading, self.measure, self.rows, self.curves, path, force)
 
     def to_json(self) -> dict[str, Any]:
         """Return everything as plain data, with each run's values."""
@@ -145,12 +114,14 @@ class Reproduction:
             self.measure: [str(row.score) if row.score.values else "not run" for row in rows]
         }
         if any(row.published for row in rows):
-            columns["published"] = [_number(row.published) if row.published else "" for row in rows]
+            columns["published"] = [
+                figure_text(row.published) if row.published else "" for row in rows
+            ]
         for name in dict.fromkeys(name for row in rows for name in row.details):
             # The first run may compile, so times are medians.
             typical = statistics.median if name == SECONDS else statistics.mean
             columns[name] = [
-                _number(typical(row.details[name].values)) if name in row.details else ""
+                figure_text(typical(row.details[name].values)) if name in row.details else ""
                 for row in rows
             ]
         return _markdown(self.rows, columns)
@@ -172,12 +143,6 @@ def _markdown(methods: Iterable[str], columns: dict[str, list[str]]) -> str:
     rule = ["-" * len(cells[0][0]), *("-" * (len(column[0]) - 1) + ":" for column in cells[1:])]
     head_row, *body = zip(*cells, strict=True)
     return "\n".join(f"| {' | '.join(row)} |" for row in (head_row, rule, *body))
-
-
-def _number(value: float, digits: int = 3) -> str:
-    if abs(value) >= 1e5:
-        return f"{value:.{digits - 1}e}".replace("e+0", "e").replace("e+", "e")
-    return f"{value:,.0f}" if abs(value) >= 10 ** (digits - 1) else f"{value:.{digits}g}"
 
 
 def _plain(quantity: Quantity) -> dict[str, Any]:
