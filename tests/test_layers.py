@@ -8,8 +8,6 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
 SOURCE = ROOT / "src" / "kernelrl"
-# `policy.export(...)` is a method for convenience, and imports the exporter when it is called.
-UPWARD_ON_USE = {("policy", "export"), ("control", "export")}
 
 
 def layers():
@@ -17,16 +15,31 @@ def layers():
     return {name: int(level) for level, names in table for name in re.findall(r"`(\w+)", names)}
 
 
-def test_imports_point_down():
-    level, upward = layers(), set()
-    for path in SOURCE.rglob("*.py"):
-        user = path.relative_to(SOURCE).parts[0].removesuffix(".py")
+def imports():
+    """Return the modules that each module imports, wherever in its file it does so."""
+    paths = {
+        ".".join(path.relative_to(SOURCE).with_suffix("").parts).removesuffix(".__init__"): path
+        for path in SOURCE.rglob("*.py")
+    }
+    graph = {module: set() for module in paths}
+    for module, path in paths.items():
         for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.ImportFrom) and node.module.startswith("kernelrl"):
-                used = [*node.module.split("."), node.names[0].name][1]
-                if not user.startswith("__") and used != user and level[used] >= level[user]:
-                    upward.add((user, used))
-    assert upward == UPWARD_ON_USE
+            names = [alias.name for alias in getattr(node, "names", []) if hasattr(alias, "name")]
+            if isinstance(node, ast.ImportFrom):
+                assert not node.level, f"{module} has a relative import"
+                names = [f"{node.module}.{name}" for name in names]
+            for name in names:
+                if name.startswith("kernelrl."):
+                    used = name.removeprefix("kernelrl.")
+                    graph[module].add(used if used in paths else used.rpartition(".")[0])
+    return graph
+
+
+def test_imports_point_down():
+    level = layers()
+    pairs = {(a.split(".")[0], b.split(".")[0]) for a, used in imports().items() for b in used}
+    inner = {(a, b) for a, b in pairs if a != b and not a.startswith("__")}
+    assert not {(a, b) for a, b in inner if level[b] >= level[a]}
 
 
 def test_the_command_line_starts_without_the_heavy_packages():

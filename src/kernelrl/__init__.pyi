@@ -3,7 +3,9 @@ from . import kernels as kernels
 from . import plots as plots
 from . import reproduce as reproduce
 from . import rkhs as rkhs
-from .control.controller import Controller as Controller
+from .agents.agent import Agent as Agent
+from .agents.controller import Controller as Controller
+from .agents.policy import Policy as Policy
 from .data.logs.reading import read_transitions as read_transitions
 from .data.logs.writing import write_transitions as write_transitions
 from .data.transitions import Transitions as Transitions
@@ -19,7 +21,6 @@ from .errors import InputError as InputError
 from .errors import ProblemWarning as ProblemWarning
 from .errors import SimulatorError as SimulatorError
 from .loading import load as load
-from .policy.policy import Policy as Policy
 from .reporting.report import report as report
 from .rkhs.iteration import PolicyIteration as PolicyIteration
 from .rkhs.methods import CTGP as CTGP

@@ -15,11 +15,11 @@ def load(path: PathLike) -> Any:
 
 def _restore(header: dict[str, Any], arrays: dict[str, Array]) -> Any:
     if header["kind"] == "policy":
-        from kernelrl.policy.files import restore_policy
+        from kernelrl.agents.policy import Policy
 
-        return restore_policy(header, arrays)
+        return Policy.restore(header, arrays)
     if header["kind"] == "controller":
-        from kernelrl.control.controller import Controller
+        from kernelrl.agents.controller import Controller
 
         return Controller.restore(header, arrays)
     raise ValueError(f"it holds a {header['kind']!r}, which is unknown")

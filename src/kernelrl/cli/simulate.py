@@ -9,7 +9,7 @@ from kernelrl.cli.console import finish, working
 from kernelrl.errors import InputError
 
 if TYPE_CHECKING:
-    from kernelrl.control.controller import Controller
+    from kernelrl.agents.controller import Controller
 
 __all__ = ["Duration", "Starts", "evaluate_controller"]
 

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from kernelrl.checks import Array, as_count
-from kernelrl.data.agents import chooser
 from kernelrl.data.simulator import Simulator, opened
 from kernelrl.data.transitions import Transitions
+from kernelrl.doors.acting import chooser
 from kernelrl.policy.actions import ActionSet
 
 __all__ = ["collect"]

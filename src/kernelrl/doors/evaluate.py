@@ -10,8 +10,8 @@ import numpy as np
 from scipy.special import stdtrit
 
 from kernelrl.checks import Array, Floats, as_count
-from kernelrl.data.agents import chooser
 from kernelrl.data.simulator import Simulator, opened
+from kernelrl.doors.acting import chooser
 
 __all__ = ["Evaluation", "evaluate", "run_episodes"]
 

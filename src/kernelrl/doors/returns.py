@@ -10,7 +10,7 @@ from scipy.special import stdtrit
 from kernelrl.checks import Floats
 from kernelrl.data.transitions import Transitions
 from kernelrl.policy.explanation import shown
-from kernelrl.policy.policy import Policy
+from kernelrl.policy.kernel_law import KernelLaw
 
 __all__ = [
     "ENOUGH",
@@ -54,7 +54,7 @@ def episodes_of(data: Transitions) -> list[Transitions]:
 
 
 def trial(
-    policy: Policy, own: list[Transitions], random: list[Transitions], mark: float | None
+    policy: KernelLaw, own: list[Transitions], random: list[Transitions], mark: float | None
 ) -> tuple[dict[str, Any], list[str]]:
     """Return figures that docs/simulators.md lists under "trial", and the problems in them.
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from kernelrl.checks import Array, Floats
 from kernelrl.compute.neighbors import search
-from kernelrl.control.controller import Controller
+from kernelrl.control.filtered import FilteredLaw
 from kernelrl.control.laws import LocalLaws, _blend_rows, _embed, embed
 from kernelrl.export.budget import rounded
 from kernelrl.export.formulas import program_function
@@ -37,7 +37,7 @@ _ROLES = {
 }
 
 
-def controller_module(controller: Controller, interface: Interface) -> Module:
+def controller_module(controller: FilteredLaw, interface: Interface) -> Module:
     """Return the C of a controller with its safety filter."""
     source, system, laws = Source(), controller.system, controller.laws
     if interface.single:
@@ -155,6 +155,6 @@ def _float_at_least(values: Floats) -> Floats:
     return np.where(nearest < values, np.nextafter(nearest, np.float32(np.inf)), nearest)
 
 
-def _answers(controller: Controller, states: Floats) -> tuple[Floats, Array]:
-    step = controller.step(states)
+def _answers(controller: FilteredLaw, states: Floats) -> tuple[Floats, Array]:
+    step = controller.choose(states)
     return step.control, np.where(step.status == "ok", Status.OK, Status.INFEASIBLE)

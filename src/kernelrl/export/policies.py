@@ -13,14 +13,14 @@ from kernelrl.export.interface import Interface, Module, Status
 from kernelrl.export.smoothers import smoother_function
 from kernelrl.export.source import Source, block, filled, literal, quoted
 from kernelrl.policy.actions import ActionSet, Component
-from kernelrl.policy.policy import Policy
+from kernelrl.policy.kernel_law import KernelLaw
 
 __all__ = ["numbered", "policy_module"]
 
 _TIE = {False: 1e-9, True: 1e-3}  # of the scores' size, in double and in single precision
 
 
-def policy_module(policy: Policy, interface: Interface) -> Module:
+def policy_module(policy: KernelLaw, interface: Interface) -> Module:
     """Return the C of a policy."""
     source, (action_set, labels) = Source(interface.single), numbered(policy.action_set)
     lines, first = [], 0
@@ -70,7 +70,7 @@ def numbered(action_set: ActionSet) -> tuple[ActionSet, list[list[str]]]:
     return replace(action_set, components=tuple(components), dtype="<i8"), labels
 
 
-def _column_names(policy: Policy) -> list[str]:
+def _column_names(policy: KernelLaw) -> list[str]:
     names, count = list(policy.action_names), int(np.prod(policy.action_set.shape))
     return names if len(names) == count else [f"{names[0]}_{i}" for i in range(count)]
 
@@ -118,7 +118,7 @@ def _scaling(
 
 
 def _answers(
-    policy: Policy, action_set: ActionSet, tie: float, states: Floats
+    policy: KernelLaw, action_set: ActionSet, tie: float, states: Floats
 ) -> tuple[Floats, Array]:
     scores = policy.allowed_scores(states, strict=False)
     actions = action_set.decode(scores).reshape(len(states), -1).astype(float)

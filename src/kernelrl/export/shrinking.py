@@ -17,7 +17,7 @@ from kernelrl.kernels import Gaussian
 from kernelrl.planning.choices import Examples, expected
 from kernelrl.planning.estimation import estimate_value
 from kernelrl.planning.expansion import draw
-from kernelrl.policy.policy import Policy
+from kernelrl.policy.kernel_law import KernelLaw
 from kernelrl.policy.smoother import Projection, Smoother
 
 __all__ = ["shrink_policy"]
@@ -30,7 +30,7 @@ _CONTRAST = 6.0  # the typical lead, in log odds, of the best choice over the ne
 _ANCHORS, _SHARPNESS = 2048, 3.0
 
 
-def shrink_policy(policy: Policy, budget: Budget, seed: int) -> tuple[Policy, Shrinking]:
+def shrink_policy(policy: KernelLaw, budget: Budget, seed: int) -> tuple[KernelLaw, Shrinking]:
     """Return a policy within the budget, with the same rules, and what it loses."""
     rng, small = np.random.default_rng(seed), _with_rounded_tables(policy)
     if not budget.allows(small):
@@ -46,7 +46,7 @@ def shrink_policy(policy: Policy, budget: Budget, seed: int) -> tuple[Policy, Sh
     return small, Shrinking((before, after), agreement, *costs)
 
 
-def _modelled_values(policy: Policy, small: Policy, seed: int) -> list[float]:
+def _modelled_values(policy: KernelLaw, small: KernelLaw, seed: int) -> list[float]:
     """Return both policies' values on models of the experience, as far as it can tell them."""
     if policy.experience is None:
         return []
@@ -56,20 +56,20 @@ def _modelled_values(policy: Policy, small: Policy, seed: int) -> list[float]:
     return [value for value in values if value is not None]
 
 
-def _with_rounded_tables(policy: Policy) -> Policy:
+def _with_rounded_tables(policy: KernelLaw) -> KernelLaw:
     parts = [replace(s, centres=rounded(s.centres), table=rounded(s.table)) for s in policy.scores]
     return replace(policy, scores=tuple(parts))
 
 
-def _refitted(policy: Policy, budget: Budget, rng: np.random.Generator) -> Policy:
+def _refitted(policy: KernelLaw, budget: Budget, rng: np.random.Generator) -> KernelLaw:
     periods, width = policy.evidence.projection.periods, policy.action_set.width
     inputs = len(policy.evidence.projection.offset)
     critic = policy.critic or _critic(policy, rng)
 
-    def made_of(scores: Smoother) -> Policy:
+    def made_of(scores: Smoother) -> KernelLaw:
         return _with_rounded_tables(replace(policy, scores=(scores,), critic=critic))
 
-    def sized(count: int) -> Policy:
+    def sized(count: int) -> KernelLaw:
         shapes = (inputs,), (inputs, inputs), (count, inputs), (count, width), (inputs, width)
         offset, matrix, centres, table, linear = map(np.random.default_rng(0).random, shapes)
         projection = Projection(periods, offset, matrix)
@@ -83,7 +83,7 @@ def _refitted(policy: Policy, budget: Budget, rng: np.random.Generator) -> Polic
     return made_of(Smoother(Gaussian, frame.then(metric), centres, table, linear))
 
 
-def _typical_states(policy: Policy, count: int, rng: np.random.Generator) -> Floats:
+def _typical_states(policy: KernelLaw, count: int, rng: np.random.Generator) -> Floats:
     """Return new states among those that the policy learnt from, in which it has an action."""
     known = (policy.experience or policy.evidence).states
     periods, states = policy.evidence.projection.periods, draw(known, count, rng)
@@ -104,7 +104,7 @@ def _standardised(periods: Floats, states: Floats) -> Projection:
     return Projection(periods, points.mean(axis=0), np.diag(1 / spread))
 
 
-def _examples(policy: Policy, states: Floats, frame: Projection) -> Examples:
+def _examples(policy: KernelLaw, states: Floats, frame: Projection) -> Examples:
     """Return the choices to learn. Where a rule overrides the scores, both choices are taught."""
     action_set, free = policy.action_set, replace(policy, forbid=()).allowed_scores(states)
     for first, stop, continuous in action_set.table:
@@ -117,7 +117,7 @@ def _examples(policy: Policy, states: Floats, frame: Projection) -> Examples:
     return Examples(frame(states), targets, stakes / (stakes.mean() or 1.0) + 0.5)
 
 
-def _gains(policy: Policy, states: Floats) -> list[Floats]:
+def _gains(policy: KernelLaw, states: Floats) -> list[Floats]:
     """Return, for each component of the action, what each of its values is worth (n, values)."""
     if policy.critic is None:
         return [replace(policy, forbid=()).allowed_scores(states)]
@@ -125,7 +125,7 @@ def _gains(policy: Policy, states: Floats) -> list[Floats]:
     return np.split(policy.critic(states)[:, 1:], stops[:-1], axis=1)
 
 
-def _compared(policy: Policy, small: Policy, states: Floats) -> tuple[float, float]:
+def _compared(policy: KernelLaw, small: KernelLaw, states: Floats) -> tuple[float, float]:
     """Return the agreement, and the mean loss in one step by the policy's own action values."""
     action_set, loss = policy.action_set, np.zeros(len(states))
     own, other = (action_set.picked(p.allowed_scores(states)) for p in (policy, small))
@@ -143,7 +143,7 @@ def _interpolation(marks: Floats, scores: Array) -> Floats:
     return np.column_stack([np.interp(scores, marks, unit) for unit in np.eye(len(marks))])
 
 
-def _critic(policy: Policy, rng: np.random.Generator) -> Smoother:
+def _critic(policy: KernelLaw, rng: np.random.Generator) -> Smoother:
     """Return a critic that keeps the action values which the policy's scores were."""
     states = policy.evidence.states
     states = states[rng.permutation(len(states))[:_ANCHORS]]

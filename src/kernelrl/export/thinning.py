@@ -1,11 +1,13 @@
 """Shrink a controller: keep the local models that its runs need most. The filter stays whole."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from kernelrl.checks import Array, Floats
 from kernelrl.compute.neighbors import Neighbors
 from kernelrl.compute.placement import k_centres
-from kernelrl.control.controller import Controller
+from kernelrl.control.filtered import FilteredLaw
 from kernelrl.control.laws import LocalLaws, embed
 from kernelrl.export.budget import Budget, Shrinking, alike, rounded
 from kernelrl.safety.selection import allowed_states
@@ -20,24 +22,24 @@ _CROWDING = 0.5, 0.25, 0.0
 
 
 def shrink_controller(
-    controller: Controller, budget: Budget, seed: int
-) -> tuple[Controller, Shrinking]:
+    controller: FilteredLaw, budget: Budget, seed: int
+) -> tuple[FilteredLaw, Shrinking]:
     """Return a controller within the budget, and what it loses in closed loop from new starts."""
     rng = np.random.default_rng(seed)
     laws = LocalLaws(controller.system, *map(rounded, controller.laws.parts))
-    small = Controller(laws, controller.guard, controller.info)
+    small = replace(controller, laws=laws)
     if not budget.allows(small):
         small = _thinned(small, budget, rng)
     starts = _starts(controller, rng)
     before, after = (_run(c, starts, seed) for c in (controller, small))
     states = _visited(before, rng)
-    own, other = (c.step(states).control for c in (controller, small))
+    own, other = (c.choose(states).control for c in (controller, small))
     agreement = alike(own, other, controller.system.control_span)
     counts = len(controller.laws), len(small.laws)
     return small, Shrinking(counts, agreement, -before.cost, after.cost - before.cost, "runs")
 
 
-def _thinned(whole: Controller, budget: Budget, rng: np.random.Generator) -> Controller:
+def _thinned(whole: FilteredLaw, budget: Budget, rng: np.random.Generator) -> FilteredLaw:
     """Spread models over all states, or over those that runs visit, whichever costs less."""
     points, starts = embed(whole.system, whole.laws.centres), _starts(whole, rng)
     everywhere = _spread(points, np.arange(len(points)), _CROWDING[0])
@@ -60,18 +62,18 @@ def _spread(points: Floats, among: Array, crowding: float) -> Array:
     return among[k_centres(gaps / radii**crowding, len(among), len(among) - 1)]
 
 
-def _keeping(controller: Controller, kept: Array) -> Controller:
+def _keeping(controller: FilteredLaw, kept: Array) -> FilteredLaw:
     laws = LocalLaws(controller.system, *(part[np.sort(kept)] for part in controller.laws.parts))
-    return Controller(laws, controller.guard, {**controller.info, "models": len(laws)})
+    return replace(controller, laws=laws, info={**controller.info, "models": len(laws)})
 
 
-def _starts(controller: Controller, rng: np.random.Generator) -> Floats:
+def _starts(controller: FilteredLaw, rng: np.random.Generator) -> Floats:
     """Return allowed states, those that the filter certifies first."""
     states = allowed_states(controller.system, 4 * _RUNS, rng)
     return states[np.argsort(~controller.certifies(states), kind="stable")[:_RUNS]]
 
 
-def _run(controller: Controller, starts: Floats, seed: int) -> Simulation:
+def _run(controller: FilteredLaw, starts: Floats, seed: int) -> Simulation:
     system = controller.system
     duration = min(controller.info.get("duration", np.inf), _MOST_SAMPLES * system.sample_time)
     return simulate(system, controller, starts, duration, seed=seed)

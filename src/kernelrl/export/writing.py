@@ -1,4 +1,4 @@
-"""Write a policy or a controller as a C file and its header."""
+"""Write an agent as a C file and its header."""
 
 import re
 from dataclasses import dataclass
@@ -8,10 +8,8 @@ from typing import Any
 from kernelrl.checks import as_count, as_path
 from kernelrl.errors import InputError
 from kernelrl.export.budget import Budget, Shrinking
-from kernelrl.export.interface import Interface, Module, identifier
-from kernelrl.export.policies import policy_module
+from kernelrl.export.interface import Interface, identifier
 from kernelrl.outputs import PathLike, blank_seal, check_output, replacing
-from kernelrl.policy.policy import Policy
 
 __all__ = ["Export", "export"]
 
@@ -34,7 +32,7 @@ class Export:
     Attributes:
         function: the name of the C function that acts.
         bytes: a bound on the compiled code and constants.
-        exported: the policy or controller that the C agrees with. After shrinking it is a new one.
+        exported: the agent that the C agrees with. After shrinking it is a new one.
         shrinking: what `max_bytes` cost, or None if nothing had to shrink.
     """
 
@@ -62,7 +60,7 @@ def export(
     seed: int = 0,
     force: bool = False,
 ) -> Export:
-    """Write a policy or a controller to `path` and to the header beside it."""
+    """Write an agent to `path` and to the header beside it."""
     source, seed = _checked(path), as_count(seed, "seed", 0)
     header = source.with_suffix(".h")
     check_output(source, "export", force)
@@ -71,11 +69,11 @@ def export(
         raise InputError(f"precision must be 'double' or 'single', not {precision!r}.")
     interface = Interface(_prefix(source.stem), single=precision == "single")
     most = None if max_bytes is None else as_count(max_bytes, "max_bytes")
-    module, shrinking = _module(agent, interface), None
+    module, shrinking = agent.to_c(interface), None
     if most is not None and module.size > most:
-        budget = Budget(most, lambda candidate: _module(candidate, interface).size)
-        agent, shrinking = _shrunk(agent, budget, seed)
-        module = _module(agent, interface)
+        budget = Budget(most, lambda candidate: candidate.to_c(interface).size)
+        agent, shrinking = agent.shrunk(budget, seed)
+        module = agent.to_c(interface)
     code, declarations = module.code(header.name), module.header()
     seal = f"\n/* {blank_seal('export')} */\n"
     with (
@@ -109,21 +107,3 @@ def _prefix(stem: str) -> str:
     prefix = identifier(stem)
     free = prefix[:1].isalpha() and prefix.upper() not in _TAKEN_PREFIXES
     return prefix if free else f"policy_{prefix}".rstrip("_")
-
-
-def _module(agent: Any, interface: Interface) -> Module:
-    if isinstance(agent, Policy):
-        return policy_module(agent, interface)
-    from kernelrl.export.controllers import controller_module
-
-    return controller_module(agent, interface)
-
-
-def _shrunk(agent: Any, budget: Budget, seed: int) -> tuple[Any, Shrinking]:
-    if isinstance(agent, Policy):
-        from kernelrl.export.shrinking import shrink_policy
-
-        return shrink_policy(agent, budget, seed)
-    from kernelrl.export.thinning import shrink_controller
-
-    return shrink_controller(agent, budget, seed)

@@ -7,24 +7,22 @@ over the rows that the policy keeps.
 """
 
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from kernelrl.checks import Array, Floats, as_count
 from kernelrl.data.transitions import Transitions
 from kernelrl.errors import InputError
+from kernelrl.policy.kernel_law import KernelLaw
 from kernelrl.policy.smoother import Smoother
-
-if TYPE_CHECKING:
-    from kernelrl.policy.policy import Policy
 
 __all__ = ["THIN_SUPPORT", "Explanation", "Witness", "explain", "shown"]
 
 THIN_SUPPORT = 0.5  # below this, a state counts as far from the data
 _SHOWN_ACTIONS = 9
 
-Table = list[list[str]]
+Cells = list[list[str]]
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,7 +64,7 @@ class Explanation:
             f"{shown(self.value)}. Its support is {self.support:.2f}{far}."
         )
 
-    def tables(self) -> tuple[Table, Table]:
+    def tables(self) -> tuple[Cells, Cells]:
         """Return the best few actions and the witnesses as text, each under a row of headings."""
         choices = [["action", "value", "against the best"]]
         for i in np.argsort(-self.q_values, kind="stable")[:_SHOWN_ACTIONS]:
@@ -87,7 +85,7 @@ class Explanation:
         return "\n\n".join([self.summary(), *map(_aligned, self.tables())])
 
 
-def explain(policy: "Policy", states: Floats, top: int) -> Explanation:
+def explain(policy: KernelLaw, states: Floats, top: int) -> Explanation:
     """Explain the decision in the one checked state of `states` (1, d)."""
     if len(states) != 1:
         raise InputError(f"explain takes one state at a time, not {len(states)}.")
@@ -96,7 +94,7 @@ def explain(policy: "Policy", states: Floats, top: int) -> Explanation:
     smoother = policy.critic or policy.scores[chosen if by_action else 0]
     values = smoother.table[:, 0 if policy.critic or by_action else chosen]
     (weights,), (centres,) = smoother.weights(states)
-    witnesses = []
+    action, witnesses = policy.choose(state), []
     for i in np.argsort(-weights, kind="stable")[: as_count(top, "top")]:
         centre = int(centres[i])
         if by_action:
@@ -104,10 +102,10 @@ def explain(policy: "Policy", states: Floats, top: int) -> Explanation:
         else:
             facts = _anchor(policy, _entry_at(policy, smoother, centre, chosen))
         witness = Witness(weight=float(weights[i]), value=float(values[centre]), **facts)
-        witnesses.append(replace(witness, action=policy(state)) if by_action else witness)
+        witnesses.append(replace(witness, action=action) if by_action else witness)
     value, support = float(policy.value(state)), float(policy.support(state))
     choices = policy.actions, policy.q_values(state)
-    return Explanation(policy.names, state, policy(state), value, support, *choices, (*witnesses,))
+    return Explanation(policy.names, state, action, value, support, *choices, (*witnesses,))
 
 
 def shown(value: Any) -> str:
@@ -121,7 +119,7 @@ def shown(value: Any) -> str:
     return f"{item:,.0f}" if 1e3 <= abs(item) < 1e7 else f"{item + 0.0:.4g}"
 
 
-def _entry_at(policy: "Policy", smoother: Smoother, centre: int, chosen: int) -> int:
+def _entry_at(policy: KernelLaw, smoother: Smoother, centre: int, chosen: int) -> int:
     """Return the entry of the evidence at a centre. A table has one for each action taken there."""
     evidence = policy.evidence
     gaps = np.abs(smoother.projection(evidence.states) - smoother.centres[centre]).sum(axis=1)
@@ -129,7 +127,7 @@ def _entry_at(policy: "Policy", smoother: Smoother, centre: int, chosen: int) ->
     return int(np.lexsort((np.arange(len(gaps)) != centre, others * (not policy.critic), gaps))[0])
 
 
-def _anchor(policy: "Policy", index: int) -> dict[str, Any]:
+def _anchor(policy: KernelLaw, index: int) -> dict[str, Any]:
     """Return what the policy knows of one entry of its evidence."""
     evidence, one = policy.evidence, slice(index, index + 1)
     state = evidence.states[one]
@@ -142,7 +140,7 @@ def _anchor(policy: "Policy", index: int) -> dict[str, Any]:
     return {"source": row.locate(0), "state": state[0].copy(), **logged}
 
 
-def _sample(policy: "Policy", smoother: Smoother, centre: int) -> dict[str, Any]:
+def _sample(policy: KernelLaw, smoother: Smoother, centre: int) -> dict[str, Any]:
     """Find one of an action's samples among the evidence, or else undo the kernel's scaling."""
     evidence, projection, point = policy.evidence, smoother.projection, smoother.centres[centre]
     if sum(len(part.centres) for part in policy.scores) == len(evidence.states):
@@ -155,7 +153,7 @@ def _sample(policy: "Policy", smoother: Smoother, centre: int) -> dict[str, Any]
     return {"source": f"this action's sample {centre}", "state": state}
 
 
-def _aligned(table: Table) -> str:
+def _aligned(table: Cells) -> str:
     first, *widths = (max(map(len, column)) for column in zip(*table, strict=True))
     lines = ([row[0].ljust(first), *map(str.rjust, row[1:], widths)] for row in table)
     return "\n".join("  ".join(cells).rstrip() for cells in lines)

@@ -6,22 +6,22 @@ from typing import Any
 import numpy as np
 
 from kernelrl import kernels
-from kernelrl.archive import PathLike, write_archive
 from kernelrl.checks import Array, as_discount, as_floats
 from kernelrl.data.transitions import Transitions
 from kernelrl.errors import InputError
 from kernelrl.policy.actions import ActionSet, Component
 from kernelrl.policy.evidence import Evidence
-from kernelrl.policy.policy import Policy
+from kernelrl.policy.kernel_law import KernelLaw
 from kernelrl.policy.smoother import Projection, Smoother
 
-__all__ = ["restore_policy", "save_policy"]
+__all__ = ["restore_law", "stored_law"]
 
 _KERNELS = {name: getattr(kernels, name) for name in kernels.__all__ if name != "Kernel"}
 _EXPERIENCE = "states", "actions", "rewards", "next_states", "terminated", "truncated", "episodes"
 
 
-def save_policy(policy: Policy, path: PathLike, force: bool) -> None:
+def stored_law(policy: KernelLaw) -> tuple[dict[str, Any], dict[str, Array]]:
+    """Return the header and the arrays that `restore_law` takes."""
     arrays: dict[str, Array] = {}
 
     def describe(value: Any, place: str) -> Any:
@@ -39,10 +39,10 @@ def save_policy(policy: Policy, path: PathLike, force: bool) -> None:
             return {name: describe(getattr(value, name), f"{place}.{name}") for name in names}
         return value
 
-    write_archive(path, "policy", {"policy": describe(policy, "policy")}, arrays, force)
+    return {"policy": describe(policy, "policy")}, arrays
 
 
-def restore_policy(header: dict[str, Any], arrays: dict[str, Array]) -> Policy:
+def restore_law(header: dict[str, Any], arrays: dict[str, Array]) -> KernelLaw:
     """Rebuild a policy. Each part checks its shapes, since compiled loops do not."""
 
     def numbers(place: str | None) -> Any:
@@ -67,7 +67,7 @@ def restore_policy(header: dict[str, Any], arrays: dict[str, Array]) -> Policy:
         "names": tree["names"],
         "continuous": any(c["continuous"] for c in actions["components"]),
     }
-    policy = Policy(
+    policy = KernelLaw(
         scores=tuple(map(smoother, tree["scores"])),
         critic=tree["critic"] and smoother(tree["critic"]),
         action_set=ActionSet(tuple(components), tuple(actions["shape"]), actions["dtype"]),

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from kernelrl.agents.policy import Policy
 from kernelrl.checks import Array, Floats
 from kernelrl.errors import InputError, suggestion
 from kernelrl.loading import load
-from kernelrl.policy.policy import Policy
 from kernelrl.reporting.coordinates import Coordinate, Output, coordinates_of, thinned
 
 __all__ = ["Subject", "as_subject", "position"]
@@ -151,7 +151,7 @@ def as_subject(source: Any) -> Subject:
     source = load(source) if isinstance(source, str | Path) else getattr(source, "policy_", source)
     if isinstance(source, Policy):
         return Subject(source)
-    from kernelrl.control.controller import Controller
+    from kernelrl.agents.controller import Controller
 
     if isinstance(source, Controller):
         return _ControllerSubject(source)

@@ -5,11 +5,11 @@ from functools import partial
 
 import numpy as np
 
+from kernelrl.agents.policy import Policy
 from kernelrl.checks import Array, Floats
 from kernelrl.data.transitions import Transitions
 from kernelrl.envs.protocols import PROTOCOLS
 from kernelrl.kernels import Exponential
-from kernelrl.policy.policy import Policy
 from kernelrl.reproduce.experiment import (
     Curve,
     Experiment,

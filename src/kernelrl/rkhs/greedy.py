@@ -8,8 +8,9 @@ from numpy.typing import ArrayLike
 
 from kernelrl.checks import Floats, as_floats, as_queries, by_name
 from kernelrl.errors import InputError
+from kernelrl.policy.step import Step
 from kernelrl.rkhs.estimator import ValueEstimator
-from kernelrl.safety.filter import SafetyFilter, Step
+from kernelrl.safety.filter import SafetyFilter
 from kernelrl.systems.system import System
 
 __all__ = ["GuardedPolicy", "as_guard"]

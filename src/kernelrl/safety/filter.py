@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Mapping
 from copy import copy
 from functools import cached_property
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -13,6 +13,7 @@ from kernelrl.archive import PathLike
 from kernelrl.checks import Floats, as_floats, as_queries, same_length
 from kernelrl.compute.threads import over_rows
 from kernelrl.errors import ConvergenceWarning, InputError, suggestion
+from kernelrl.policy.step import Step
 from kernelrl.safety.backups import Backup, Law
 from kernelrl.safety.correction import correct_many, correct_one
 from kernelrl.safety.judging import CLEARANCE, FULL, ROOMS, SIZE, TINY, Tables
@@ -23,28 +24,12 @@ from kernelrl.safety.widths import feasible_widths
 from kernelrl.systems.native import WIDTH
 from kernelrl.systems.system import System, as_system
 
-__all__ = ["SafetyFilter", "Step"]
+__all__ = ["SafetyFilter"]
 
 MAX_DISTURBED = 6
 _NEXT_TO_NOTHING = 0.05  # the share of certified states below which the filter warns
 _STATUS = "infeasible", "ok"
 _DOUBLE = np.dtype(np.float64)
-
-
-class Step(NamedTuple):
-    """What the filter decided. For many states, each field has a row for each.
-
-    Attributes:
-        control: within the actuator limits, always.
-        status: "ok" if the constraints hold now and can be kept for ever after this control.
-            Otherwise "infeasible", and the control is the one that violates them least.
-        margin: how near the system comes to a constraint if a backup takes over after this
-            control, in that constraint's units. It is negative just when the status is infeasible.
-    """
-
-    control: Floats
-    status: Any
-    margin: Any
 
 
 class SafetyFilter:

@@ -74,7 +74,7 @@ class Simulation:
 
 def simulate(
     system: System | PathLike,
-    controller: Callable[[Floats], Any],
+    controller: Any,
     starts: ArrayLike,
     duration: float = 10.0,
     *,
@@ -153,13 +153,14 @@ def _decider(
     system: System, controller: Any, batched: bool
 ) -> Callable[[Floats], tuple[Floats, Any]]:
     """Return a function from states to their controls, and to which of them are infeasible."""
-    if not callable(controller):
-        raise InputError(f"controller must be a Controller or a function, not {controller!r}.")
     own = getattr(controller, "system", None)
     if isinstance(own, System) and hasattr(controller, "step"):
         if (own.state_names, own.control_names) != (system.state_names, system.control_names):
             raise InputError(f"The controller is for {own!r}, but the system is {system!r}.")
-        controller, batched = controller.step, True
+        loop = controller.start() if hasattr(controller, "start") else controller
+        controller, batched = loop.step, True
+    if not callable(controller):
+        raise InputError(f"controller must be a Controller or a function, not {controller!r}.")
     m = len(system.control_low)
 
     def decide(states: Floats) -> tuple[Floats, Any]:

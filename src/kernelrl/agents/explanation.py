@@ -5,16 +5,17 @@ from dataclasses import dataclass
 import numpy as np
 
 from kernelrl.checks import Floats
-from kernelrl.safety.filter import SafetyFilter, Step
+from kernelrl.policy.step import Step
+from kernelrl.safety.filter import SafetyFilter
 from kernelrl.systems.system import System
 
-__all__ = ["Explanation", "tightest_constraint"]
+__all__ = ["ControlExplanation", "tightest_constraint"]
 
 _THIN_SUPPORT = 0.5
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Explanation:
+class ControlExplanation:
     """One decision. Print it for the same in words.
 
     Attributes:

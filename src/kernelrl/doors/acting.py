@@ -9,6 +9,7 @@ import numpy as np
 from gymnasium import spaces
 from gymnasium.vector.utils import iterate
 
+from kernelrl.agents.agent import Agent
 from kernelrl.checks import Array, as_floats
 from kernelrl.data.simulator import Simulator
 from kernelrl.errors import InputError
@@ -19,7 +20,7 @@ __all__ = ["chooser"]
 def chooser(policy: Any, simulator: Simulator) -> Callable[[], Array]:
     """Return a function that gives a policy's actions (count, ...) in the present states.
 
-    A policy is one of kernelrl's, an object with `predict` as in stable-baselines3 or
+    A policy is an `Agent`, an object with `predict` as in stable-baselines3 or
     scikit-learn, or a function of one observation.
     """
     ask = _asking(getattr(policy, "policy_", policy), simulator)
@@ -32,13 +33,8 @@ def _asking(policy: Any, simulator: Simulator) -> Callable[[], Any]:
             return iterate(simulator.env.observation_space, simulator.observation)
         return [simulator.observation]
 
-    if hasattr(policy, "support"):  # a Policy or a Controller
-        if len(policy.names) != len(simulator.names):
-            raise InputError(
-                f"The policy takes {len(policy.names)} state variables, but the environment's "
-                f"observation has {len(simulator.names)}."
-            )
-        return lambda: policy(simulator.states)
+    if isinstance(policy, Agent):
+        return _running(policy, simulator)
     if hasattr(policy, "get_params"):  # scikit-learn
         return lambda: policy.predict(simulator.states)
     if hasattr(policy, "predict"):
@@ -49,6 +45,27 @@ def _asking(policy: Any, simulator: Simulator) -> Callable[[], Any]:
         f"A policy must be callable or have predict(); {policy!r} is neither. "
         "kernelrl.load opens a saved one."
     )
+
+
+def _running(agent: Agent, simulator: Simulator) -> Callable[[], Array]:
+    """Each copy of the task has a memory of its own, which starts afresh with each episode."""
+    if len(agent.names) != len(simulator.names):
+        raise InputError(
+            f"The {agent.kind} takes {len(agent.names)} state variables, but the environment's "
+            f"observation has {len(simulator.names)}."
+        )
+    order: Any = slice(None)
+    if agent.names != simulator.names and sorted(agent.names) == sorted(simulator.names):
+        order = [simulator.names.index(name) for name in agent.names]  # A Dict sorts its keys.
+    memory = None
+
+    def act() -> Array:
+        nonlocal memory
+        starts = [length == 0 for length in simulator.lengths]
+        actions, memory = agent.predict(simulator.states[:, order], memory, starts)
+        return actions
+
+    return act
 
 
 def _predicting(

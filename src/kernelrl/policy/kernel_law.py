@@ -1,4 +1,4 @@
-"""The policy: a map from states to actions, with its values and its support."""
+"""A learnt law: a map from states to actions, with its values and its support."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -7,23 +7,21 @@ from typing import Any
 
 import numpy as np
 
-from kernelrl.archive import PathLike
 from kernelrl.checks import Array, Floats, as_queries, by_name
 from kernelrl.data.spaces import Layout, flatten
 from kernelrl.data.transitions import Transitions
 from kernelrl.errors import InputError
 from kernelrl.policy.actions import ActionSet
 from kernelrl.policy.evidence import Evidence
-from kernelrl.policy.explanation import Explanation, explain
 from kernelrl.policy.rules import Forbid, Rules
 from kernelrl.policy.smoother import Smoother
 
-__all__ = ["Policy"]
+__all__ = ["KernelLaw"]
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
-class Policy:
-    """Call it with a state (d,) for one action, or with states (n, d) for n actions.
+class KernelLaw:
+    """Takes the action whose kernel-smoothed score is highest. A `Policy` is the agent of one.
 
     Attributes:
         scores: smoothers whose outputs, side by side, are the scores of `action_set`.
@@ -62,22 +60,12 @@ class Policy:
         ):
             raise InputError("The parts of a policy do not fit together.")
 
-    def __call__(self, states: Any) -> Any:
-        rows, single = self._rows(states)
-        actions = self.action_set.decode(self.allowed_scores(rows))
-        if not single:
-            return actions
+    def choose(self, states: Floats) -> Any:
+        """Return the action for a checked state (d,), or those for states (n, d)."""
+        if states.ndim > 1:
+            return self.action_set.decode(self.allowed_scores(states))
+        actions = self.choose(states[None])
         return actions[0] if self.action_set.shape else actions.item()
-
-    def predict(
-        self,
-        observation: Any,
-        state: Any = None,
-        episode_start: Any = None,
-        deterministic: bool = True,
-    ) -> tuple[Array, None]:
-        """Return (actions, None), as stable-baselines3's models do. The policy has no memory."""
-        return np.asarray(self(observation)), None
 
     @property
     def actions(self) -> Array:
@@ -106,38 +94,6 @@ class Policy:
         support = self.evidence.support(rows)
         return support[0] if single else support
 
-    def explain(self, state: Any, top: int = 5) -> Explanation:
-        """Return one state's action values, its support, and the `top` rows that weigh most."""
-        return explain(self, self._rows(state)[0], top)
-
-    def export(
-        self,
-        path: PathLike,
-        *,
-        precision: str = "double",
-        max_bytes: int | None = None,
-        seed: int = 0,
-        force: bool = False,
-    ) -> Any:
-        """Write the policy as a C99 file and its header; see docs/export.md.
-
-        `precision` may be "single". With `max_bytes` it shrinks to that compiled size, and the
-        `Export` that is returned says at what cost. Files other than an unchanged export are
-        replaced only with `force`.
-        """
-        from kernelrl.export.writing import export
-
-        return export(self, path, precision, max_bytes, seed, force)
-
-    def save(self, path: PathLike, *, force: bool = False) -> None:
-        """Write one file of arrays and JSON, atomically. `kernelrl.load` reads it.
-
-        A file other than a saved policy is replaced only with `force`.
-        """
-        from kernelrl.policy.files import save_policy
-
-        save_policy(self, path, force)
-
     def allowed_scores(self, rows: Floats, strict: bool = True) -> Floats:
         """Return the action scores of checked states (n, d), with -inf for forbidden actions.
 
@@ -154,9 +110,6 @@ class Policy:
     @cached_property
     def rules(self) -> Rules:
         return Rules(self.forbid, self.names, self.action_set.width)
-
-    def __repr__(self) -> str:
-        return f"<Policy: {', '.join(self.names)} -> {', '.join(self.action_names)}>"
 
     def _rows(self, states: Any) -> tuple[Floats, bool]:
         if self.layout and _is_structured(self.layout, states):

@@ -1,0 +1,1 @@
+"""What users run: a law, with its memory, its file and its C."""
