@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from kernelrl.control.controller import Controller
+from kernelrl.control.filtered import FilteredLaw
 from kernelrl.control.paths import Planner, Policy
 from kernelrl.control.trial import Trial
 
@@ -24,7 +24,7 @@ class Contest:
         costs: each entry's mean cost.
     """
 
-    winner: Controller
+    winner: FilteredLaw
 
     def __init__(self, planner: Planner, guesses: Sequence[Policy], effort: float) -> None:
         self.planner, self.guesses = planner, guesses
@@ -32,7 +32,7 @@ class Contest:
         self.method, self.gap, self._least = "", np.inf, np.inf
         self.costs: dict[str, float] = {}
 
-    def enter(self, method: str, controller: Controller, favour: float = 0.0) -> bool:
+    def enter(self, method: str, controller: FilteredLaw, favour: float = 0.0) -> bool:
         """Run a controller, and return whether it is the best so far, or within `favour` of it."""
         problem, costs = self.planner.problem, self._trial.run(controller)
         self.costs[method] = float((costs + problem.base_models(self._trial.starts)[0]).mean())

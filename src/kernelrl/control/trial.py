@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from kernelrl.checks import Floats
-from kernelrl.control.controller import Controller
+from kernelrl.control.filtered import FilteredLaw
 from kernelrl.control.paths import Planner, Policy
 from kernelrl.control.search import best_paths
 from kernelrl.systems.simulation import simulate
@@ -35,7 +35,7 @@ class Trial:
         longest = MOST_SAMPLES * system.sample_time
         self.duration = min((1 + system.has_goal) * planner.step * planner.length, longest)
 
-    def run(self, controller: Controller) -> Floats:
+    def run(self, controller: FilteredLaw) -> Floats:
         """Return the runs' costs, with an estimate of what comes after their ends.
 
         The costs stop at that of a lost run, so that a start which nothing saves decides nothing.

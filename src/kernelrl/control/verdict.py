@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from kernelrl.checks import Array, Floats
-from kernelrl.control.controller import Controller
+from kernelrl.control.filtered import FilteredLaw
 from kernelrl.control.laws import COST
 from kernelrl.control.paths import Policy
 from kernelrl.control.problem import Problem
@@ -44,7 +44,7 @@ class Verdict:
     duration: float
 
 
-def judge(controller: Controller, trial: Trial, guesses: Sequence[Policy]) -> Verdict:
+def judge(controller: FilteredLaw, trial: Trial, guesses: Sequence[Policy]) -> Verdict:
     """Run the controller on the trial's starts, which must have had no part in choosing it."""
     system, problem, starts = controller.system, trial.problem, trial.starts
     runs = calm = _until_steady(controller, trial)
@@ -102,7 +102,7 @@ def judge(controller: Controller, trial: Trial, guesses: Sequence[Policy]) -> Ve
     )
 
 
-def _until_steady(controller: Controller, trial: Trial) -> Simulation:
+def _until_steady(controller: FilteredLaw, trial: Trial) -> Simulation:
     """Run without noise until the cost rate is steady, however short the planner's horizon is."""
     system, problem = controller.system, trial.problem
     runs = simulate(system, controller, trial.starts, trial.duration, noise=False)

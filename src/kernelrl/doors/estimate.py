@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
+from kernelrl.agents.policy import Policy
 from kernelrl.checks import as_count
 from kernelrl.data.transitions import Transitions, as_transitions
 from kernelrl.errors import InputError
 from kernelrl.planning.estimation import Estimate, estimate_value
-from kernelrl.policy.policy import Policy
 
 __all__ = ["estimate"]
 
@@ -29,6 +29,8 @@ def estimate(
 def _matching(policy: object, data: Transitions) -> tuple[Policy, Transitions]:
     if not isinstance(policy, Policy):
         raise InputError(f"estimate takes a Policy, not {type(policy).__name__}.")
+    if policy.initial_memory.size:
+        raise InputError("estimate cannot follow a policy's memory. Use evaluate.")
     if len(policy.names) != len(data.names) or (
         set(policy.names) == set(data.names) and policy.names != data.names
     ):

@@ -8,6 +8,7 @@ from typing import Any, Unpack
 import numpy as np
 from numpy.typing import ArrayLike
 
+from kernelrl.agents.policy import Policy
 from kernelrl.checks import Array, Floats, as_count, as_discount, as_rows
 from kernelrl.compute.threads import serial_blas
 from kernelrl.data.episodes import logged_value
@@ -20,7 +21,6 @@ from kernelrl.planning.correction import corrected_models
 from kernelrl.planning.estimation import Estimate, estimate_on
 from kernelrl.planning.off_policy import Evaluator
 from kernelrl.planning.offline import cautious_policy
-from kernelrl.policy.policy import Policy
 from kernelrl.streaming.log import Log
 from kernelrl.streaming.summaries import Progress, Summarise, portion
 from kernelrl.streaming.survey import PILOT
@@ -121,7 +121,7 @@ def _learn(
         "reading": data.reading,
     }
     layout = data.reading.get("observations")
-    return replace(policy, info=info, layout=layout, fingerprints=log.fingerprints())
+    return Policy.of(replace(policy, info=info, layout=layout, fingerprints=log.fingerprints()))
 
 
 def _fold_within(

@@ -16,12 +16,13 @@ from dataclasses import asdict
 import numpy as np
 from numpy.typing import ArrayLike
 
+from kernelrl.agents.controller import Controller
 from kernelrl.archive import PathLike
 from kernelrl.checks import as_count, as_floats
 from kernelrl.compute.threads import serial_blas
 from kernelrl.control.coarse import CoarseSolution
 from kernelrl.control.contest import Contest
-from kernelrl.control.controller import Controller
+from kernelrl.control.filtered import FilteredLaw
 from kernelrl.control.laws import LocalLaws
 from kernelrl.control.paths import Planner, Policy
 from kernelrl.control.problem import Problem
@@ -125,7 +126,7 @@ def _run_stages(
 
     def enter(method: str, laws: LocalLaws | None) -> None:
         if laws is not None:
-            contest.enter(method, Controller(laws, guard))
+            contest.enter(method, FilteredLaw(laws, guard))
 
     enter("regulator", problem.regulator)
     if system.constraints and effort >= _THOROUGH:  # first, so that paths start wherever it allows
@@ -137,7 +138,7 @@ def _run_stages(
     if contest.gap > 2 * _CLOSE / np.clip(effort, 0.1, 1) ** 2 and smoothing is not None:
         enter("smoothing", smoothing.laws(models * (1 + 3 * system.has_goal)))
     if problem.guard is not guard:
-        rival = Controller(contest.winner.laws, problem.guard)
+        rival = FilteredLaw(contest.winner.laws, problem.guard)
         contest.enter(f"{contest.method}, more backups", rival, _CLOSE)
         guard = problem.guard = contest.winner.guard
     if _FAR < contest.gap < np.inf and effort >= 1:

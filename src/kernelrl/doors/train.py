@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from kernelrl.agents.policy import Policy
 from kernelrl.archive import PathLike
 from kernelrl.checks import as_count, as_discount
 from kernelrl.compute.threads import serial_blas
@@ -29,7 +30,7 @@ from kernelrl.planning.samples import Samples, check_dimensions
 from kernelrl.planning.study import Study
 from kernelrl.planning.tables import Table
 from kernelrl.policy.actions import ActionSet
-from kernelrl.policy.policy import Policy
+from kernelrl.policy.kernel_law import KernelLaw
 from kernelrl.policy.smoother import Smoother
 
 __all__ = ["Round", "train"]
@@ -51,12 +52,12 @@ class Round:
 
     steps: int
     returns: list[float]
-    _make: Callable[[], Policy]
+    _make: Callable[[], KernelLaw]
 
     @cached_property
     def policy(self) -> Policy:
         with serial_blas():
-            return self._make()
+            return Policy.of(self._make())
 
 
 def train(
@@ -330,7 +331,7 @@ class _Run:
         return fields | {"fingerprints": fingerprints(data)}
 
     @staticmethod
-    def _round(fields: dict[str, Any], make: Callable[..., Policy]) -> Round:
+    def _round(fields: dict[str, Any], make: Callable[..., KernelLaw]) -> Round:
         info = fields["info"]
         return Round(
             info["steps"], [total for _, total in info["episodes"]], partial(make, **fields)

@@ -13,7 +13,7 @@ from kernelrl.data.fingerprints import overlaps
 from kernelrl.data.outliers import find_outliers
 from kernelrl.data.transitions import Transitions
 from kernelrl.planning.off_policy import Evaluation, Evaluator
-from kernelrl.policy.policy import Policy
+from kernelrl.policy.kernel_law import KernelLaw
 
 __all__ = ["Estimate", "estimate_on", "estimate_value"]
 
@@ -57,7 +57,7 @@ class Estimate:
 
 
 def estimate_value(
-    policy: Policy, data: Transitions, seed: int, progress: Callable[[float], None] | None = None
+    policy: KernelLaw, data: Transitions, seed: int, progress: Callable[[float], None] | None = None
 ) -> Estimate:
     """Return the estimate from a log whose states and actions are of the policy's kind."""
     in_sample = overlaps(policy.fingerprints, data)
@@ -78,7 +78,7 @@ def estimate_value(
 
 
 def estimate_on(
-    evaluator: Evaluator, policy: Policy, data: Transitions, in_sample: bool
+    evaluator: Evaluator, policy: KernelLaw, data: Transitions, in_sample: bool
 ) -> Estimate:
     """Return the estimate from an evaluator of these whole episodes."""
     discount, logged = policy.discount, logged_value(data, policy.discount)
@@ -121,7 +121,7 @@ def _too_few(count: int) -> str:
     return f"the log has {count} usable transitions; {_LEAST_TRANSITIONS} are needed."
 
 
-def _encodable(policy: Policy, data: Transitions) -> Array:
+def _encodable(policy: KernelLaw, data: Transitions) -> Array:
     """Return the rows whose action is one that the policy's scores can stand for."""
     scores, known = policy.action_set.encode(data.actions), np.ones(len(data), dtype=bool)
     for first, stop, continuous in policy.action_set.table:

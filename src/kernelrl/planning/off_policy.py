@@ -28,7 +28,7 @@ from kernelrl.planning.samples import Frame, Samples, at_most
 from kernelrl.planning.simulation import Actor, Batch, Simulation
 from kernelrl.planning.tables import Table
 from kernelrl.policy.actions import ActionSet
-from kernelrl.policy.policy import Policy
+from kernelrl.policy.kernel_law import KernelLaw
 from kernelrl.policy.rules import Forbid, Rules
 from kernelrl.policy.smoother import Smoother
 
@@ -104,7 +104,7 @@ class Evaluator:
         #: The log as an empirical MDP, if its states repeat and are complete.
         self.table = None if diagnosis.depth else table
 
-    def evaluate(self, policy: Policy, in_sample: bool) -> Evaluation:
+    def evaluate(self, policy: KernelLaw, in_sample: bool) -> Evaluation:
         """Run the policy from the log's starts. `in_sample` says that it was fitted to this log."""
         rng = self._rng("starts")
         if self.table:

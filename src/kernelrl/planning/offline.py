@@ -20,7 +20,7 @@ from kernelrl.planning.off_policy import CAUTION, Evaluator
 from kernelrl.planning.search import linear_actor
 from kernelrl.planning.study import Learn, Study
 from kernelrl.planning.tables import Table
-from kernelrl.policy.policy import Policy
+from kernelrl.policy.kernel_law import KernelLaw
 
 __all__ = ["Choice", "cautious_policy"]
 
@@ -32,7 +32,7 @@ _SHORTFALL = 0.1  # of the log's value
 class Choice(NamedTuple):
     """A policy, and whether it is a clone of the log's behaviour."""
 
-    policy: Policy
+    policy: KernelLaw
     imitates: bool
 
 

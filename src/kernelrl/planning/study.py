@@ -26,7 +26,7 @@ from kernelrl.planning.search import explorers, linear_actor, tilted
 from kernelrl.planning.simulation import Assessment, Batch, Simulation
 from kernelrl.policy.actions import ActionSet
 from kernelrl.policy.evidence import Evidence
-from kernelrl.policy.policy import Policy
+from kernelrl.policy.kernel_law import KernelLaw
 from kernelrl.policy.rules import Rules, positions_of
 from kernelrl.policy.smoother import Projection, Smoother
 
@@ -117,7 +117,7 @@ class Study:
         )
         return linear + [as_scores(curious, self.frame)] * len(linear)
 
-    def policy(self, actor: Expansion, **fields: Any) -> Policy:
+    def policy(self, actor: Expansion, **fields: Any) -> KernelLaw:
         """Return the policy of an actor, with the values that the models give it."""
         data, samples = self.data, self.simulation.samples
         rng = np.random.default_rng(0)  # of its own, so that asking for a policy changes nothing
@@ -131,7 +131,7 @@ class Study:
         judged = at_most(self.effort.anchors, np.arange(len(rows)), rng)
         table = self._critique(actor, samples.points[rows[judged]])
         count = min(_CRITIC_NEIGHBORS, len(judged))
-        return Policy(
+        return KernelLaw(
             scores=(as_scores(actor, self.frame),),
             critic=Smoother(Gaussian, sharper, sharper(states[judged]), table, None, count),
             action_set=self.frame.action_set,

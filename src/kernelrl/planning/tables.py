@@ -17,7 +17,7 @@ from kernelrl.mdp import solve_mdp
 from kernelrl.planning.samples import Frame
 from kernelrl.policy.actions import ActionSet
 from kernelrl.policy.evidence import Evidence
-from kernelrl.policy.policy import Policy
+from kernelrl.policy.kernel_law import KernelLaw
 from kernelrl.policy.rules import Rules, positions_of
 from kernelrl.policy.smoother import Projection, Smoother
 
@@ -106,13 +106,13 @@ class Table:
         novelty = 1 / np.sqrt(1 + self._counted.counts)
         return [self._scores(self._solve(self._counted, novelty, 1 / (1 - self.discount)))]
 
-    def policy(self, scores: Smoother, **fields: Any) -> Policy:
+    def policy(self, scores: Smoother, **fields: Any) -> KernelLaw:
         rows = np.unique(self._pairs, return_index=True)[1]
         data, projection = self.data[rows], self._projection
         if not self._labels:
             projection = Evidence.spaced(self.states, projection)
         actions = self.action_set.encode(data.actions)
-        return Policy(
+        return KernelLaw(
             scores=(scores,),
             action_set=self.action_set,
             evidence=Evidence(data.states, projection, data.rows, actions, data.rewards),
@@ -130,7 +130,7 @@ class Table:
 
     def evaluate(
         self,
-        policy: Policy,
+        policy: KernelLaw,
         groups: list[Array],
         starts: Floats,
         in_sample: bool,

@@ -7,6 +7,7 @@ import numpy as np
 from sklearn.base import BaseEstimator
 from sklearn.utils.validation import check_is_fitted
 
+from kernelrl.agents.policy import Policy
 from kernelrl.checks import Array, Floats, as_discount
 from kernelrl.compute.threads import parallel_map
 from kernelrl.data.transitions import Transitions, as_transitions
@@ -15,7 +16,6 @@ from kernelrl.kernels import Kernel
 from kernelrl.mdp import Solution
 from kernelrl.policy.actions import MAX_SCORES, ActionSet
 from kernelrl.policy.evidence import Evidence
-from kernelrl.policy.policy import Policy
 from kernelrl.policy.rules import Rules, positions_of
 from kernelrl.policy.smoother import Smoother
 
