@@ -24,6 +24,7 @@ _ROWS_PER_COLUMN, _MOST_LAGS = 12, 160
 _WARM_UP = 3  # steps, before which the lags are mostly guesses
 # What earlier rows or the time must explain: of the residuals, and of the moves themselves.
 _OF_RESIDUALS, _OF_MOVES = 0.003, 0.005
+_TRACE = 0.2
 _BY_CHANCE = 8.0  # over the number of rows
 _LEAST_EXCITATION = 10.0  # rows' worth of actions that are independent of what went before
 _LEAST_NOISE = 1e-3  # of the moves' variance: a model's own error, where the plant has no noise
@@ -92,7 +93,10 @@ def diagnose(
     history = np.hstack([affine, chosen.lags])
     errors = held_out_errors(history, residuals, counts)
     best = _simplest(errors, len(rows))
-    best *= _matters(errors[0], errors[best], outcomes)
+    present, past, count = _unexplained_actions(chosen, action_set, depths, rng)
+    remembers = bool((present > 2 * past + 0.005).any())
+    # Actions with a slow part of their own soak up a slow load, and leave only a trace of it.
+    best *= _matters(errors[0], errors[best], outcomes, _TRACE if remembers else 1.0)
 
     time = np.linspace(-1, 1, len(rows))[:, None]
     columns = np.hstack([history[:, : counts[best]], affine * time, affine * (time**2 - 1 / 3)])
@@ -101,10 +105,9 @@ def diagnose(
 
     d = chosen.moves.shape[1]
     noise = np.trace(errors[best, :d, :d]) / (chosen.moves.var(axis=0).sum() + 1e-30)
-    present, past, count = _unexplained_actions(chosen, action_set, depths, rng)
     excitation = count * past / np.clip(noise, _LEAST_NOISE, 1)
     unexcited = tuple(np.flatnonzero(excitation < _LEAST_EXCITATION).tolist())
-    return Diagnosis(depths[best], drifts, unexcited, bool((present > 2 * past + 0.005).any()))
+    return Diagnosis(depths[best], drifts, unexcited, remembers)
 
 
 def held_out_errors(columns: Array, targets: Array, counts: Sequence[int] | Array) -> Floats:
@@ -140,12 +143,13 @@ def _simplest(errors: Floats, rows: int) -> int:
     return int(np.argmax(sizes <= sizes.min() + 2 / rows))
 
 
-def _matters(before: Floats, after: Floats, outcomes: Array) -> bool:
+def _matters(before: Floats, after: Floats, outcomes: Array, scale: float = 1.0) -> bool:
     """Return whether in any direction the error covariance fell by enough to matter."""
     spread = np.cov(outcomes.T)
     spread[-1, -1] = max(spread[-1, -1], 1.0)  # A reward's errors count against a typical reward.
     spread += 1e-6 * np.trace(spread) * np.eye(len(spread))
-    bars = (_OF_RESIDUALS + _BY_CHANCE * len(spread) / len(outcomes)) * before, _OF_MOVES * spread
+    share = scale * _OF_RESIDUALS + _BY_CHANCE * scale**0.5 * len(spread) / len(outcomes)
+    bars = share * before, scale * _OF_MOVES * spread
     axis = eigh(before - after, sum(bars))[1][:, -1]
     return all(axis @ (before - after - bar) @ axis > 0 for bar in bars)
 
