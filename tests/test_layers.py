@@ -4,6 +4,7 @@ import ast
 import re
 import subprocess
 import sys
+from graphlib import TopologicalSorter
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
@@ -40,6 +41,10 @@ def test_imports_point_down():
     pairs = {(a.split(".")[0], b.split(".")[0]) for a, used in imports().items() for b in used}
     inner = {(a, b) for a, b in pairs if a != b and not a.startswith("__")}
     assert not {(a, b) for a, b in inner if level[b] >= level[a]}
+
+
+def test_no_modules_import_one_another_in_a_circle():
+    TopologicalSorter(imports()).prepare()  # raises a CycleError that lists the circle
 
 
 def test_the_command_line_starts_without_the_heavy_packages():

@@ -17,7 +17,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from kernelrl.checks import Array, Floats, as_floats, as_rows, by_name, column_names, same_length
-from kernelrl.compute.engine import Device, engine_for
+from kernelrl.compute.devices import Device, engine_for
 from kernelrl.compute.jit import Loop, scalar
 from kernelrl.compute.points import Points
 from kernelrl.compute.sums import kernel_matrix

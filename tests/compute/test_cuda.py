@@ -16,7 +16,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.base import clone
 
 import kernelrl as krl
-from kernelrl.compute.engine import engine_for
+from kernelrl.compute.devices import engine_for
 from kernelrl.compute.jit import scalar
 from kernelrl.kernels import Exponential, Gaussian, Kernel, Matern52
 

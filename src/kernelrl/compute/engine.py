@@ -4,7 +4,7 @@ Arguments and results are NumPy arrays on either device, so nothing that an esti
 to one.
 """
 
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from kernelrl.checks import Array, Floats
 from kernelrl.compute import sieve
@@ -15,11 +15,8 @@ from kernelrl.compute.points import Points
 from kernelrl.compute.sums import kernel_matrix, kernel_sums, normalised_weights, shifted_matrix
 from kernelrl.compute.sweeps import SparseRows
 from kernelrl.compute.threads import thread_count
-from kernelrl.errors import InputError
 
-__all__ = ["Device", "Engine", "Side", "Steps", "engine_for"]
-
-Device = Literal["cpu", "cuda"]
+__all__ = ["Cpu", "Engine", "Side", "Steps"]
 
 
 class Side(NamedTuple):
@@ -71,18 +68,7 @@ class Engine(Protocol):
         """Return these rows as an `mdp.Matrix` whose products run on the device."""
 
 
-def engine_for(device: object) -> Engine:
-    """Return the engine of "cpu" or "cuda", or say why there is none."""
-    if device == "cpu":
-        return _Cpu()
-    if device == "cuda":
-        from kernelrl.compute.cuda import open_engine
-
-        return open_engine()
-    raise InputError(f"device must be 'cpu' or 'cuda', not {device!r}.")
-
-
-class _Cpu:
+class Cpu:
     chunk_bytes = 2**26
 
     def __init__(self) -> None:

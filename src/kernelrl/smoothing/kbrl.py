@@ -6,7 +6,8 @@ from typing import Self
 import numpy as np
 
 from kernelrl.checks import Array, Floats, as_count, as_discount, as_positive
-from kernelrl.compute.engine import Device, Engine, engine_for
+from kernelrl.compute.devices import Device, engine_for
+from kernelrl.compute.engine import Engine
 from kernelrl.compute.sums import normalised_weights
 from kernelrl.compute.sweeps import SparseRows
 from kernelrl.data.fingerprints import fingerprints

@@ -10,7 +10,7 @@ from scipy import sparse
 from sklearn.utils.validation import check_is_fitted
 
 from kernelrl.checks import Array, Floats, as_count, as_discount, as_positive, as_rows, by_name
-from kernelrl.compute.engine import Device, engine_for
+from kernelrl.compute.devices import Device, engine_for
 from kernelrl.compute.neighbors import Neighbors
 from kernelrl.compute.placement import far_from_all
 from kernelrl.compute.sweeps import SparseRows

@@ -18,7 +18,8 @@ import numpy as np
 from scipy import sparse
 
 from kernelrl.checks import Array, Floats
-from kernelrl.compute.engine import Device, Engine, Side, Steps, engine_for
+from kernelrl.compute.devices import Device, engine_for
+from kernelrl.compute.engine import Engine, Side, Steps
 from kernelrl.compute.sums import normalised_weights
 from kernelrl.compute.threads import parallel_map
 from kernelrl.data.transitions import Transitions

@@ -1,7 +1,7 @@
 """Try a new system's formulas, to refuse early what would fail later."""
 
 from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -14,9 +14,6 @@ from kernelrl.systems.native import compile_terms
 from kernelrl.systems.program import as_text
 from kernelrl.systems.terms import Term, apply, in_order
 
-if TYPE_CHECKING:
-    from kernelrl.systems.system import System
-
 __all__ = ["check_soundness", "undefined_at"]
 
 _CHECKED_STATES = 512
@@ -24,8 +21,10 @@ _SEARCHES, _NEWTON_STEPS = 64, 120  # for the zeros of each denominator
 _ROUNDING = 4 * np.finfo(float).eps
 _REMEDY = "Narrow the ranges, or guard the formula with max() or where()."
 
+Draft = Any  # a `System`, whose constructor calls on this module
 
-def check_soundness(system: "System") -> None:
+
+def check_soundness(system: Draft) -> None:
     """Refuse a model that is undefined, not periodic or not convex where it will be used."""
     e, rng = system.equations, np.random.default_rng(0)
     formulas, physical = _formulas(e), len(e.rates) * (1 + len(e.noise[0]))
@@ -56,7 +55,7 @@ def check_soundness(system: "System") -> None:
         raise InputError("constraints: no state within the ranges meets them all.")
 
 
-def undefined_at(system: "System", states: Floats) -> str | None:
+def undefined_at(system: Draft, states: Floats) -> str | None:
     """Name a formula that is undefined at one of these states, if any is."""
     return _fault(system.equations, states, {}, np.ones(len(states), bool))
 
@@ -70,7 +69,7 @@ def _formulas(e: Equations) -> list[tuple[str, Term]]:
     return formulas + [(f"constraint {c!r}", h) for c, h in zip(e.labels, e.barriers, strict=True)]
 
 
-def _singularities(system: "System", states: Floats, rng: np.random.Generator) -> Iterator[str]:
+def _singularities(system: Draft, states: Floats, rng: np.random.Generator) -> Iterator[str]:
     """Yield faults that samples miss: on the ranges' faces, and where a denominator is 0.
 
     A state that a constraint forbids, or at which the goal has ended the task, does not count.
@@ -96,7 +95,7 @@ def _singularities(system: "System", states: Floats, rng: np.random.Generator) -
 
 
 @np.errstate(all="ignore")
-def _zeros(system: "System", term: Term, states: Floats) -> Floats:
+def _zeros(system: Draft, term: Term, states: Floats) -> Floats:
     """Return states within the ranges at which a term is 0 but for rounding, by Newton's method."""
     x = system.equations.x
     expand = compile_terms(x, [term, *jacobian([term], x)[0]])

@@ -4,16 +4,13 @@ import re
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import reduce
-from typing import TYPE_CHECKING, Literal, NamedTuple
+from typing import Literal, NamedTuple, Protocol
 
 import numpy as np
 
 from kernelrl.checks import Array
 from kernelrl.data.logs.options import option
 from kernelrl.errors import InputError
-
-if TYPE_CHECKING:
-    from kernelrl.data.logs.tables import Table
 
 __all__ = ["Field", "Rows", "refusing_totals"]
 
@@ -27,6 +24,16 @@ class Field(NamedTuple):
     kind: Literal["number", "flag", "label", "time"] = "number"
     at: int = 0
     width: int = 0
+
+
+class Origin(Protocol):
+    """What rows need of their table, to quote it in a message."""
+
+    columns: list[str]
+
+    def cell(self, column: str, record: int) -> str: ...
+
+    def place(self, record: int) -> str: ...
 
 
 @dataclass(frozen=True)
@@ -46,7 +53,7 @@ class Rows:
     row: Array
     table: Array
     short: Array
-    tables: Sequence["Table"]
+    tables: Sequence[Origin]
     span: tuple[int, int] | None = None
 
     def __len__(self) -> int:
