@@ -1,5 +1,7 @@
 """Print a straight-line program as LLVM assembly that works on a vector of samples at a time."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from kernelrl.systems.program import Program
@@ -31,42 +33,82 @@ class Writer:
     def module(self, program: Program, repeat: bool) -> str:
         self.lines += ["entry:", "br label %next", "next:"]
         self.lines.append("%column = phi i64 [0, %entry], [%following, %finish]")
-        given = [
-            self.value(f"load {_VECTOR}, ptr {self.cell('%in', i)}, align 8")
-            for i in range(program.inputs)
-        ]
-        self.lines += ["br label %body", "body:"]
-        results = self.loop(program, given) if repeat else self.steps(program, given)
+        given = [self.load("%in", i) for i in range(program.inputs)]
+        if repeat:
+            self.loop(program, given)
+        else:
+            self.store(self.steps(program, dict(enumerate(given)), program.outputs))
         self.lines += ["br label %finish", "finish:"]
-        for i, result in enumerate(results):
-            self.lines.append(f"store {_VECTOR} {result}, ptr {self.cell('%out', i)}, align 8")
         self.lines.append(f"%following = add i64 %column, {WIDTH}")
         more = self.value("icmp slt i64 %following, %columns")
         self.lines += [f"br i1 {more}, label %next, label %end", "end:", "ret void", "}"]
         head = "define void @run(ptr %in, ptr %out, i64 %columns) nounwind {"
         return "\n".join([*sorted(self.declarations), head, *self.lines])
 
-    def loop(self, program: Program, given: list[str]) -> list[str]:
-        carried = range(len(program.outputs))
-        for i in carried:
-            self.lines.append(f"%old{i} = phi {_VECTOR} [{given[i]}, %next], [%new{i}, %body]")
-        results = self.steps(program, [f"%old{i}" for i in carried] + given[len(carried) :])
-        finished = self.truth(f"%old{carried[-1]}")
-        for i in carried:
-            self.lines.append(f"%new{i} = {self.choice(finished, f'%old{i}', results[i])}")
-        bits = self.value(f"bitcast {_TRUTHS} {self.truth(f'%new{carried[-1]}')} to i{WIDTH}")
-        everyone = self.value(f"icmp eq i{WIDTH} {bits}, -1")
-        self.lines += [f"br i1 {everyone}, label %leave, label %body", "leave:"]
-        return [f"%new{i}" for i in carried]
+    def loop(self, program: Program, given: list[str]) -> None:
+        """Store each lane's outputs as it ends.
 
-    def steps(self, program: Program, inputs: list[str]) -> list[str]:
-        registers = list(inputs)
-        for operation, *operands in program.steps:
+        Lanes that have ended run on unheeded, so that no round waits for the test of the last.
+        """
+        carried = range(len(program.outputs))
+        self.store(given[: len(carried)])
+        idle = self.truth(given[carried[-1]])
+        self.lines += ["br label %body", "body:"]
+        for i in carried:
+            self.lines.append(f"%old{i} = phi {_VECTOR} [{given[i]}, %next], [%new{i}, %go]")
+        self.lines.append(f"%ended = phi {_TRUTHS} [{idle}, %next], [%over, %go]")
+        results = self.gated(program, [f"%old{i}" for i in carried] + given[len(carried) :])
+        self.lines += [f"%new{i} = bitcast {_VECTOR} {results[i]} to {_VECTOR}" for i in carried]
+        self.lines.append(f"%over = or {_TRUTHS} %ended, {self.truth(results[-1])}")
+        before, after = (
+            self.value(f"bitcast {_TRUTHS} %{x} to i{WIDTH}") for x in ("ended", "over")
+        )
+        same = self.value(f"icmp eq i{WIDTH} {before}, {after}")
+        self.lines += [f"br i1 {same}, label %go, label %keep", "keep:"]
+        kept = [self.load("%out", i) for i in carried]
+        pairs = zip(kept, results, strict=True)
+        self.store([self.value(self.choice("%ended", *pair)) for pair in pairs])
+        self.lines += ["br label %go", "go:"]
+        everyone = self.value(f"icmp eq i{WIDTH} {after}, -1")
+        self.lines += [f"br i1 {everyone}, label %leave, label %body", "leave:"]
+
+    def load(self, table: str, row: int) -> str:
+        return self.value(f"load {_VECTOR}, ptr {self.cell(table, row)}, align 8")
+
+    def store(self, results: list[str]) -> None:
+        for i, result in enumerate(results):
+            self.lines.append(f"store {_VECTOR} {result}, ptr {self.cell('%out', i)}, align 8")
+
+    def gated(self, program: Program, inputs: list[str]) -> list[str]:
+        """Return the outputs. If the last is where(gate, a, b), skip a while no lane needs it.
+
+        The same goes for every output with that gate.
+        """
+        known, steps = dict(enumerate(inputs)), dict(enumerate(program.steps, program.inputs))
+        last = steps.get(program.outputs[-1], ("",))
+        if last[0] != "where":
+            return self.steps(program, known, program.outputs)
+        usual = [steps[i][3] if steps.get(i, ())[:2] == last[:2] else i for i in program.outputs]
+        *shut, gate = self.steps(program, known, [*usual, last[1]])
+        bits = self.value(f"bitcast {_TRUTHS} {self.truth(gate)} to i{WIDTH}")
+        nobody = self.value(f"icmp eq i{WIDTH} {bits}, 0")
+        self.lines += [f"br i1 {nobody}, label %either, label %open", "open:"]
+        pairs = zip(shut, self.steps(program, known, program.outputs), strict=True)
+        self.lines += ["br label %either", "either:"]
+        return [self.value(f"phi {_VECTOR} [{a}, %body], [{b}, %open]") for a, b in pairs]
+
+    def steps(self, program: Program, known: dict[int, str], wanted: Sequence[int]) -> list[str]:
+        """Return some registers, after the steps that they need and that are not yet `known`."""
+        steps, needed = list(enumerate(program.steps, program.inputs)), set(wanted)
+        for i, (operation, *operands) in reversed(steps):
+            if i in needed and operation != "number":
+                needed.update(operands)
+        for i, (operation, *operands) in steps:
             if operation == "number":
-                registers.append(_constant(operands[0]))
-            else:
-                registers.append(self.value(self.step(operation, [registers[i] for i in operands])))
-        return [registers[i] for i in program.outputs]
+                known[i] = _constant(operands[0])
+            elif i in needed and i not in known:
+                known[i] = self.value(self.step(operation, [known[j] for j in operands]))
+        return [known[i] for i in wanted]
 
     def step(self, operation: str, operands: list[str]) -> str:
         a, b = operands[0], operands[-1]
