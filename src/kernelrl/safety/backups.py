@@ -28,7 +28,7 @@ from kernelrl.systems.terms import (
     variables,
 )
 
-__all__ = ["MOST_SAMPLES", "Backup", "Law", "regulators", "simple_laws"]
+__all__ = ["MOST_SAMPLES", "Backup", "Law", "regulators", "rest_points", "simple_laws"]
 
 MOST_SAMPLES = 40_000  # in one rollout
 _REGULATORS = 12  # for each rest point, with and without a pull towards its position
@@ -170,40 +170,57 @@ def _least_squares(rows: list[list[Term]], targets: list[Term], m: int) -> list[
     return [row[-1] for row in table]
 
 
-def simple_laws(system: System, limits: Floats) -> Iterator[Law]:
-    """Yield braking, and constant controls within the limits (2, m)."""
+def simple_laws(system: System, limits: Floats, rests: Floats) -> Iterator[Law]:
+    """Yield braking, and constant controls within the limits (2, m), among them the `rests`'."""
     d, m = len(system.low), len(system.control_low)
     home, gain, middle = np.zeros(d), np.zeros((m, d)), limits.mean(axis=0)
     for name in list(_BRAKES)[:m]:
         yield Law(name, home, middle, gain, _BRAKES[name])
     corners = product(*zip(limits[0], middle, limits[1], strict=True)) if m <= 3 else limits
-    for control in dict.fromkeys([tuple(np.clip(0, *limits)), *map(tuple, corners)]):
+    for control in dict.fromkeys(
+        map(tuple, np.clip([0 * middle, *corners, *rests[:, d:]], *limits))
+    ):
         yield Law("hold", home, np.array(control), gain)
 
 
-def regulators(chart: Chart, sizes: Floats, best: Floats) -> Iterator[Law]:
-    """Yield linear-quadratic regulators about rest points.
+def rest_points(chart: Chart, sizes: Floats, best: Floats) -> tuple[Floats, bool]:
+    """Return a few rows (x, u) at which to rest, and False if only the felt states can.
 
     `best` holds the rest point of least cost, if there is one, and `sizes` the barriers' sizes.
+    The others are far from the constraints and from the controls' limits.
     """
-    system, centred = chart.system, bool(chart.free.any())
-    e, d, steps = system.equations, len(system.low), steps_per_sample(system)
-    moved = [len(system.derivatives(x)) > 1 for x in e.x]
-    relevant = system.affecting(e.barriers) & ~chart.free & moved
+    system, e = chart.system, chart.system.equations
     middle = (system.control_low + system.control_high) / 2
     crowding = sum(apply("exp", -3 * h / size) for h, size in zip(e.barriers, sizes, strict=True))
     effort = [(u - c) / s for u, c, s in zip(e.u, middle, system.control_span, strict=True)]
-    roomy = equilibria(system, crowding + dot(effort, effort), relevant)
-    felt = relevant & depends([e.rates[i] for i in np.flatnonzero(relevant)], e.x)
+    objective, (relevant, felt) = crowding + dot(effort, effort), _steered(chart)
+    points = np.vstack([best, equilibria(system, objective, relevant)])
+    if len(points) or not felt.any():
+        return points[: 1 if chart.free.any() else _HOMES], True
+    return equilibria(system, objective, felt)[: 2 * _HOMES], False
+
+
+def _steered(chart: Chart) -> tuple[Array, Array]:
+    """Return the states that a regulator should hold, and those of them that their rates feel."""
+    system, e = chart.system, chart.system.equations
+    moved = [len(system.derivatives(x)) > 1 for x in e.x]
+    relevant = system.affecting(e.barriers) & ~chart.free & moved
+    return relevant, relevant & depends([e.rates[i] for i in np.flatnonzero(relevant)], e.x)
+
+
+def regulators(chart: Chart, points: Floats, at_rest: bool) -> Iterator[Law]:
+    """Yield linear-quadratic regulators about the `rest_points`."""
+    system, centred, (relevant, felt) = chart.system, bool(chart.free.any()), _steered(chart)
+    d, steps = len(system.low), steps_per_sample(system)
     rng = np.random.default_rng(0)
     places = system.sample(16 * _REGULATORS, rng)
-    for i, point in enumerate([*best, *roomy][: 1 if centred else _HOMES]):
+    for i, point in enumerate(points):
         # States that the dynamics do not feel can rest anywhere, so vary the way out.
         homes = np.where(felt | (i == 0), point[:d], places)
         homes = np.vstack([homes[system.allows(homes)], point[:d]])
         A, B = linearise(system, point, steps)
         for used, name in (felt, "settle"), (relevant, "return"):
-            if used.any() and (name == "return" or (felt != relevant).any()):
+            if used.any() and (at_rest if name == "return" else (felt != relevant).any()):
                 for gain in _gains(system, A, B, used, rng):
                     yield Law(name, rng.choice(homes), point[d:], gain, centred=centred)
 

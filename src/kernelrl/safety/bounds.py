@@ -12,10 +12,10 @@ import numpy as np
 from kernelrl.checks import Array, Floats
 from kernelrl.safety.backups import Law
 from kernelrl.safety.enclosure import lower_bounds
+from kernelrl.safety.momentum import Chart
 from kernelrl.systems.calculus import depends, jacobian
 from kernelrl.systems.intervals import Box, Interval, enclose, jumps, switches
 from kernelrl.systems.native import Native, compile_terms
-from kernelrl.systems.system import System
 from kernelrl.systems.terms import Term, as_term, variables
 
 __all__ = ["Bounds", "Expansion", "Feedback"]
@@ -40,15 +40,15 @@ class Feedback(NamedTuple):
 class Bounds:
     """A system's interval extensions. States that cannot affect a constraint count as standing.
 
-    Args:
+    Attributes:
         limits: (2, m), within which the backups keep the controls.
         free: the states that no law tries to hold.
     """
 
-    def __init__(self, system: System, limits: Floats, disturbance: Floats, free: Array) -> None:
-        self.system, self.limits, e = system, limits, system.equations
-        self.relevant = system.affecting(e.barriers)
-        self.free, self.disturbance = free | ~self.relevant, disturbance * self.relevant
+    def __init__(self, chart: Chart, limits: Floats) -> None:
+        self.system, self.limits, e = chart.system, limits, chart.system.equations
+        self.relevant = chart.system.affecting(e.barriers)
+        self.free, self.disturbance = chart.free | ~self.relevant, chart.disturbance * self.relevant
         self.terms = [
             r if used else as_term(0) for r, used in zip(e.rates, self.relevant, strict=True)
         ]

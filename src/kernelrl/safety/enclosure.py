@@ -30,13 +30,14 @@ from kernelrl.systems.intervals import (
 )
 from kernelrl.systems.stepping import at, runge_kutta
 from kernelrl.systems.system import System
-from kernelrl.systems.terms import Term, apply
+from kernelrl.systems.terms import Term, apply, as_term, dot
 
 __all__ = ["LOST", "Enclosure", "enclosed_step", "lower_bounds"]
 
 #: The value of a barrier that is not a number, or lower still.
 LOST = -HUGE
-_TOLERANCE = 1e-6  # of one step's estimated error, as a share of the ranges
+_TOLERANCE = 3e-6  # of one step's estimated error, as a share of the ranges
+_FIFTH_STAGE, _GAP = (5 / 32, 7 / 32, 13 / 32, -1 / 32), (2 / 3, -2, -2, -2)
 _LEAST_PAD = 1e-12  # of the ranges
 
 
@@ -47,7 +48,7 @@ class Enclosure(NamedTuple):
     radius: list[Term]  # of the error in x
     ends: list[Term]  # lower bounds on the barriers at the end
     dips: list[Term]  # and all through the step
-    rising: list[Term]  # whether each is sure not to fall
+    rising: list[Term]  # whether each holds, and is sure not to fall
     valid: Term
     smooth: Term  # whether no rate jumps, and the estimated error is within the tolerance
     pace: Term  # the fastest rate found, in ranges per unit of time
@@ -67,14 +68,18 @@ def enclosed_step(
     """
     e, spans = system.equations, system.span.tolist()
     moved, stages = runge_kutta(lambda y, _: at(system, rates, y), e.x, duration)
-    after = at(system, rates, moved)
-    errors = [duration / 6 * abs(a - b) for a, b in zip(stages[-1], after, strict=True)]
+    errors = _errors(system, rates, stages, duration)
     speeds = [abs(k) / span for k, span in zip(stages[0], spans, strict=True)]
     pad = 2 * duration * greatest(pace, *speeds) + _LEAST_PAD
     starts = list(map(Interval.around, e.x, radius))
     guess = [Interval.around(x, r + pad * s) for x, r, s in zip(e.x, radius, spans, strict=True)]
     wide, valid = _picard(e.x, rates, starts, guess, duration)
     slopes = enclose(rates, wide)
+    fastest = greatest(*(k.magnitude / span for k, span in zip(slopes, spans, strict=True)))
+    for i, rate in enumerate(rates if switches(rates) else ()):
+        slopes[i] = k = _narrowed(rate, e.x[i], radius[i], slopes[i], wide, duration)
+        if switches([rate]):
+            moved[i] = apply("where", rough, e.x[i] + 0.5 * duration * (k.low + k.high), moved[i])
     box = {x: _swept(a, k, duration) for x, a, k in zip(e.x, starts, slopes, strict=True)}
 
     accurate = [error <= _TOLERANCE * span for error, span in zip(errors, spans, strict=True)]
@@ -94,12 +99,15 @@ def enclosed_step(
         sag = least(end - before - duration * least(0, a), duration * b)
         if degree(h, e.x) < np.inf:
             return end - greatest(0, sag)
-        sag = apply("where", jumps(switches([h]), box), HUGE, sag)
-        return greatest(enclose([h], box)[0].low, end - greatest(0, sag))
+        plain = enclose([h], box)[0].low
+        broken = jumps(switches([h]), box) | (plain < -(HUGE**0.5))  # as at a pole
+        return greatest(plain, end - apply("where", broken, HUGE, greatest(0, sag)))
 
     dips = [greatest(by_branch(h, box, dip), LOST) for h in e.barriers]
-    rising = [(slope(h).low >= 0) & ~jumps(switches([h]), box) for h in e.barriers]
-    fastest = greatest(*(k.magnitude / span for k, span in zip(slopes, spans, strict=True)))
+    rising = [
+        every([slope(h).low >= 0, ~jumps(switches([h]), box), low >= 0])
+        for h, low in zip(e.barriers, dips, strict=True)
+    ]
     return Enclosure(moved, radii, lower_bounds(system, last), dips, rising, valid, smooth, fastest)
 
 
@@ -110,6 +118,42 @@ def lower_bounds(system: System, box: Box) -> list[Term]:
         for h in system.equations.barriers
     )
     return [greatest(bound, LOST) for bound in bounds]
+
+
+def _errors(
+    system: System, rates: Sequence[Term], stages: list[list[Term]], duration: Term
+) -> list[Term]:
+    """Return the gap to an embedded formula of order 3, or 0 for a step that is exact.
+
+    The formula takes a fifth stage at 3/4 of the step. One at its end would be blind to the error
+    in x' = g(y), y' = u. A step is exact if the rates are affine, with A⁴ f = 0.
+    """
+    x, fifth = system.equations.x, list(rates)
+    if all(degree(rate, x) <= 1 for rate in rates):
+        for _ in range(4):
+            fifth = along(fifth, x, rates)
+        if all(derivative.equals(0) for derivative in fifth):
+            return fifth
+    slopes = list(zip(*stages, strict=True))
+    ahead = [y + duration * dot(_FIFTH_STAGE, k) for y, k in zip(x, slopes, strict=True)]
+    rows = zip(slopes, at(system, rates, ahead), strict=True)
+    return [duration * abs(dot(_GAP, [k - last for k in four])) for four, last in rows]
+
+
+def _narrowed(
+    rate: Term, x: Term, radius: Term, slope: Interval, box: Box, duration: Term
+) -> Interval:
+    """Narrow the speeds of the bounds x ± radius: beyond a level, only the rates there count.
+
+    The levels are the bounds themselves and x. So where friction holds a speed at 0, its bounds
+    close in on that.
+    """
+    low, high = slope
+    for offset, room in (radius, as_term(0)), (as_term(0), radius / duration):
+        below = enclose([rate], {**box, x: Interval(box[x].low, x - offset)})[0].low
+        above = enclose([rate], {**box, x: Interval(x + offset, box[x].high)})[0].high
+        low, high = greatest(low, least(room, below)), least(high, greatest(-room, above))
+    return Interval(low, high)
 
 
 def _swept(start: Interval, rate: Interval, duration: Term) -> Interval:

@@ -143,9 +143,7 @@ class SafetyFilter:
         rows, single = as_queries(states, len(self.system.low))
         barriers, certified = self.tables.barriers, np.full(len(rows), not self.backups)
         rounding = -0.5 * TINY / FULL * barriers[SIZE]
-        exact = self.backups and self.rollouts.exact
-        calm = exact and not (self.system.noisy or self.disturbance.any())
-        least = rounding if calm else barriers[CLEARANCE]
+        least = barriers[CLEARANCE] - TINY * barriers[SIZE] + rounding
         for backup in self.backups:
             left = np.flatnonzero(~certified)
             for push in self.tables.pushes:

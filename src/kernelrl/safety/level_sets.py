@@ -33,7 +33,7 @@ __all__ = ["level_sets"]
 
 _SIZES = 2.0 ** -np.r_[-1:10:0.25, 10:24]  # of the sets that are tried, as shares of the ranges
 _STILL = 1e-12  # of a range in one sample
-_ROUNDING = 1e-11  # of a rate's terms
+_ROUNDING = 1e-11  # relative
 _HIGHEST_FLOOR = 0.98
 _LARGEST_NORM = 1e4
 
@@ -184,7 +184,7 @@ def _prove(bounds: Bounds, claim: _Claim, sizes: Floats, cells: Floats) -> _Proo
     """Try the sets of these sizes about the anchors in these cells."""
     system, (law, kinds, shape), axes = bounds.system, claim, claim.axes
     n, d, sides = cells.shape[1], len(kinds), np.array([-1.0, 1.0])[:, None, None]
-    held, radius = kinds != DRIFTING, sizes[:, None] * np.linalg.norm(axes, axis=1)
+    held, radius = kinds != DRIFTING, _extent(np.tile(np.eye(d), (n, 1, 1)), axes, sizes)
     anchors = np.where(held, cells, everywhere(d)[:, None])
     starts = anchors + sides * radius * system.span
     at_anchor = bounds.feedback(law, anchors)
@@ -192,8 +192,8 @@ def _prove(bounds: Bounds, claim: _Claim, sizes: Floats, cells: Floats) -> _Proo
     cancelled = _cancelled(bounds, claim, cells) & at_anchor.analytic[:, None]
     kept = held[:, None] & np.r_[held, np.ones(len(law.offset), bool)]
     moved = pad = np.zeros((n, d))
-    for _ in range(3):  # the region must hold the motion within the sample that it implies
-        pad = 1.5 * moved
+    for _ in range(4):  # the region must hold the motion within the sample that it implies
+        pad = 1.25 * moved
         region = starts + sides * pad * system.span
         f = bounds.expansion((region, u.controls), (anchors, at_anchor.controls))
         w = np.where(cancelled & f.analytic[:, None], 0, np.abs(f.residual).max(axis=0))
@@ -204,18 +204,21 @@ def _prove(bounds: Bounds, claim: _Claim, sizes: Floats, cells: Floats) -> _Proo
         M = np.where(np.eye(C.shape[-1]), C, np.abs(C))
         widest, integral = _exponentials(M + R)
         gain, slack = K.mean(axis=0), (K[1] - K[0]) / 2
-        loop = np.abs(_closed(C, gain)) + _closed(R, np.abs(gain) + slack)
-        loop += np.abs(C[:, :d, d:]) @ slack
-        per_level = _times(integral[:, :d, :d] @ loop, radius)
+        # What the gaps and the controls can be at level 1, and then how fast the states can move.
+        unsure = _times(slack, radius)
+        inputs = np.hstack([radius, _extent(gain, axes, sizes) + unsure])
+        forcing = _extent(_closed(C, gain), axes, sizes) + _times(R[:, :d], inputs)
+        forcing += _times(np.abs(C[:, :d, d:]), unsure)
+        per_level = _times(integral[:, :d, :d], forcing)
         core = _times(integral[:, :d, :d], w)
         if (enclosed := ((moved := per_level + core) <= pad).all(axis=1)).all():
             break
     step, spread = _exponentials(C)[0], widest - _exponentials(M)[0]
-    doubt = _closed(np.abs(spread), np.abs(gain) + slack) + np.abs(step[:, :d, d:]) @ slack
+    doubt = _times(np.abs(spread[:, :d]), inputs) + _times(np.abs(step[:, :d, d:]), unsure)
     nominal = np.nan_to_num(shape @ _closed(step, gain) @ axes, nan=FAR).clip(-FAR, FAR)
-    doubt = np.linalg.norm(_times(doubt, radius) @ np.abs(shape.T), axis=1) / sizes
+    doubt = np.linalg.norm(doubt @ np.abs(shape.T), axis=1) / sizes
     rho = np.linalg.norm(nominal, 2, axis=(1, 2)) + doubt
-    floor, fit = np.full(n, np.inf), enclosed & (rho < 1)
+    floor, fit = np.full(n, np.inf), enclosed & (rho < 1 - _ROUNDING)
     pushes = shape * (core / sizes[:, None])[:, None]
     floor[fit] = _floor(nominal[fit], rho[fit], doubt[fit], pushes[fit])
     resting = kinds == RESTING
@@ -269,6 +272,11 @@ def _closed(matrices: Floats, gains: Floats) -> Floats:
     """Return A + B K, for matrices whose first rows are [A B]."""
     d = gains.shape[-1]
     return matrices[:, :d, :d] + matrices[:, :d, d:] @ gains
+
+
+def _extent(matrices: Floats, axes: Floats, sizes: Floats) -> Floats:
+    """Return the most that each row's product with a point of the ellipsoid can be."""
+    return sizes[:, None] * np.linalg.norm(matrices @ axes, axis=2)
 
 
 def _times(matrices: Floats, vectors: Floats) -> Floats:

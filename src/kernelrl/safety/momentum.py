@@ -9,9 +9,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kernelrl.checks import Array
-from kernelrl.systems.calculus import along, depends
-from kernelrl.systems.intervals import switches
+from kernelrl.checks import Array, Floats
+from kernelrl.safety.terminal import FAR
+from kernelrl.systems.calculus import along, depends, jacobian
+from kernelrl.systems.intervals import Interval, enclose, switches
 from kernelrl.systems.native import compile_terms
 from kernelrl.systems.system import System
 from kernelrl.systems.terms import Term, apply, as_term, dot, in_order, substitute
@@ -22,14 +23,15 @@ _ROUNDING = 1e-12  # of an acceleration
 
 
 class Chart(NamedTuple):
-    """A system in some coordinates, those as terms in the states, and which are left to swing."""
+    """A system in some coordinates."""
 
     system: System
-    coordinates: list[Term]
-    free: Array
+    coordinates: list[Term]  # as terms in the states
+    free: Array  # which are left to swing
+    disturbance: Floats  # bounds on what it adds to their rates
 
 
-def charts(system: System) -> list[Chart]:
+def charts(system: System, disturbance: Floats) -> list[Chart]:
     """Return the system in its own states and, if it has any, with centres of mass in their place.
 
     A centre is p + Σ c sin(a) + Σ c cos(a), for a constrained position p and the angles a in the
@@ -37,7 +39,7 @@ def charts(system: System) -> list[Chart]:
     Least squares finds c, and that identity must then hold to rounding at 256 random points.
     """
     e, d = system.equations, len(system.low)
-    own = Chart(system, e.x, np.zeros(d, bool))
+    own = Chart(system, e.x, np.zeros(d, bool), disturbance)
     angles = {part.arguments[0] for part in in_order(e.rates) if part.operation in ("sin", "cos")}
     waves = [apply(name, a) for a in e.x if a in angles for name in ("sin", "cos")]
     waves = [wave for wave in waves if len(system.derivatives(wave)) == 3]
@@ -69,4 +71,8 @@ def charts(system: System) -> list[Chart]:
     rates = [f if x in back else substitute([f], back)[0] for x, f in zip(e.x, rates, strict=True)]
     centred = System.of(replace(e, rates=rates, barriers=substitute(e.barriers, back)))
     free = np.array(depends(list(back.values()), e.x)) & swinging
-    return [own, Chart(centred, coordinates, free)]
+    anywhere = dict.fromkeys(e.x, Interval.around(0, FAR))
+    slopes = [
+        [a.magnitude.value for a in enclose(row, anywhere)] for row in jacobian(coordinates, e.x)
+    ]
+    return [own, Chart(centred, coordinates, free, np.array(slopes) @ disturbance)]

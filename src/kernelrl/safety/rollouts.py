@@ -21,18 +21,19 @@ from kernelrl.safety.backups import Backup, Law
 from kernelrl.safety.enclosure import Enclosure, enclosed_step
 from kernelrl.safety.momentum import charts
 from kernelrl.safety.terminal import TerminalSet
-from kernelrl.systems.intervals import HUGE, every, least, some
+from kernelrl.systems.intervals import HUGE, every, least, some, switches
 from kernelrl.systems.native import Native, compile_terms
 from kernelrl.systems.plant import steps_per_sample
 from kernelrl.systems.system import System
 from kernelrl.systems.terms import Term, apply, as_term, substitute, variables
 
-__all__ = ["ARRIVED", "CLOCKS", "OUTCOME", "SAMPLES", "STOP", "Record", "Rollouts", "nearly"]
+__all__ = ["ARRIVED", "CLOCKS", "OUTCOME", "SAMPLES", "STOP", "Record", "Rollouts"]
 
 #: Where some of a record's single numbers are, from the first of them, and how many it has.
 SAMPLES, OUTCOME, STOP, CLOCKS = 3, 4, 5, 6
 ARRIVED, _LOST = 1, -1  # outcomes; 0 means that the time ran out
-_ROUGH, _SHORTEST = 2.0**-4, 2.0**-9  # of the usual step
+_ROUGH, _SHORTEST = 2.0**-4, 2.0**-8  # of the usual step
+_FINEST = 2.0**-6  # of a sample: a step this short is taken as rough
 _MOST_STEPS = 256
 _CLOSE = 0.01
 _SAME_LOW = 1e-12  # of a barrier's size
@@ -81,9 +82,7 @@ class Rollouts:
         self.system, self.limits, self.disturbance = system, limits, disturbance
         e, d, count = system.equations, len(system.low), len(system.constraints)
         self.pushes = np.array(list(product(*([-b, b] if b else [0.0] for b in disturbance))))
-        self.sizes, self.charts = _barrier_sizes(system), charts(system)
-        if disturbance.any():  # it would change the momentum
-            del self.charts[1:]
+        self.sizes, self.charts = _barrier_sizes(system), charts(system, disturbance)
         self.law, self.loop, self._arrival = cache(self._law), cache(self._loop), cache(self._test)
         push = [
             w if most else as_term(0) for w, most in zip(variables(d), disturbance, strict=True)
@@ -123,9 +122,9 @@ class Rollouts:
     def margins(
         self, backup: Backup, states: Floats, controls: Floats, push: Floats
     ) -> tuple[Floats, Array]:
-        """Return the barriers after holding the controls for a sample, and which rollouts end."""
+        """Return the barriers after holding the controls for a sample, and which end in time."""
         record = self.finish(backup, self.hold(states, controls, push))
-        return record.lowest, record.outcome == ARRIVED
+        return record.lowest, (record.outcome == ARRIVED) & (record.samples < backup.horizon)
 
     def continued(self, law: Law, record: Record, horizon: int) -> Record:
         """Run any law, without compiling it, up to the horizon or until a barrier is negative."""
@@ -153,6 +152,31 @@ class Rollouts:
         lowest = _chosen(taken, lowest, _chosen(begins, now, old.lowest))
         return self._compiled(new._replace(lowest=lowest, now=now, stop=some([new.stop, done])))
 
+    @cached_property
+    def roughness(self) -> Floats:
+        """The slack in the bounds near each constraint, in a sample in which a rate jumps.
+
+        It is taken off the terminal sets' bounds, or a control would gain by never quite stopping.
+        """
+        system = self.system
+        if not (parts := [part for part in switches(self._rates) if part.operation != "atan2"]):
+            return 0 * self.sizes
+        sides = compile_terms(self._record.x, parts)
+        states = one = system.sample(1024)
+        other = system.sample(len(one), seed=1)
+        for _ in range(16):  # to where the rates jump
+            middle = (one + other) / 2
+            same = (sides(middle) == sides(one)).all(axis=1, keepdims=True)
+            one, other = np.where(same, middle, one), np.where(same, other, middle)
+        radius = self.hold(one, system.sample_controls(len(one))).radius.max(axis=0)
+        nearest = np.argsort(np.abs(system.barriers(states)), axis=0)[:32]
+        slack = np.nan_to_num(np.abs(system.barrier_gradients(states))) @ radius
+        return np.take_along_axis(slack, nearest, 0).max(axis=0)
+
+    def nearly(self, lowest: Any) -> Any:
+        """Return bounds on the barriers' futures that are as good as the lowest they have been."""
+        return lowest - _CLOSE * abs(lowest) - (_SAME_LOW * self.sizes + 2 * self.roughness)
+
     def _law(self, law: Law) -> Native:
         """Return the program state -> the backup's control, within the actuator limits."""
         system = self.system
@@ -162,20 +186,26 @@ class Rollouts:
     def _loop(self, law: Law, terminals: tuple[TerminalSet, ...]) -> Native:
         """Return the program that runs a record to its end."""
         old, (new, done) = self._record, self._backup_step(law)
-        chart, lowest, arrivals = self.charts[law.centred], new.lowest, []
+        chart, lowest, arrivals, gates = self.charts[law.centred], new.lowest, [], []
         x = substitute(chart.coordinates, dict(zip(old.x, new.x, strict=True)))
+        late = new.samples >= old.horizon  # then any proof will do, but earns no grade
         for terminal in terminals:
-            inside, future = terminal.test(chart.system, x, self.disturbance)
+            inside, future = terminal.test(chart.system, x, chart.disturbance, late)
             fixed = [as_term(h.operation == "number") for h in future]  # no waiting improves them
             rooms = _chosen(fixed, [0] * len(fixed), old.room)
-            rows = list(zip(future, rooms, new.lowest, self.sizes, strict=True))
-            final = [h >= least(room, nearly(low, size)) for h, room, low, size in rows]
-            arrivals.append(every([done, inside, *final]))
-            lower = [apply("where", h < room, least(low, h), low) for h, room, low, _ in rows]
+            future = list(np.array(future) - self.roughness)
+            enough = zip(future, rooms, self.nearly(np.array(new.lowest)), strict=True)
+            final = [h >= least(*bars, apply("where", late, 0, HUGE)) for h, *bars in enough]
+            gates.append(every([done, inside]))
+            arrivals.append(every([gates[-1], *final]))
+            rows = zip(future, rooms, new.lowest, strict=True)
+            lower = [apply("where", h < room, least(low, h), low) for h, room, low in rows]
             lowest = _chosen(arrivals[-1], lower, lowest)
         arrived = some(arrivals)
         outcome = apply("where", arrived, ARRIVED, new.outcome)
-        stop = some([new.stop, arrived])
+        ending = [*lowest, outcome, some([new.stop, arrived])]
+        # This choice changes nothing, but lets the machine code skip the barriers' futures.
+        *lowest, outcome, stop = _chosen(some(gates), ending, [*new.lowest, new.outcome, new.stop])
         return self._compiled(new._replace(lowest=lowest, outcome=outcome, stop=stop))
 
     @cached_property
@@ -187,8 +217,8 @@ class Rollouts:
 
     def _test(self, kinds: tuple[int, ...], centred: bool) -> Native:
         chart, terminal = self.charts[centred], TerminalSet.unknown(kinds, len(self._record.u))
-        inside, future = terminal.test(chart.system, chart.coordinates, self.disturbance)
-        outputs = [apply("where", inside, h, -HUGE) for h in future]
+        inside, future = terminal.test(chart.system, chart.coordinates, chart.disturbance)
+        outputs = [apply("where", inside, h, -HUGE) for h in np.array(future) - self.roughness]
         return compile_terms([*self._record.x, *terminal.numbers()], outputs)
 
     def _controls(self, law: Law, limits: Floats) -> list[Term]:
@@ -217,7 +247,10 @@ class Rollouts:
             )
             return old._replace(x=step.x, stop=as_term(0)), step, as_term(1), as_term(1)
         share = apply("where", old.step, old.step, usual)
-        radius, rough = _chosen(old.elapsed, old.radius, zeros), share <= _ROUGH * usual
+        radius, rough = (
+            _chosen(old.elapsed, old.radius, zeros),
+            share <= min(usual / 2, max(_ROUGH * usual, _FINEST)),
+        )
         duration = share * system.sample_time
         step = _held(enclosed_step(system, self._rates, radius, duration, rough, old.pace), held)
         taken = every([step.valid, some([step.smooth, rough])])
@@ -262,11 +295,6 @@ class Rollouts:
             fields.append(out[:, :width].reshape(part.shape))
             out = out[:, width:]
         return Record(*fields, *record[_CARRIED:])
-
-
-def nearly(lowest: Any, size: Any) -> Any:
-    """Return the bound on a barrier's future that is as good as the lowest that it has been."""
-    return lowest - _CLOSE * abs(lowest) - _SAME_LOW * size
 
 
 def _held(step: Enclosure, controls: dict[Term, Term]) -> Enclosure:

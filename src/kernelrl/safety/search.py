@@ -5,8 +5,8 @@
    for the nearest control that clears them, judge that, and add its linearisation if it fails.
 3. If none has a full grade, do the same from each backup's own control, and search the line from
    that control to the nominal one.
-4. If no rollout ends, and the best shows no violation or one that runs away, then of the controls
-   with that grade take a backup's own.
+4. If the best is in doubt, take a backup's own control. From a state that was certified a sample
+   ago, that is safe whatever the bounds now say.
 
 Otherwise the answer has the highest grade of all that were judged, and is the nearest among those.
 So it is never called safe on the strength of a linearisation, and never does worse than a backup.
@@ -20,12 +20,14 @@ from kernelrl.safety.judging import (
     ENDS,
     FULL,
     HOPELESS,
+    TINY,
     Tables,
     Work,
     add_cuts,
     grade,
     judge,
     own_control,
+    present,
     probe,
 )
 from kernelrl.safety.qp import nearest_point
@@ -34,6 +36,7 @@ from kernelrl.systems.native import WIDTH
 __all__ = ["CUTS", "Search", "consider", "nearest_control", "search_controls"]
 
 CUTS, _SECTIONS = 6, 4
+_SLACK = 0.02  # of a barrier's size: a violation that may be no more than slack in the bounds
 _SAME = 1e-9  # of a control's range
 
 #: The nominal control, the shape of distances from it, and the best control so far, followed by
@@ -61,7 +64,7 @@ def search_controls(
             probe(tables, b, u, work)
             _cut(tables, b, work, search, rows, z, u)
             _section(tables, b, work, search, wanted, z, u)
-    if best[m + 1] <= HOPELESS or (best[m + 1] == -FULL and code[0, ENDS]):
+    if best[m + 1] <= (0 if code[0, ENDS] else HOPELESS):
         _fall_back(tables, work, search, z, u)
 
 
@@ -155,11 +158,23 @@ def _section(
 
 @scalar
 def _fall_back(tables: Tables, work: Work, search: Search, z: Floats, u: Floats) -> None:
-    """Take step 4: the nominal control would go on to where nothing is known."""
+    """Take step 4: the best of the backups' own controls, if it ties or falls short by little.
+
+    Where rollouts tie, the nominal control would go on to where nothing is known. Where they fall
+    short by little, the control with the tightest bounds need not be the safest.
+    """
+    best, m, top, chosen = search[2], len(u), -np.inf, 0
     for b in range(len(tables[0])):
         own_control(tables, b, work, u)
         probe(tables, b, u, work)
-        if grade(tables[1], work[2], 0) == search[2][len(u) + 1]:
-            search[2][len(u) + 2] = np.inf
-            consider(tables[1], work, np.int64(0), search, z)
-            break
+        mark = grade(tables[1], work[2], 0)
+        if mark > top:
+            top, chosen = mark, b
+    own_control(tables, chosen, work, u)
+    probe(tables, chosen, u, work)
+    slack = best[m + 1] < 0 and top >= -FULL * _SLACK / TINY and work[2][len(work[2]) - 1, 0] >= 0
+    for j in range(tables[1].shape[1]):
+        slack = slack and present(work, m, j, 0) >= 0
+    if top == best[m + 1] or slack:
+        best[m + 1] = -np.inf
+        consider(tables[1], work, np.int64(0), search, z)

@@ -11,14 +11,15 @@ import numpy as np
 
 from kernelrl.checks import Array, Floats
 from kernelrl.compute.threads import serial_blas
-from kernelrl.safety.backups import MOST_SAMPLES, Backup, Law, regulators, simple_laws
+from kernelrl.safety.backups import MOST_SAMPLES, Backup, Law, regulators, rest_points, simple_laws
 from kernelrl.safety.bounds import Bounds
 from kernelrl.safety.boxes import invariant_boxes
 from kernelrl.safety.level_sets import level_sets
-from kernelrl.safety.rollouts import Record, Rollouts, nearly
+from kernelrl.safety.rollouts import Record, Rollouts
 from kernelrl.safety.sticking import sticking_sets
 from kernelrl.safety.terminal import DRIFTING, FAR, TerminalSet
 from kernelrl.systems.equilibria import equilibria
+from kernelrl.systems.intervals import switches
 from kernelrl.systems.stepping import time_scale
 from kernelrl.systems.system import System
 
@@ -27,9 +28,10 @@ __all__ = ["Selection", "allowed_states"]
 _STATES = 320
 _MOST_BACKUPS, _MOST_SETS = 4, 6
 _WORTHWHILE = 0.02  # what a further backup must add to the states that are safe already
-_BRAKES_EDGE = 1.01
+_LONGER = 3  # by how much rollouts may grow, if that spares every step the test of a set
+_FIRST_RUN = 8  # samples
 _SCOUTING, _SEEDS = 64, 24  # samples that a law without a home runs first, and the ends that count
-_WORK = 3e9  # operations on single states in all rollouts, after which none gets much longer
+_WORK = 6e10  # operations on single states in all rollouts, after which they are cut ever shorter
 _ROOM = 1e-3  # that terminal sets should leave, as a share of the barriers' sizes
 
 
@@ -54,7 +56,7 @@ class _Trial:
         """Go back to the start, with the sets that have been proved, if that has been tried."""
         pushes, n = self.rollouts.pushes, len(self.states)
         self.terminals, self.samples, shape = terminals, 0, (len(pushes), n)
-        self.failed, self.lengths = np.zeros(shape, bool), np.full(shape, _SCOUTING / 4)
+        self.failed, self.lengths = np.zeros(shape, bool), np.full(shape, _FIRST_RUN)
         self.endings = np.full(shape, -1)  # the terminal set that each has reached
         self.running, starts = np.arange(self.failed.size), np.tile(self.states, (len(pushes), 1))
         self.record = self.rollouts.start(starts, push=pushes.repeat(n, axis=0), lowest=np.inf)
@@ -66,11 +68,13 @@ class _Trial:
     def merit(self, covered: Array) -> float:
         """Count the further states. Among laws that save as many, prefer one that ends soon.
 
-        The brake has a small edge, since it saves the states at the very brink, which few are.
+        The brake wins ties, since it saves the states at the very brink, which few samples are.
         """
         new = self.hope & ~covered
-        edge = _BRAKES_EDGE if self.law.brakes else 1.0
-        return edge * new.sum() * self.lengths[:, new].mean() ** -0.01 if new.any() else 0.0
+        length = (
+            self.lengths[:, new].mean() if new.any() and not self.law.brakes else _FIRST_RUN - 1
+        )
+        return new.sum() * length**-0.01
 
     def run(self, samples: int) -> None:
         """Take the rollouts that are still running to this many samples."""
@@ -78,7 +82,7 @@ class _Trial:
         self.samples, sizes = samples, self.rollouts.sizes
         if self.terminals:
             self.lengths.flat[self.running] = samples
-        needed = np.minimum(_ROOM * sizes, nearly(record.lowest.clip(0, FAR), sizes))
+        needed = self.rollouts.nearly(record.lowest.clip(0, FAR)).clip(0, _ROOM * sizes)
         self.failed.flat[self.running] = (record.outcome < 0) | (record.lowest < 0).any(axis=1)
         going = np.tile(self.hope, len(self.failed))[self.running]
         for i, terminal in enumerate(self.terminals or ()):
@@ -87,34 +91,44 @@ class _Trial:
             self.endings.flat[self.running[arrived]], going = i, going & ~arrived
         self.running, self.record = self.running[going], Record(*(part[going] for part in record))
 
+    def run_on(self, patience: int) -> None:
+        self.run(min(max(2 * self.samples, _FIRST_RUN), patience))
+
     def give_up(self) -> None:
         self.failed.flat[self.running], self.running = True, self.running[:0]
 
     def backup(self) -> Backup:
-        """Return the law with the terminal sets that were reached, and time enough to do so."""
+        """Return the law with the terminal sets that earn their keep, and time to reach them."""
         terminals, hope = self.terminals or [], self.hope
         counts = np.bincount(self.endings[:, hope].ravel(), minlength=len(terminals))
-        used = sorted(i for i in np.argsort(-counts, kind="stable")[:_MOST_SETS] if counts[i])
-        horizon = min(int(2 * np.quantile(self.lengths[:, hope], 0.98)) + 20, MOST_SAMPLES)
-        room = _ROOM * self.rollouts.sizes
-        return Backup(self.law, tuple(terminals[i] for i in used), horizon, room)
+        kept = [terminals[i] for i in np.argsort(-counts, kind="stable")[:_MOST_SETS] if counts[i]]
+        lengths, rival = self.lengths[:, hope], _Trial(self.rollouts, self.law, self.states[hope])
+        for terminal in sorted(kept, key=lambda terminal: -terminal.kinds.count(DRIFTING)):
+            rival.restart([other for other in kept if other is not terminal])
+            while rival.terminals and len(rival.running) and rival.samples < 2 * self.samples:
+                rival.run_on(MOST_SAMPLES)
+            quick = rival.lengths.mean() <= _LONGER * self.lengths[:, hope].mean()
+            if rival.terminals and quick and rival.hope.all() and not len(rival.running):
+                kept, lengths = rival.terminals, rival.lengths
+        horizon = min(int(2 * np.quantile(lengths, 0.98)) + 20, MOST_SAMPLES)
+        return Backup(self.law, tuple(kept), horizon, _ROOM * self.rollouts.sizes)
 
 
 class Selection:
     """The laws that are worth trying on a system, and what has been proved of them."""
 
+    @serial_blas()
+    @np.errstate(all="ignore")
     def __init__(self, rollouts: Rollouts) -> None:
         self.rollouts, system = rollouts, rollouts.system
         self.best = equilibria(system, system.equations.cost)[:1]
         slowest = time_scale(system)[1] / system.sample_time
         self.patience = int(np.clip(10 * slowest, 400, MOST_SAMPLES // 2))
-        self.laws = list(simple_laws(system, rollouts.limits))
-        for chart in rollouts.charts[::-1]:
-            self.laws += regulators(chart, rollouts.sizes, self.best)
-        self.bounds = [
-            Bounds(chart.system, rollouts.limits, rollouts.disturbance, chart.free)
-            for chart in rollouts.charts
-        ]
+        rests = [rest_points(chart, rollouts.sizes, self.best) for chart in rollouts.charts]
+        self.laws = list(simple_laws(system, rollouts.limits, rests[0][0]))
+        for chart, rest in zip(rollouts.charts[::-1], rests[::-1], strict=True):
+            self.laws += regulators(chart, *rest)
+        self.bounds = [Bounds(chart, rollouts.limits) for chart in rollouts.charts]
         self._homes: dict[Law, list[TerminalSet]] = {}
 
     def backups(self) -> list[Backup]:
@@ -137,7 +151,8 @@ class Selection:
         trials = [_Trial(rollouts, law, states) for law in laws or self.laws]
         covered, chosen = np.zeros(len(states), bool), list[Backup]()
         merits = np.array([trial.merit(covered) for trial in trials])
-        work, cost = 0.0, rollouts.steps * len(rollouts.first.program.steps)
+        steps = max(rollouts.steps, 32 * bool(switches(rollouts.system.equations.rates)))
+        work, cost = 1.0, steps * len(rollouts.first.program.steps)
         while len(chosen) < _MOST_BACKUPS and merits.max() > 0:
             trial = trials[i := int(merits.argmax())]
             if (trial.hope & ~covered).sum() <= _WORTHWHILE * covered.sum():
@@ -148,7 +163,7 @@ class Selection:
                 merits = np.array([trial.merit(covered) for trial in trials])
                 continue
             before, running = trial.samples, len(trial.running)
-            self._advance(trial, self.patience if work < _WORK else 4 * _SCOUTING)
+            self._advance(trial, int(max(self.patience * min(1, _WORK / work) ** 2, _SCOUTING)))
             work += (trial.samples - before) * running * cost
             merits[i] = trial.merit(covered)
         return chosen
@@ -168,13 +183,13 @@ class Selection:
                 trial.restart(self._proved(law, ends, trial.states))
         if not trial.terminals or trial.samples >= patience:
             return trial.give_up()
-        return trial.run(min(max(2 * trial.samples, 8), patience))
+        return trial.run_on(patience)
 
     def _proved(self, law: Law, points: Floats, states: Floats) -> list[TerminalSet]:
         """Return the terminal sets that can be proved for a law, near these points."""
         bounds, found = self.bounds[law.centred], []
         if not law.brakes and not law.gain.any():
-            room = _ROOM * self.rollouts.sizes
+            room = _ROOM * self.rollouts.sizes + self.rollouts.roughness
             found += invariant_boxes(bounds, law.offset, points, states, room)
             escape = np.full(len(law.home), DRIFTING)  # its test is all the proof that it needs
             found.append(TerminalSet.of(escape, np.array([law.offset, law.offset])))

@@ -18,6 +18,8 @@ from kernelrl.systems.intervals import switches
 __all__ = ["sticking_sets"]
 
 _SIZES = 2.0 ** -np.arange(6, 16)  # of δ, as shares of the ranges
+_HAIR = 1e-100  # a speed that is all but 0, at which the friction has its full size
+_CHATTER = 1 / 16  # of a sample
 _SIDES = np.array([-1.0, 1.0])[:, None, None]
 
 
@@ -42,11 +44,15 @@ def sticking_sets(bounds: Bounds, law: Law, points: Floats) -> list[TerminalSet]
         region, slowest = cells + _SIDES * (speeds + pad), np.zeros(cells.shape[1])
         fastest = np.abs(bounds.rates(region, controls)).max(axis=0) * resting
         holds = (system.sample_time * fastest <= pad).all(axis=1)
-        holds &= ~bounds.rates(cells + _SIDES * pad, controls)[:, :, resting].any(axis=(0, 2))
+        still = bounds.rates(cells + _SIDES * (pad + _HAIR * stuck), controls)[:, :, resting]
+        # Rollouts chatter about 0, and would miss a set that is narrower than that.
+        chatter = _CHATTER * system.sample_time * np.abs(rates).max(axis=0)
+        holds &= (chatter * stuck <= speeds).all(axis=1)
+        holds &= np.abs(still).max(axis=(0, 2), initial=0) < _HAIR**0.5
         for i in np.flatnonzero(stuck):
             for side in range(2):
                 half = region.copy()
-                half[1 - side, :, i] = _SIDES[side] * 1e-100
+                half[1 - side, :, i] = _SIDES[side] * _HAIR
                 inward = -_SIDES[side, 0] * bounds.rates(half, controls)[side, :, i]
                 holds &= inward > 0
                 slowest = np.maximum(slowest, speeds[..., i] / inward)
@@ -58,7 +64,7 @@ def sticking_sets(bounds: Bounds, law: Law, points: Floats) -> list[TerminalSet]
     if not holds.any():
         return []
     best = int(np.argmax(holds * tried.max(axis=1)))
-    point, speeds = points[best // len(_SIZES)], tried[best] / (2 if felt.any() else 1)
+    point, speeds = points[best // len(_SIZES)], tried[best]
     if (proved := proved_domain(system, point, felt, lambda c: prove(c, speeds)[0])) is None:
         return []
     _, reach, controls = prove(proved[1], speeds)

@@ -6,22 +6,26 @@ and `sticking` prove that. Here the box is worked out, and the barriers are boun
 
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
+from itertools import product
 from typing import Any, Self
 
 import numpy as np
 
 from kernelrl.checks import Array, Floats, as_floats
 from kernelrl.safety.enclosure import lower_bounds
-from kernelrl.systems.intervals import Interval, enclose, every, greatest
+from kernelrl.systems.calculus import degree, jacobian
+from kernelrl.systems.definition import Equations
+from kernelrl.systems.intervals import Box, Interval, enclose, every, greatest, least
 from kernelrl.systems.stepping import difference
 from kernelrl.systems.system import System
-from kernelrl.systems.terms import Term, apply, as_term, dot, in_order, variables
+from kernelrl.systems.terms import Term, apply, as_term, dot, in_order, substitute, variables
 
 __all__ = ["CONFINED", "DRIFTING", "FAR", "RESTING", "TerminalSet", "everywhere"]
 
 #: What stands for no bound on a state.
 FAR = 1e30
 DRIFTING, CONFINED, RESTING = range(3)
+_RIM = 2e-3  # of a range
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,7 +36,8 @@ class TerminalSet:
 
     - CONFINED: within home + core ± reach r;
     - RESTING: within reach r of where it is, provided that all of that is in the domain;
-    - DRIFTING: on one side of where it is, if its rate keeps its sign, and otherwise anywhere.
+    - DRIFTING: on one side of where it is, if its rate keeps its sign; near the centre of a
+      steady turn; or else anywhere.
 
     Meanwhile the controls stay within `controls` (2, m).
     """
@@ -73,8 +78,13 @@ class TerminalSet:
         """Return the entries of all arrays, in a flat list."""
         return [x for field in fields(self)[1:] for x in getattr(self, field.name).flat]
 
-    def test(self, system: System, x: list[Term], disturbance: Floats) -> tuple[Term, list[Term]]:
-        """Return whether x is in the set, and if so the least that each barrier will ever be."""
+    def test(
+        self, system: System, x: list[Term], disturbance: Floats, fully: Any = 0
+    ) -> tuple[Term, list[Term]]:
+        """Return whether x is in the set, and if so the least that each barrier will ever be.
+
+        Unless `fully`, the rim of the resting places is left out, as room for integration errors.
+        """
         e, gaps = system.equations, difference(system, x, list(self.home))
         square = dot(*[[dot(row, gaps) for row in self.shape]] * 2)
         level = greatest(self.floor[0], square**0.5)
@@ -90,7 +100,8 @@ class TerminalSet:
                 inside += _within(Interval.around(self.home[i] + gaps[i]), *self.domain[:, i])
             elif kind == RESTING:
                 future = Interval.around(x[i], reach)
-                inside += _within(future, *self.domain[:, i])
+                rim = apply("where", fully, 0, _RIM * system.span[i])
+                inside += _within(Interval.around(x[i], reach + rim), *self.domain[:, i])
             box[e.x[i]] = future
         drifting = [i for i, kind in enumerate(self.kinds) if kind == DRIFTING]
         divisors = {part.arguments[1] for part in in_order(e.rates) if part.operation == "divide"}
@@ -102,10 +113,11 @@ class TerminalSet:
         for _ in drifting[:3]:  # each round starts from bounds that hold, and so ends with such
             rates = enclose([e.rates[i] for i in drifting], box)
             for i, (low, high) in zip(drifting, rates, strict=True):
-                box[e.x[i]] = Interval(
-                    apply("where", low >= disturbance[i], x[i], lowest[i]),
-                    apply("where", high <= -disturbance[i], x[i], FAR),
-                )
+                box[e.x[i]] = _drift(Interval.around(x[i]), low, high, disturbance[i], lowest[i])
+        for i, k in product(drifting, repeat=2):
+            if not disturbance[k] and (orbit := _orbit(e, x, box, i, k, disturbance[i])):
+                ends = zip((greatest, least), box[e.x[i]], orbit, strict=True)
+                box[e.x[i]] = Interval(*(inner(a, b) for inner, a, b in ends))
         return every(inside), lower_bounds(system, box)
 
     def to_json(self) -> dict[str, Any]:
@@ -125,6 +137,36 @@ class TerminalSet:
 def everywhere(d: int) -> Floats:
     """Return the box (2, d) without bounds."""
     return np.outer([-FAR, FAR], np.ones(d))
+
+
+def _drift(start: Interval, low: Term, high: Term, push: float, lowest: float = -FAR) -> Interval:
+    """Return where a state stays whose rate is from low to high, give or take a push."""
+    return Interval(
+        apply("where", low >= push, start.low, lowest),
+        apply("where", high <= -push, start.high, FAR),
+    )
+
+
+def _orbit(e: Equations, x: list[Term], box: Box, i: int, k: int, push: float) -> Interval | None:
+    """Bound state i, if its rate is α + β cos θ + γ sin θ for θ = state k, as in a steady turn.
+
+    While β, γ and ω = θ' are constant, x - (β sin θ - γ cos θ) / ω has the rate α, and the state
+    is within √(β² + γ²) / |ω| of that centre.
+    """
+    waves = variables(2)
+    names = {apply(name, e.x[k]): wave for name, wave in zip(("cos", "sin"), waves, strict=True)}
+    [rate] = substitute([e.rates[i]], names)
+    if degree(rate, waves) != 1:
+        return None
+    parts = [*substitute([rate], dict.fromkeys(waves, 0)), *jacobian([rate], waves)[0], e.rates[k]]
+    alpha, *constants = enclose(parts, box)
+    beta, gamma, omega = (constant.low for constant in constants)
+    steady = every([abs(omega) > 0, *(low >= high for low, high in constants)])
+    centre = x[i] - (beta * apply("sin", x[k]) - gamma * apply("cos", x[k])) / omega
+    bounds = _drift(Interval.around(centre, apply("hypot", beta, gamma) / abs(omega)), *alpha, push)
+    return Interval(
+        apply("where", steady, bounds.low, -FAR), apply("where", steady, bounds.high, FAR)
+    )
 
 
 def _within(span: Interval, low: Any, high: Any) -> list[Term]:

@@ -1,7 +1,8 @@
 """Constraint tightening: measure how much room the filter must leave for what rollouts leave out.
 
-That is what an error in one sample's end does to the rest of a rollout, noise, and disturbances
-that change on the way. Each is measured as what the barriers lose, from states at the brink.
+That is the slack in later steps' bounds, what an error in one sample's end does to the rest of a
+rollout, noise, and disturbances that change on the way. Each is measured as what the barriers lose
+from states at the brink.
 """
 
 import numpy as np
@@ -9,7 +10,7 @@ import numpy as np
 from kernelrl.checks import Array, Floats
 from kernelrl.safety.backups import Backup
 from kernelrl.safety.judging import TINY
-from kernelrl.safety.rollouts import ARRIVED, Rollouts
+from kernelrl.safety.rollouts import Rollouts
 from kernelrl.safety.selection import allowed_states
 from kernelrl.systems.plant import Plant
 from kernelrl.systems.system import System
@@ -19,7 +20,8 @@ __all__ = ["backup_limits", "tightened"]
 _STATES, _BRINKS, _BISECTIONS = 512, 192, 9
 _WORK = 2e5  # steps in all the rollouts of one measurement
 _SAFETY = 2.0
-_NOISY_SAMPLES, _MOST_PUSHED = 8, 256
+_JUMP = 10  # how many times larger than the last a sample's error is, if a rate has jumped
+_NOISY_SAMPLES, _LONG = 8, 256
 _NOISE_RESERVE = 0.125  # of a control's range, at each end
 _OUTLIER, _NEAR = 1e-3, 1e-2  # of a barrier's size
 
@@ -36,23 +38,21 @@ def tightened(rollouts: Rollouts, backups: list[Backup]) -> tuple[list[Backup], 
     sizes, rng = rollouts.sizes, np.random.default_rng(2)
     states = allowed_states(rollouts.system, _STATES, rng)
     losses = [_losses(rollouts, backup, states, rng) for backup in backups if backup.terminals]
-    clearance = TINY * sizes + _SAFETY * np.max([0 * sizes, *losses], axis=0)
+    clearance = TINY * sizes + _SAFETY * np.max([rollouts.roughness, *losses], axis=0)
     roomy = []
     for backup in backups:
         rooms = [np.maximum(2 * clearance, backup.room)]
-        for terminal in backup.terminals:  # a disturbance may keep a set from ever having more
+        for terminal in backup.terminals:  # one that never shrinks to a point may have no more
             most = rollouts.prospects(backup.law, terminal, terminal.home[None])[0]
-            rooms += [0.9 * most] * bool((most >= 0).all() and rollouts.disturbance.any())
+            rooms += [0.5 * most] * bool((most >= 0).all() and terminal.floor[0] > _NEAR)
         roomy.append(backup._replace(room=np.min(rooms, axis=0)))
     return roomy, np.array([sizes, clearance])
 
 
 def _losses(rollouts: Rollouts, backup: Backup, states: Floats, rng: np.random.Generator) -> Floats:
-    """Return the sum of what integration errors, noise and changing disturbances cost."""
+    """Return the sum of the losses."""
     system, law, pushes = rollouts.system, rollouts.law(backup.law), rollouts.pushes
     total = np.zeros(len(rollouts.sizes))
-    if rollouts.exact and not system.noisy and len(pushes) == 1:
-        return total
     count = np.clip(_WORK // (backup.horizon * rollouts.steps * len(pushes)), 32, _BRINKS)
     states, near = _brinks(rollouts, backup, states, int(count), rng), _NEAR * rollouts.sizes
     if not len(states):
@@ -69,13 +69,17 @@ def _losses(rollouts: Rollouts, backup: Backup, states: Floats, rng: np.random.G
         usual = np.quantile(lost, 0.98, axis=0, method="lower")
         return np.maximum(usual, np.minimum(lost.max(axis=0), _OUTLIER * rollouts.sizes))
 
+    before = margins(states)
+    for push in pushes:  # in a terminal set, a step's bounds may be wider than the set's own
+        onward = rollouts.hold(states, law(states), push)
+        onward = rollouts.continued(backup.law, onward, max(backup.horizon // 2, _LONG))
+        total = np.maximum(total, loss(before, onward.lowest))
     if not rollouts.exact:
-        moved = rollouts.hold(states, law(states))
-        error = moved.radius * rng.choice([-1, 1], states.shape)
-        total += loss(margins(moved.x), margins(moved.x + error))
+        x, error = _errors(rollouts, backup, states, rng)
+        total += loss(margins(x), np.minimum(margins(x + error), margins(x - error)))
     if system.noisy or len(pushes) > 1:
-        plant, before, x, lowest = Plant(system, stops=False), margins(states), states, near
-        samples = _NOISY_SAMPLES if len(pushes) == 1 else min(backup.horizon, _MOST_PUSHED)
+        plant, x, lowest = Plant(system, stops=False), states, near
+        samples = _NOISY_SAMPLES if len(pushes) == 1 else min(backup.horizon, _LONG)
         turns, push = rng.geometric(2 / max(samples, 4), len(states)), np.zeros_like(states)
         worst = np.zeros_like(total)
         for sample in range(samples):
@@ -90,6 +94,20 @@ def _losses(rollouts: Rollouts, backup: Backup, states: Floats, rng: np.random.G
     return total
 
 
+def _errors(
+    rollouts: Rollouts, backup: Backup, states: Floats, rng: np.random.Generator
+) -> tuple[Floats, Floats]:
+    """Return the ends of rollouts' first samples and of those that meet a jump, with errors."""
+    law, found, last = rollouts.law(backup.law), [], np.full(len(states), -1.0)
+    for _ in range(min(backup.horizon // 2, _LONG) if rollouts.roughness.any() else 1):
+        record = rollouts.hold(states, law(states), rollouts.pushes[0])
+        states, error = record.x, (record.radius / rollouts.system.span).max(axis=1)
+        found.append(np.hstack([states, record.radius])[error > _JUMP * last])
+        last = np.maximum(error, 1e-7)
+    ends, radii = np.split(rng.permutation(np.vstack(found))[: 3 * len(states)], 2, axis=1)
+    return ends, radii * rng.choice([-1, 1], radii.shape)
+
+
 def _brinks(
     rollouts: Rollouts, backup: Backup, states: Floats, count: int, rng: np.random.Generator
 ) -> Floats:
@@ -97,8 +115,8 @@ def _brinks(
     system, law = rollouts.system, rollouts.law(backup.law)
 
     def saves(x: Floats) -> Array:
-        ends = [rollouts.finish(backup, rollouts.hold(x, law(x), push)) for push in rollouts.pushes]
-        safe = [(end.outcome == ARRIVED) & (end.lowest >= 0).all(axis=1) for end in ends]
+        ends = [rollouts.margins(backup, x, law(x), push) for push in rollouts.pushes]
+        safe = [ended & (margins >= 0).all(axis=1) for margins, ended in ends]
         return np.all(safe, axis=0) & system.allows(x)
 
     inner = states[: 2 * count][saves(states[: 2 * count])][:count]

@@ -5,6 +5,7 @@ box gets the bounds ±HUGE, which stay finite so that a product with 0 is still 
 """
 
 import math
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial, reduce
 from itertools import product
@@ -30,7 +31,7 @@ __all__ = [
 
 HUGE = 1e100
 _SWITCHES = "less", "less_equal", "equal", "floor", "atan2"
-_MOST_SPLITS = 2
+_MOST_SPLITS, _MOST_FACTORS = 2, 8
 
 
 class Interval(NamedTuple):
@@ -91,8 +92,9 @@ def enclose(terms: Sequence[Term], box: Box) -> list[Interval]:
         if all(part.low is part.high for part in parts):
             value = apply(term.operation, *(part.low for part in parts)) if parts else term
             found[term] = Interval(value, value)
-        elif term.operation == "multiply" and term.arguments[0] is term.arguments[1]:
-            found[term] = Interval(*(end * end for end in _absolute(parts[0])))
+        elif max((factors := _factors(term, found)).values()) > 1:
+            powers = (_whole_power(found[factor], n) for factor, n in factors.items())
+            found[term] = reduce(_product, powers)
         else:
             found[term] = _RULES[term.operation](*parts)
     return [found[term] for term in terms]
@@ -144,7 +146,7 @@ def _capped(a: Interval) -> Interval:
 
 
 def _absolute(a: Interval) -> Interval:
-    return Interval(greatest(0, -a.high, a.low), a.magnitude)
+    return Interval(a.magnitude if a.low is a.high else greatest(0, -a.high, a.low), a.magnitude)
 
 
 def _product(a: Interval, b: Interval) -> Interval:
@@ -154,6 +156,27 @@ def _product(a: Interval, b: Interval) -> Interval:
                 *(factor.low * end for end in other[:: 1 if factor.low.value > 0 else -1])
             )
     return _hull(*(p * q for p in a for q in b))
+
+
+def _factors(term: Term, found: Box) -> Counter[Term]:
+    """Count a short product's factors, so that `m * v * v` is seen to hold a square."""
+    factors, waiting = Counter[Term](), [term]
+    while waiting:
+        part = waiting.pop()
+        varies = part is term or found[part].low is not found[part].high
+        if (
+            varies
+            and part.operation == "multiply"
+            and factors.total() + len(waiting) < _MOST_FACTORS
+        ):
+            waiting += part.arguments
+        else:
+            factors[part] += 1
+    return factors
+
+
+def _whole_power(a: Interval, n: int) -> Interval:
+    return Interval(*(end**n for end in (a if n % 2 else _absolute(a))))
 
 
 def _quotient(a: Interval, b: Interval) -> Interval:
