@@ -15,7 +15,7 @@ __all__ = ["PathLike", "read_archive", "write_archive"]
 
 T = TypeVar("T")
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MAX_UNPACKED_BYTES = 2**31
 _HEADER_ROOM = 2**26
 
