@@ -9,7 +9,7 @@ from itertools import product
 import numpy as np
 
 from kernelrl.checks import Floats
-from kernelrl.control.laws import COST, LocalLaws, embed, even_points
+from kernelrl.control.laws import LocalLaws, embed, even_points
 from kernelrl.control.problem import Problem
 from kernelrl.models.interface import Outcomes
 from kernelrl.solvers.kbsf import ValueIteration
@@ -41,7 +41,7 @@ class SymbolicSteps:
         out = self._step(np.repeat(states, len(actions), axis=0), np.tile(actions, (n, 1)))
         out = out.reshape(n, len(actions), -1)
         costs, going, ends = out[:, :, 0], out[:, :, 1], out[:, :, 2:]  # views
-        costs -= problem.surcharges(states)[:, None] * problem.weight(self.hold)
+        costs -= problem.excess_rates(states)[:, None] * problem.weight(self.hold)
         failed = ~np.isfinite(out).all(axis=2)
         out[failed] = 0.0
         costs[failed] = _PENALTY * problem.cost_scale * self.hold / (1 - self.discount)
@@ -69,7 +69,7 @@ class SymbolicSteps:
             charge = h * _PENALTY * problem.cost_scale * apply("min", 20 * beyond, 1 + beyond)
             cost += going * np.exp(-e.discount_rate * h * step) * (paid + charge)
         going *= 1 - sum(margin >= 0 for margin in at(system, aim, x))
-        cost += (1 - going) * problem.forfeit * np.sqrt(self.discount)
+        cost += (1 - going) * problem.goal_cost * np.sqrt(self.discount)
         processes = len(e.noise[0])
         kicks = np.sqrt(processes * self.hold) * np.vstack([np.eye(processes), -np.eye(processes)])
         middle = [(a + b) / 2 for a, b in zip(e.x, x, strict=True)]
@@ -95,12 +95,13 @@ class CoarseSolution:
         self._basin = _BASIN * (np.median(self._costs) - self._costs.min())
 
     def __call__(self, states: Floats) -> Floats:
-        """Return the best control by one step's look-ahead, or near rest the regulator's."""
+        """Return the best control by one step's look-ahead, or near the equilibrium the LQR's."""
         kbsf = self._kbsf
         controls, far = np.empty((len(states), kbsf.actions.shape[1])), np.ones(len(states), bool)
         if self.problem.regulator is not None:
             local = self.problem.regulator.blend(states)
-            controls[:], far = local[:, :COST], ~(local[:, COST] - self.problem.floor < self._basin)
+            controls[:] = local.controls
+            far = ~(local.cost_to_go - self.problem.floor < self._basin)
         if far.any():
             controls[far] = kbsf.actions[kbsf.look_ahead(states[far]).argmax(axis=1)]
         return controls
@@ -125,7 +126,7 @@ class CoarseSolution:
 
 
 def _actions(problem: Problem) -> Floats:
-    """Return a grid of controls that holds the limits and the resting control."""
+    """Return a grid of controls that holds the limits and the equilibrium's control."""
     system = problem.system
     low, high = problem.useful
     idle = (
@@ -133,7 +134,7 @@ def _actions(problem: Problem) -> Floats:
         if problem.schedule is None
         else problem.schedule.points[-1, len(system.low) :].clip(low, high)
     )
-    levels = 3 if len(low) > 1 else 9 if system.noisy else 5  # under noise no path refines them
+    levels = 3 if len(low) > 1 else 9 if system.noisy else 5  # under noise no plan refines them
     shares = np.array(list(product(np.linspace(-1, 1, levels), repeat=len(low))))
     shares = shares[np.argsort(np.abs(shares).sum(axis=1), kind="stable")[:_MOST_ACTIONS]]
     return np.unique(idle + shares * np.where(shares < 0, idle - low, high - idle), axis=0)

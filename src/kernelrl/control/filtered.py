@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from kernelrl.checks import Floats, as_queries, by_name
-from kernelrl.control.laws import COST, DISTANCE, SPREAD, LocalLaws
+from kernelrl.control.laws import LocalLaws
 from kernelrl.policy.step import Step
 from kernelrl.safety.filter import SafetyFilter
 
@@ -46,14 +46,15 @@ class FilteredLaw:
         estimate is rough; it is not a confidence interval.
         """
         rows, single = self._rows(states)
-        table = self.laws.blend(rows)[:, [COST, SPREAD]] * ~self.system.at_goal(rows)[:, None]
-        value, spread = table[0] if single else table.T
+        blend = self.laws.blend(rows)
+        table = np.array([blend.cost_to_go, blend.spread]) * ~self.system.at_goal(rows)
+        value, spread = table[:, 0] if single else table
         return (value, spread) if return_std else value
 
     def support(self, states: Any) -> Any:
         """Return 0 far from every state that the solve looked at, up to 1 at those states."""
         rows, single = self._rows(states)
-        support = np.exp(-0.5 * (self.laws.blend(rows)[:, DISTANCE] / self.reach) ** 2)
+        support = np.exp(-0.5 * (self.laws.blend(rows).distance / self.reach) ** 2)
         return support[0] if single else support
 
     def certifies(self, states: Any) -> Any:
@@ -65,7 +66,7 @@ class FilteredLaw:
     def reach(self) -> float:
         """The distance at which `support` is 0.61: twice what nine in ten allowed states have."""
         states = self.system.sample(1024)
-        distances = self.laws.blend(states)[:, DISTANCE]
+        distances = self.laws.blend(states).distance
         allowed = self.system.allows(states)
         return 2 * float(np.quantile(distances[allowed] if allowed.any() else distances, 0.9))
 

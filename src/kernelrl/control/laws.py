@@ -13,7 +13,7 @@ nearly their weighted median: the mean with the weights times (1 - s²)⁸.
 """
 
 from collections.abc import Mapping, Sequence
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -23,16 +23,15 @@ from kernelrl.compute.neighbors import Neighbors, Tree, search
 from kernelrl.compute.threads import over_rows
 from kernelrl.systems.system import System
 
-__all__ = ["COST", "DISTANCE", "NEIGHBORS", "SPREAD", "LocalLaws", "embed", "even_points", "spread"]
+__all__ = ["NEIGHBORS", "LocalLaws", "LocalModels", "embed", "even_points", "spread"]
 
-COST, SPREAD, DISTANCE = -3, -2, -1  # the columns of a blend that follow its controls
 NEIGHBORS = 10
 NEAREST = 1e-9  # distances are at least this
 FARTHEST = 1e6  # in ranges; a state is brought this near before it is looked up
 PREFERENCE = 3.0  # of models with a low cost-to-go
 TIE = 1e-3  # costs-to-go that differ by this share of their height rank as about equal
 _WORSE = 0.05  # of the usual cost-to-go
-_PARTS = "centres", "values", "gradients", "hessians", "controls", "gains"
+_PERIOD, _SPAN, _LOW = range(3)  # the rows of a table of ranges
 
 
 def embed(system: System, states: Floats) -> Floats:
@@ -60,15 +59,32 @@ def spread(points: Floats, order: Array, most: int) -> Array:
         cell *= max(1.1, (len(order) / most) ** (1 / points.shape[1]))
 
 
-class LocalLaws:
-    """n local models.
+class LocalModels(NamedTuple):
+    """n local models of d states and m controls."""
 
-    The parts are centres (n, d), values (n,), gradients (n, d), hessians (n, d, d), controls (n, m)
-    and gains (n, m, d).
-    """
+    centres: Floats  # (n, d)
+    values: Floats  # (n,)
+    gradients: Floats  # (n, d)
+    hessians: Floats  # (n, d, d)
+    controls: Floats  # (n, m)
+    gains: Floats  # (n, m, d)
+
+
+class Blend(NamedTuple):
+    """What the local models say together at n states."""
+
+    controls: Floats
+    cost_to_go: Floats
+    spread: Floats  # of their costs-to-go
+    distance: Floats  # to the nearest centre
+
+
+class LocalLaws:
+    """The law that blends local models. `parts` are the fields of `LocalModels`."""
 
     def __init__(self, system: System, *parts: Floats) -> None:
-        self.system, self.parts = system, tuple(np.ascontiguousarray(part) for part in parts)
+        self._parts = tuple(map(np.ascontiguousarray, parts))  # Numba takes a plain one faster
+        self.system, self.parts = system, LocalModels(*self._parts)
         self.centres, self.values, self.gradients, self.hessians, self.controls, self.gains = (
             self.parts
         )
@@ -85,12 +101,15 @@ class LocalLaws:
 
     def __call__(self, states: Floats) -> Floats:
         """Return the controls (n, m), within their limits."""
-        return self.blend(states)[:, :COST]
+        return self._table(states)[:, : self.controls.shape[1]]
 
-    def blend(self, states: Floats) -> Floats:
-        """Return rows of the controls, the cost-to-go, its spread and the nearest distance."""
+    def blend(self, states: Floats) -> Blend:
+        table, m = self._table(states), self.controls.shape[1]
+        return Blend(table[:, :m], table[:, m], table[:, m + 1], table[:, m + 2])
+
+    def _table(self, states: Floats) -> Floats:
         out = np.empty((len(states), self.controls.shape[1] + 3))
-        arguments = self.parts, self._index.tree, self._ranges, self._limits, self._least
+        arguments = self._parts, self._index.tree, self._ranges, self._limits, self._least
         states = np.ascontiguousarray(states)
         over_rows(_blend_rows, len(states), 500 * states.shape[1], *arguments, states, out)
         return out
@@ -98,7 +117,7 @@ class LocalLaws:
     def pruned(self) -> Self:
         """Return the laws without models that expect clearly more cost than their neighbours have.
 
-        Those come from paths that took a worse route, or that hold only in a sliver of states.
+        Those come from plans that took a worse route, or that hold only in a sliver of states.
         """
         others = self._index.query(embed(self.system, self.centres), 32)[1][:, ::2]
         gaps = self.system.difference(self.centres[others], self.centres[:, None])
@@ -109,33 +128,27 @@ class LocalLaws:
         kept[-1] = True
         return type(self)(self.system, *(part[kept] for part in self.parts))
 
-    def thinned(self, most: int) -> Self:
-        """Return at most this many models, evenly spread. The last one, the regulator, stays."""
-        points = embed(self.system, self.centres)
-        chosen = spread(points, np.arange(len(self))[::-1], most)[::-1]
-        return type(self)(self.system, *(part[chosen] for part in self.parts))
-
-    def raised(self, system: System, *amounts: Floats) -> Self:
+    def raised(self, system: System, values: Floats, gradients: Floats, hessians: Floats) -> Self:
         """Return the laws with these amounts added to the values, gradients and Hessians."""
-        raised = (part + amount for part, amount in zip(self.parts[1:4], amounts, strict=True))
+        raised = self.values + values, self.gradients + gradients, self.hessians + hessians
         return type(self)(system, self.centres, *raised, self.controls, self.gains)
 
     def arrays(self) -> dict[str, Floats]:
         """Return the models by name."""
-        return dict(zip(_PARTS, self.parts, strict=True))
+        return self.parts._asdict()
 
     @classmethod
     def from_arrays(cls, system: System, arrays: Mapping[str, Array]) -> Self:
         """Undo `arrays`. Anything that does not fit the system raises ValueError."""
         n, d, m = len(arrays["values"]), len(system.low), len(system.control_low)
         shapes = (n, d), (n,), (n, d), (n, d, d), (n, m), (n, m, d)
-        parts = [as_floats(arrays[name], name) for name in _PARTS]
+        parts = [as_floats(arrays[name], name) for name in LocalModels._fields]
         if n == 0 or tuple(part.shape for part in parts) != shapes:
             raise ValueError("the controller's tables do not fit its system")
         return cls(system, *parts)
 
     @classmethod
-    def joined(cls, system: System, groups: Sequence[Sequence[Floats]]) -> Self:
+    def joined(cls, system: System, groups: Sequence[LocalModels]) -> Self:
         """Return the laws made of several groups of `parts`."""
         return cls(system, *map(np.concatenate, zip(*groups, strict=True)))
 
@@ -145,16 +158,16 @@ def _embed(ranges: Floats, states: Floats) -> Floats:
     """A periodic state's column holds a cosine, and a column after the d others its sine."""
     d = column = states.shape[1]
     for a in range(d):
-        column += ranges[0, a] > 0
+        column += ranges[_PERIOD, a] > 0
     points, column = np.empty((len(states), column)), d
     for a in range(d):
         for i in range(len(states)):
-            share = min(max(states[i, a] / ranges[1, a], -1e100), 1e100)
+            share = min(max(states[i, a] / ranges[_SPAN, a], -1e100), 1e100)
             points[i, a] = share
-            if ranges[0, a]:
+            if ranges[_PERIOD, a]:
                 points[i, a] = np.cos(2 * np.pi * share) / (2 * np.pi)
                 points[i, column] = np.sin(2 * np.pi * share) / (2 * np.pi)
-        column += ranges[0, a] > 0
+        column += ranges[_PERIOD, a] > 0
     return points
 
 
@@ -175,8 +188,8 @@ def _blend_rows(
     k, near = max(found - 1, 1), np.empty((stop - start, d))
     for i in range(len(near)):
         for a in range(d):
-            far = FARTHEST * ranges[1, a]
-            near[i, a] = min(max(states[start + i, a], ranges[2, a] - far), ranges[2, a] + far)
+            low, far = ranges[_LOW, a], FARTHEST * ranges[_SPAN, a]
+            near[i, a] = min(max(states[start + i, a], low - far), low + far)
     squared, indices = np.empty((len(near), found)), np.empty((len(near), found), np.int64)
     search(np.int64(0), len(near), tree, _embed(ranges, near), squared, indices)
     gaps, weights, guesses = np.empty((k, d)), np.empty(k), np.empty(k)
@@ -188,7 +201,7 @@ def _blend_rows(
             model = indices[i, j]
             for a in range(d):
                 gap = near[i, a] - centres[model, a]
-                gaps[j, a] = gap - ranges[0, a] * np.floor(gap / ranges[1, a] + 0.5)
+                gaps[j, a] = gap - ranges[_PERIOD, a] * np.floor(gap / ranges[_SPAN, a] + 0.5)
             guesses[j] = values[model]
             for a in range(d):
                 slope = gradients[model, a]

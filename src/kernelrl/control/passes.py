@@ -1,9 +1,9 @@
-"""The two passes of trajectory optimisation, as programs for one step of a path.
+"""The backward and forward pass of iLQR, as programs for one step of a trajectory.
 
-The method is iterative LQR with limits on the controls (Tassa, Mansard and Todorov, 2014). A step
-lasts h, its cost is taken at its middle, and constraints enter as quadratic penalties. The backward
-pass carries a quadratic cost-to-go (V, Vx, Vxx) and leaves a correction u + k + K (x' - x) at each
-step; the forward pass applies it. Both are written on terms, so zeros in the model cost nothing.
+This is control-limited iLQR (Tassa, Mansard and Todorov, 2014). A step lasts h, its cost is taken
+at its middle, and constraints enter as quadratic penalties. The backward pass carries a quadratic
+cost-to-go (V, Vx, Vxx) and leaves a correction u + k + K (x' - x) at each step; the forward pass
+applies it. Both are written on terms, so zeros in the model cost nothing.
 """
 
 from dataclasses import dataclass
@@ -29,7 +29,7 @@ _RIDGE = 1e-5  # on the controls' curvature, relative to the cost's scale
 class Passes:
     """Programs whose inputs are (carried, settings, one step's row), and outputs (carried, row).
 
-    The settings are the step's length, the penalty's weight, and the berth given to constraints.
+    The settings are the step's length, the penalty's weight, and the back-off given to constraints.
 
     forward: carries (x, cost, discount, share of k); (x, u, k, K) -> (x, u).
     backward: carries (V, Vx, upper triangle of Vxx); (x, u) -> (x, u, k, K, free law, V, Vx, Vxx).
@@ -40,7 +40,7 @@ class Passes:
 
 
 def compile_passes(problem: Problem, steps: int) -> Passes:
-    """Return the passes, with this many Runge-Kutta steps in each step of a path."""
+    """Return the passes, with this many Runge-Kutta steps in each step of a plan."""
     system, e = problem.system, problem.system.equations
     settings = h, _, _ = variables(3)
     moved = advance(system, e.x, e.u, h, steps)[0]
@@ -50,7 +50,7 @@ def compile_passes(problem: Problem, steps: int) -> Passes:
         [after] = at(system, [before], moved)
         over = (before >= 0) | (after >= 0)
         share = apply("max", before / apply("min", before - after, -1e-300), 0)  # before the goal
-        ending = share * cost + problem.forfeit * (1 - problem.rate * h * share)
+        ending = share * cost + problem.goal_cost * (1 - problem.rate * h * share)
         cost, onward = apply("where", over, ending, cost), onward * ~over
     forward = _forward(problem, settings, moved, cost, onward)
     backward = _backward(problem, settings, moved, cost, curvature, onward)
@@ -62,7 +62,7 @@ def _array(terms: Any) -> Array:
 
 
 def _stage_cost(
-    problem: Problem, moved: list[Term], h: Term, weight: Term, berth: Term
+    problem: Problem, moved: list[Term], h: Term, weight: Term, back_off: Term
 ) -> tuple[Term, Array]:
     """Return a step's cost, and a positive semi-definite model of its curvature in (x, u)."""
     system, e = problem.system, problem.system.equations
@@ -72,8 +72,8 @@ def _stage_cost(
     hessian = _convex(_array(jacobian(jacobian([rounded_cost(system)], z)[0], z)))
     hessian = _array(at(system, list(hessian.flat), middle)).reshape(hessian.shape)
     cost, curvature = at(system, [e.cost], middle)[0], to_middle.T @ hessian @ to_middle
-    intrusions = problem.intrusions(at(system, e.barriers, moved), berth)
-    for intrusion in [*intrusions, *at(system, problem.brinks(), moved)]:
+    intrusions = problem.intrusions(at(system, e.barriers, moved), back_off)
+    for intrusion in [*intrusions, *at(system, problem.goal_intrusions(), moved)]:
         [slope] = jacobian([intrusion], z)
         cost += weight * problem.cost_scale * intrusion**2
         curvature += np.outer(_array(slope) * (2 * weight * problem.cost_scale), _array(slope))

@@ -1,13 +1,15 @@
-"""What every stage of `solve` needs to know of a system: its scales, rest point and starts."""
+"""What every stage of `solve` needs to know of a system: its scales, equilibrium and starts."""
 
+from copy import copy
 from dataclasses import replace
+from typing import Self
 
 import numpy as np
 
 from kernelrl.checks import Floats
+from kernelrl.control.equilibrium import GOAL_BACK_OFF, destination, goal_depths
 from kernelrl.control.laws import LocalLaws
 from kernelrl.control.regulator import regulators
-from kernelrl.control.rest import GOAL_BERTH, destination, goal_depths
 from kernelrl.control.schedule import Schedule
 from kernelrl.safety.filter import SafetyFilter
 from kernelrl.safety.judging import CLEARANCE, SIZE
@@ -23,18 +25,18 @@ _DEAREST = 200  # a control that costs this many times what the states do is sel
 
 
 class Problem:
-    """A system with its filter. Costs count from that of resting, so that no offset drowns them.
+    """A system with its filter. Costs count from the steady state's, so that no offset drowns them.
 
     Attributes:
         guard: the filter, which shares a correction among the controls by what they cost.
-        system: the filter's system, less `resting`.
-        resting: the cost rate at the rest point of least cost, or 0.
-        schedule: the rest point for each value of the invariants, such as set-points; or None.
+        system: the filter's system, less `steady_rate`.
+        steady_rate: the cost rate at the equilibrium of least cost, or 0.
+        schedule: the equilibrium for each value of the invariants, such as set-points; or None.
         varying: the schedule again, but None unless there are invariants.
         regulator: the linear-quadratic regulators about those, or None.
-        seeks_goal: whether runs must end at the goal. Then there is no rest point.
-        floor: the regulator's cost-to-go at rest, or 0.
-        forfeit: the cost of ending at the goal, which is what resting would have earned.
+        seeks_goal: whether runs must end at the goal. Then there is no equilibrium.
+        floor: the regulator's cost-to-go at equilibrium, or 0.
+        goal_cost: the cost of ending at the goal, which is what the equilibrium would have earned.
         useful: the range (2, m) of controls worth trying, which is less than very wide limits.
         fastest, slowest: how long the states typically take to cross their ranges.
         rate: the discount rate, or a slight one if it is 0.
@@ -44,16 +46,16 @@ class Problem:
 
     def __init__(self, guard: SafetyFilter, rng: np.random.Generator) -> None:
         self.guard, self.rng, e = guard, rng, guard.system.equations
-        rest, resting, self.seeks_goal = destination(guard.system)
-        self.resting = resting
-        self.system = system = System.of(replace(e, cost=e.cost - resting))
+        target, steady_rate, self.seeks_goal = destination(guard.system)
+        self.steady_rate = steady_rate
+        self.system = system = System.of(replace(e, cost=e.cost - steady_rate))
         states = system.sample(512, rng)
         slight = 1e-4 / max(time_scale(system)[1], 1e3 * system.sample_time)
         self.rate = system.discount_rate or slight
         self.schedule: Schedule | None = None
         self.regulator: LocalLaws | None = None
-        if rest is not None:
-            self.schedule, self.regulator = regulators(Schedule.about(system, rest), self.rate)
+        if target is not None:
+            self.schedule, self.regulator = regulators(Schedule.about(system, target), self.rate)
         self.varying = self.schedule if self.schedule and len(self.schedule.invariants) else None
         self.floor = 0.0 if self.regulator is None else float(self.regulator.values[-1])
         if self.regulator is not None and system.constraints and len(system.control_low) > 1:
@@ -64,23 +66,29 @@ class Problem:
         costs = system.cost(states, controls)
         self.cost_scale = float(np.abs(costs).mean() if system.has_goal else costs.std()) or 1.0
         self.ceiling = 3 * self.cost_scale / max(self.rate, 0.05 / self.slowest)
-        self._base = resting / self.rate if system.discount_rate else -self.floor
-        earned = -self._base if system.discount_rate else self.ceiling * (resting < 0)
-        self.forfeit = earned * system.has_goal
+        self._base = steady_rate / self.rate if system.discount_rate else -self.floor
+        earned = -self._base if system.discount_rate else self.ceiling * (steady_rate < 0)
+        self.goal_cost = earned * system.has_goal
 
-    def surcharges(self, states: Floats) -> Floats:
-        """Return how much more than `resting` it costs to rest with each state's invariants."""
-        return np.zeros(len(states)) if self.varying is None else self.varying.prices(states)
+    def behind(self, guard: SafetyFilter) -> Self:
+        """Return the same problem with another filter."""
+        other = copy(self)
+        other.guard = guard
+        return other
+
+    def excess_rates(self, states: Floats) -> Floats:
+        """Return how far each state's invariants raise the steady cost above `steady_rate`."""
+        return np.zeros(len(states)) if self.varying is None else self.varying.steady_rates(states)
 
     def base_models(self, states: Floats) -> tuple[Floats, Floats, Floats]:
         """Return what turns costs-to-go into the user's, with its gradients and Hessians.
 
-        Undiscounted, the user's too count from rest.
+        Undiscounted, the user's too count from equilibrium.
         """
         if self.varying is None or not self.system.discount_rate:
             return np.full(len(states), self._base), np.zeros(1), np.zeros(1)
-        slopes, curvatures = self.varying.price_derivatives(states)
-        values = self._base + self.surcharges(states) / self.rate
+        slopes, curvatures = self.varying.steady_rate_derivatives(states)
+        values = self._base + self.excess_rates(states) / self.rate
         return values, slopes / self.rate, curvatures / self.rate
 
     def weight(self, duration: float) -> float:
@@ -92,19 +100,19 @@ class Problem:
         low, high = self.useful
         return self.rng.uniform(low, high, (count, len(low)))
 
-    def intrusions(self, barriers: list[Term], berth: Term | float = 0.0) -> list[Term]:
+    def intrusions(self, barriers: list[Term], back_off: Term | float = 0.0) -> list[Term]:
         """Return how far within the filter's clearance each barrier is, as a share of its size.
 
-        The `berth`, also such a share, widens the clearance, but keeps well off the rest point.
+        The `back_off`, also such a share, widens the clearance, but keeps well off the equilibrium.
         """
         table = self.guard.tables.barriers
         rooms = table[SIZE]
         if self.schedule is not None:
-            rests = self.schedule.points[:, : len(self.system.low)]
-            rooms = self.system.barriers(rests).min(axis=0).clip(0)
+            equilibria = self.schedule.points[:, : len(self.system.low)]
+            rooms = self.system.barriers(equilibria).min(axis=0).clip(0)
         rows = zip(barriers, table[CLEARANCE], table[SIZE], rooms / 4, strict=True)
         return [
-            apply("max", as_term(0), (clearance - h) / size + apply("min", berth, room / size))
+            apply("max", as_term(0), (clearance - h) / size + apply("min", back_off, room / size))
             for h, clearance, size, room in rows
         ]
 
@@ -112,7 +120,7 @@ class Problem:
         """Return states within the ranges, certified if enough are, and not yet at the goal.
 
         In many dimensions nearly all of a box is near its faces, while tasks begin with most states
-        near their resting values. So half the draws are pulled that way, each by its own share.
+        near their steady values. So half the draws are pulled that way, each by its own share.
         """
         system, rng = self.system, self.rng
         states = allowed_states(system, 3 * count, rng)
@@ -127,16 +135,16 @@ class Problem:
         return states[:count]
 
     def aim(self) -> list[Term]:
-        """Return the goal's margin, less a little if sought: the quickest path would only graze."""
+        """Return the goal's margin, less a little if sought: the quickest plan would only graze."""
         margins = self.system.goal_margins(self.system.sample(2**16))
         depths = np.minimum(0.5 * margins.max(axis=0), 0.05 * margins.std(axis=0)).clip(0)
         pairs = zip(self.system.equations.goal, depths * self.seeks_goal, strict=True)
         return [margin - depth for margin, depth in pairs]
 
-    def brinks(self) -> list[Term]:
-        """Return how far the state is into the berth around a goal that is avoided."""
+    def goal_intrusions(self) -> list[Term]:
+        """Return how far the state is into the back-off around a goal that is avoided."""
         depths = [] if self.seeks_goal else goal_depths(self.system)
-        return [apply("clip", depth + GOAL_BERTH, 0, GOAL_BERTH) for depth in depths]
+        return [apply("clip", depth + GOAL_BACK_OFF, 0, GOAL_BACK_OFF) for depth in depths]
 
 
 def _metric(system: System, regulator: LocalLaws) -> Floats:

@@ -1,12 +1,12 @@
-"""The optimal law near a rest point, where the dynamics are linear and the cost is quadratic."""
+"""The LQR about each equilibrium, where the dynamics are linear and the cost is quadratic."""
 
 import numpy as np
 
 from kernelrl.checks import Floats
 from kernelrl.compute.lqr import lqr
 from kernelrl.control.cost import quadratic_cost
+from kernelrl.control.equilibrium import states_that_matter
 from kernelrl.control.laws import LocalLaws
-from kernelrl.control.rest import states_that_matter
 from kernelrl.control.schedule import Schedule
 from kernelrl.systems.equilibria import linearise
 from kernelrl.systems.plant import steps_per_sample
@@ -21,7 +21,7 @@ _ASTRAY = 1e-3  # of a range
 def regulators(schedule: Schedule, rate: float) -> tuple[Schedule, LocalLaws | None]:
     """Return the equilibria that can be held, and the regulator of each; or all of them, and None.
 
-    The cost-to-go is discounted at `rate`, and counts from the price of resting.
+    The cost-to-go is discounted at `rate`, and counts from the steady-state cost.
     """
     system, points = schedule.system, schedule.points
     d, span = len(system.low), np.diff(system.equations.ranges)[:, 0]
@@ -33,7 +33,7 @@ def regulators(schedule: Schedule, rate: float) -> tuple[Schedule, LocalLaws | N
     if not (found := [model for model in models if model is not None]):
         return schedule, None
     centres, values, *others = map(np.array, zip(*found, strict=True))
-    if not system.discount_rate:  # what noise adds for ever is part of the price
+    if not system.discount_rate:  # what noise adds for ever is part of the steady-state cost
         values[:] = values[-1]
     held = np.array([model is not None for model in models])
     return schedule.only(held), LocalLaws(system, centres, values, *others)

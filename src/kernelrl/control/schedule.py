@@ -14,8 +14,8 @@ import numpy as np
 from kernelrl.checks import Array, Floats
 from kernelrl.compute.neighbors import Neighbors
 from kernelrl.control.cost import quadratic_cost
+from kernelrl.control.equilibrium import states_that_matter
 from kernelrl.control.laws import FARTHEST, embed, even_points
-from kernelrl.control.rest import states_that_matter
 from kernelrl.systems.calculus import jacobian
 from kernelrl.systems.equilibria import settle
 from kernelrl.systems.native import compile_terms
@@ -44,12 +44,12 @@ class Schedule:
     tangents: Floats
 
     @classmethod
-    def about(cls, system: System, rest: Floats) -> Self:
+    def about(cls, system: System, equilibrium: Floats) -> Self:
         """Return the schedule of a system whose cheapest equilibrium is this row (x, u)."""
         invariants = _invariants(system)
         if not len(invariants):
-            return cls(system, invariants, rest[None], np.zeros((1, len(rest), 0)))
-        points = np.vstack([_equilibria(system, invariants, rest), rest])
+            return cls(system, invariants, equilibrium[None], np.zeros((1, len(equilibrium), 0)))
+        points = np.vstack([_equilibria(system, invariants, equilibrium), equilibrium])
         return cls(system, invariants, points, _tangents(system, invariants, points))
 
     def allows(self, point: Floats) -> bool:
@@ -75,14 +75,14 @@ class Schedule:
         shifts = (self.tangents[index] @ offsets[:, :, None])[:, :, 0]
         return self.points[index] + shifts * np.diff(self.system.equations.ranges)[:, 0]
 
-    def prices(self, states: Floats) -> Floats:
-        """Return l* at each state's invariants: the cost rate of resting."""
+    def steady_rates(self, states: Floats) -> Floats:
+        """Return l* at each state's invariants: the steady-state cost rate."""
         (index, offsets), (values, slopes, curvatures) = self._located(states), self._expansions
         halfway = slopes[index] + (curvatures[index] @ offsets[:, :, None])[:, :, 0] / 2
         return values[index] + (halfway * offsets).sum(axis=1)
 
-    def price_derivatives(self, states: Floats) -> tuple[Floats, Floats]:
-        """Return the gradients (n, d) and Hessians (n, d, d) of `prices`."""
+    def steady_rate_derivatives(self, states: Floats) -> tuple[Floats, Floats]:
+        """Return the gradients (n, d) and Hessians (n, d, d) of `steady_rates`."""
         (index, offsets), (_, slopes, curvatures) = self._located(states), self._expansions
         W = self.invariants / self.system.span
         gradients = slopes[index] + (curvatures[index] @ offsets[:, :, None])[:, :, 0]
@@ -116,7 +116,7 @@ class Schedule:
 def _invariants(system: System) -> Floats:
     """Return the constant states, and the sums of others that have no drift whatever the controls.
 
-    With a goal there are none, since what ending forfeits is taken to be one number.
+    With a goal there are none, since the terminal cost there is taken to be one number.
     """
     d, matter = len(system.low), states_that_matter(system)
     rates = system.rates(system.sample(512), system.sample_controls(512, seed=1)) / system.span
@@ -135,14 +135,14 @@ def _bounds(system: System, invariants: int) -> Floats:
     return system.equations.ranges + np.outer(beyond, [-1, 1])
 
 
-def _equilibria(system: System, invariants: Floats, rest: Floats) -> Floats:
+def _equilibria(system: System, invariants: Floats, equilibrium: Floats) -> Floats:
     """Return the best equilibrium at each of some values of the invariants, if there is one."""
     (low, high), (q, d), rng = system.equations.ranges.T, invariants.shape, np.random.default_rng(0)
-    count, W = min(q * _POINTS, _MOST_POINTS), np.pad(invariants, ((0, 0), (0, len(rest) - d)))
-    free, spots = np.eye(len(rest)) - W.T @ W, rng.random((count, len(rest)))
+    count, W = min(q * _POINTS, _MOST_POINTS), np.pad(invariants, ((0, 0), (0, len(low) - d)))
+    free, spots = np.eye(len(low)) - W.T @ W, rng.random((count, len(low)))
     used = W.any(axis=0)
     spots[:, used] = even_points(count, used.sum(), rng)
-    guesses = (rest - low) / (high - low), np.full(len(rest), 0.5), spots
+    guesses = (equilibrium - low) / (high - low), np.full(len(low), 0.5), spots
     starts = low + (high - low) * np.vstack([spots + (guess - spots) @ free for guess in guesses])
     cost, matter = system.equations.cost, states_that_matter(system)
     points, values = settle(system, cost, starts, matter, free=free, bounds=_bounds(system, q))
@@ -151,7 +151,7 @@ def _equilibria(system: System, invariants: Floats, rest: Floats) -> Floats:
 
 
 def _tangents(system: System, invariants: Floats, points: Floats) -> Floats:
-    """Return the cheapest moves that change θ, stay at rest, and keep the active limits."""
+    """Return the cheapest moves that change θ, stay at equilibrium, and keep the active limits."""
     e, (n, size), (q, d) = system.equations, points.shape, invariants.shape
     z, span = [*e.x, *e.u], np.diff(e.ranges)[:, 0]
     rates = [rate for rate, kept in zip(e.rates, states_that_matter(system), strict=True) if kept]

@@ -1,17 +1,17 @@
 """From equations to a controller.
 
 1. The safety filter finds its backup policies.
-2. Kernel smoothing gives a rough but global solution, and the Riccati equation an exact local one.
-3. Trajectory optimisation from their paths gives many local models of the optimal law.
-4. Under noise, to which paths are blind, the paper's policy iteration refines the best law so far.
+2. KBSF value iteration gives a rough but global solution, and LQR an exact local one.
+3. iLQR, started from their trajectories, gives many local models of the optimal law.
+4. Under noise, to which iLQR is blind, policy iteration with CTGP refines the best law so far.
 
-Each stage's result is kept only if closed-loop runs show that it helps. Runs from other starts
-then judge the winner.
+Each stage's result is kept only if paired closed-loop runs show that it helps. Runs from other
+starts then validate the winner.
 """
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -21,15 +21,15 @@ from kernelrl.archive import PathLike
 from kernelrl.checks import as_count, as_floats
 from kernelrl.compute.threads import serial_blas
 from kernelrl.control.coarse import CoarseSolution
-from kernelrl.control.contest import Contest
 from kernelrl.control.filtered import FilteredLaw
+from kernelrl.control.ilqr import ILQR, Feedback
 from kernelrl.control.laws import LocalLaws
-from kernelrl.control.paths import Planner, Policy
+from kernelrl.control.multistart import best_plans, search, sized_ilqr
+from kernelrl.control.policy_iteration import policy_iteration
 from kernelrl.control.problem import Problem
-from kernelrl.control.refinement import refined
-from kernelrl.control.search import best_paths, fitted_planner, search
-from kernelrl.control.trial import Trial
-from kernelrl.control.verdict import judge
+from kernelrl.control.scenarios import Scenarios
+from kernelrl.control.selection import PairedSelection
+from kernelrl.control.validation import validate
 from kernelrl.errors import InputError, warn_of
 from kernelrl.safety.filter import SafetyFilter
 from kernelrl.systems.system import System, as_system
@@ -37,13 +37,13 @@ from kernelrl.systems.system import System, as_system
 __all__ = ["solve"]
 
 MAX_EFFORT = 16
-_CLOSE = 0.003  # a gap to the best paths below which nothing more is tried
+_CLOSE = 0.003  # a gap to the best plans below which nothing more is tried
 _FAR = 0.03  # one above which the search is repeated, twice as wide
 _THOROUGH = 0.5  # the least effort at which the filter gets further backups
-_DRILLS, _MANY_PATHS = 3, 1000  # a first search with more paths drills twice as often
+_ROUNDS, _MANY_PLANS = 3, 1000  # a first search with more plans has twice the rounds
 _MOST_SMOOTHED = 6  # states
 _MODEL_NUMBERS = 800_000  # in all local models together
-_PATH_NUMBERS = 12_000_000  # in one table of all paths' steps
+_PLAN_NUMBERS = 12_000_000  # in one table of all plans' steps
 
 
 def solve(
@@ -60,8 +60,8 @@ def solve(
 
     Args:
         system: a `System`, or the path of a system file.
-        effort: scales the numbers of paths, local models and representatives. Below 1, stages
-            that gain little are left out; the constraints are kept and checked all the same.
+        effort: scales the numbers of trajectories, local models and representatives. Below 1,
+            stages that gain little are left out; the constraints are kept and checked all the same.
         disturbance: bounds that the `SafetyFilter` must withstand.
         progress: called with the fraction done.
     """
@@ -83,80 +83,82 @@ def _solved(
     report: Callable[[float], None],
 ) -> Controller:
     problem = Problem(SafetyFilter(system, disturbance), rng)
-    smoothing = _smoothing(problem, effort)
-    guesses: list[Policy] = [guess for guess in (smoothing, problem.regulator) if guess is not None]
-    planner = fitted_planner(problem, guesses)
+    coarse = _coarse_solution(problem, effort)
+    guesses: list[Feedback] = [guess for guess in (coarse, problem.regulator) if guess is not None]
+    ilqr = sized_ilqr(problem, guesses)
     report(0.2)
-    contest = Contest(planner, guesses, effort)
-    _run_stages(contest, smoothing, effort, lambda done: report(0.2 + 0.7 * done))
+    selection = PairedSelection(ilqr, guesses, effort)
+    _run_stages(selection, coarse, effort, lambda done: report(0.2 + 0.7 * done))
+    ilqr = replace(ilqr, problem=problem.behind(selection.winner.guard))
     report(0.9)
-    laws = contest.winner.laws
+    laws = selection.winner.laws
     laws = laws.raised(system, *problem.base_models(laws.centres))
-    controller = Controller(laws, contest.winner.guard)
-    verdict = judge(controller, Trial(planner), guesses)
-    controller.info = {**asdict(verdict), "method": contest.method}
-    controller.info |= {"models": len(controller.laws), "stages": contest.costs}
+    controller = Controller(laws, selection.winner.guard)
+    validation = validate(controller, Scenarios(ilqr), guesses)
+    controller.info = {**asdict(validation), "method": selection.method}
+    controller.info |= {"models": len(controller.laws), "stages": selection.costs}
     report(1.0)
     return controller
 
 
-def _smoothing(problem: Problem, effort: float) -> CoarseSolution | None:
+def _coarse_solution(problem: Problem, effort: float) -> CoarseSolution | None:
     """In many dimensions no affordable number of representatives beats the regulator as a guess."""
     system = problem.system
     if len(system.low) > _MOST_SMOOTHED and problem.regulator is not None:
         return None
-    decisive = system.noisy or system.has_goal  # where paths may fail, smoothing must be fine
+    decisive = system.noisy or system.has_goal  # where plans may fail, KBSF must be fine
     work = 400_000 if decisive else 15_000 if len(system.low) < 3 else 100_000
     return CoarseSolution(problem, int(max(effort * work, work if decisive else 15_000)))
 
 
 def _run_stages(
-    contest: Contest,
-    smoothing: CoarseSolution | None,
+    selection: PairedSelection,
+    coarse: CoarseSolution | None,
     effort: float,
     progress: Callable[[float], None],
 ) -> None:
     """Enter candidates, the simplest first, for as long as there is something to gain."""
-    planner, problem = contest.planner, contest.planner.problem
-    system, size = problem.system, (planner.d + 1) * (planner.d + planner.m + 1)  # of one model
-    paths = min(600 if planner.d < 3 else 2000, _PATH_NUMBERS // (planner.length * size))
-    models = min(4000 if planner.d < 3 else 20_000, _MODEL_NUMBERS // size)
-    paths, models = (max(int(effort * count), 16) for count in (paths, models))
+    ilqr, problem = selection.ilqr, selection.ilqr.problem
+    system, size = problem.system, (ilqr.d + 1) * (ilqr.d + ilqr.m + 1)  # of one model
+    plans = min(600 if ilqr.d < 3 else 2000, _PLAN_NUMBERS // (ilqr.length * size))
+    models = min(4000 if ilqr.d < 3 else 20_000, _MODEL_NUMBERS // size)
+    plans, models = (max(int(effort * count), 16) for count in (plans, models))
     guard = problem.guard
 
     def enter(method: str, laws: LocalLaws | None) -> None:
         if laws is not None:
-            contest.enter(method, FilteredLaw(laws, guard))
+            selection.enter(method, FilteredLaw(laws, guard))
 
     enter("regulator", problem.regulator)
-    if system.constraints and effort >= _THOROUGH:  # first, so that paths start wherever it allows
-        problem.guard = _wider_guard(planner, contest.guesses)
-    if contest.gap > _CLOSE:
-        drills = _DRILLS * (2 if paths > _MANY_PATHS else 1)
-        laws = search(planner, contest.guesses, paths, models, drills, lambda x: progress(x / 2))
+    if system.constraints and effort >= _THOROUGH:  # first, so that plans start wherever it allows
+        ilqr = replace(ilqr, problem=problem.behind(_wider_guard(ilqr, selection.guesses)))
+    if selection.gap > _CLOSE:
+        rounds = _ROUNDS * (2 if plans > _MANY_PLANS else 1)
+        laws = search(ilqr, selection.guesses, plans, models, rounds, lambda x: progress(x / 2))
         enter("paths", laws)
-    if contest.gap > 2 * _CLOSE / np.clip(effort, 0.1, 1) ** 2 and smoothing is not None:
-        enter("smoothing", smoothing.laws(models * (1 + 3 * system.has_goal)))
-    if problem.guard is not guard:
-        rival = FilteredLaw(contest.winner.laws, problem.guard)
-        contest.enter(f"{contest.method}, more backups", rival, _CLOSE)
-        guard = problem.guard = contest.winner.guard
-    if _FAR < contest.gap < np.inf and effort >= 1:
-        guesses: list[Policy] = [contest.winner.laws, contest.guesses[0]]
+    if selection.gap > 2 * _CLOSE / np.clip(effort, 0.1, 1) ** 2 and coarse is not None:
+        enter("smoothing", coarse.laws(models * (1 + 3 * system.has_goal)))
+    if ilqr.problem.guard is not guard:
+        widened = FilteredLaw(selection.winner.laws, ilqr.problem.guard)
+        selection.enter(f"{selection.method}, more backups", widened, _CLOSE)
+        guard = selection.winner.guard
+        ilqr = replace(ilqr, problem=problem.behind(guard))
+    if _FAR < selection.gap < np.inf and effort >= 1:
+        guesses: list[Feedback] = [selection.winner.laws, selection.guesses[0]]
         laws = search(
-            planner, guesses, 2 * paths, 2 * models, _DRILLS, lambda x: progress((1 + x) / 2)
+            ilqr, guesses, 2 * plans, 2 * models, _ROUNDS, lambda x: progress((1 + x) / 2)
         )
         enter("more paths", laws)
     if system.noisy:
         with suppress(InputError):  # it may find no safe state to learn on, or no finite value
-            enter("policy iteration", refined(problem, contest.winner.laws))
+            enter("policy iteration", policy_iteration(ilqr.problem, selection.winner.laws))
 
 
-def _wider_guard(planner: Planner, guesses: Sequence[Policy]) -> SafetyFilter:
-    """Return the filter, with more backups if it stands in the way of the best paths."""
-    problem = planner.problem
-    rows = best_paths(planner, problem.starts(512), guesses).rows[:, :, : planner.d]
-    states = problem.rng.permutation(rows.reshape(-1, planner.d))[:8192]
+def _wider_guard(ilqr: ILQR, guesses: Sequence[Feedback]) -> SafetyFilter:
+    """Return the filter, with more backups if it stands in the way of the best plans."""
+    problem = ilqr.problem
+    visited = best_plans(ilqr, problem.starts(512), guesses).states
+    states = problem.rng.permutation(visited.reshape(-1, ilqr.d))[:8192]
     states = states[np.isfinite(states).all(axis=1)]
     blocked = states[problem.system.allows(states) & ~problem.guard.certifies(states)]
     if len(blocked) <= _CLOSE * len(states):

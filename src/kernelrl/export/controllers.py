@@ -67,7 +67,7 @@ def controller_module(controller: FilteredLaw, interface: Interface) -> Module:
 def _law(source: Source, laws: LocalLaws) -> dict[str, Any]:
     """Return the template's words for what `LocalLaws.blend` does."""
     system, points = laws.system, embed(laws.system, laws.centres)
-    d, outputs = len(system.low), laws.blend(laws.centres[:1]).shape[1]
+    d, outputs = len(system.low), laws._table(laws.centres[:1]).shape[1]
 
     def look_up(_start: int, _stop: int, _tree: Any, state: View, *results: View) -> Scalar:
         text = filled(

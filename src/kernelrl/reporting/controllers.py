@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from kernelrl.checks import Floats
-from kernelrl.control.rest import destination
+from kernelrl.control.equilibrium import destination
 from kernelrl.errors import InputError
 from kernelrl.policy.explanation import THIN_SUPPORT, shown
 from kernelrl.reporting import curves
@@ -65,7 +65,7 @@ def _graded(runs: Simulation, system: System, solved: dict[str, Any] | None) -> 
     """`solved` is what the solve found, if that was about this system."""
     count, broke = len(runs.costs), int((runs.violations > _ROUNDING).sum())
     diverged = divergences(system, runs)
-    seeks_goal = system.has_goal and destination(system)[2]
+    seeks_goal = system.has_goal and destination(system).seeks_goal
     missed, excused = int((~runs.reached).sum()) * seeks_goal, _FAILURES * count
     faults = [  # how many runs did what, and how many may
         (broke, f"{broke} of {count} runs broke a constraint.", excused * system.noisy),

@@ -21,7 +21,7 @@ _DISTINCT = 0.05  # share of a range
 def equilibria(
     system: System, objective: Term, resting: Array | None = None, limits: Sequence[Term] = ()
 ) -> Floats:
-    """Return distinct rows (x, u) that locally minimise a term among the allowed rest points.
+    """Return distinct rows (x, u) that locally minimise a term among the allowed equilibria.
 
     The best comes first, and there may be none. Only the states marked `resting` have to stand
     still. `limits` are further terms that must be at least 0.
@@ -48,7 +48,7 @@ def settle(
     free: Floats | None = None,
     bounds: Floats | None = None,
 ) -> tuple[Floats, Floats]:
-    """Move each row (x, u) to a rest point as in `equilibria`; return them with scaled objectives.
+    """Move each row (x, u) to an equilibrium; return those, with their scaled objectives.
 
     The objective is infinite where none was found. `free` projects each move, in units of the
     ranges. `bounds` stand in for the ranges as limits.

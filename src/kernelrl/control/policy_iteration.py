@@ -3,17 +3,17 @@
 import numpy as np
 
 from kernelrl.checks import Floats
+from kernelrl.control.ilqr import Feedback
 from kernelrl.control.laws import LocalLaws
-from kernelrl.control.paths import Policy
 from kernelrl.control.problem import Problem
 
-__all__ = ["refined"]
+__all__ = ["policy_iteration"]
 
 _STATES, _ROUNDS = 600, 3
 _NUDGE = 1e-3  # of a range, for central differences
 
 
-def refined(problem: Problem, policy: Policy) -> LocalLaws:
+def policy_iteration(problem: Problem, policy: Feedback) -> LocalLaws:
     """Return the greedy law of the last CTGP, as local models about the states it learnt on."""
     from kernelrl.rkhs.iteration import PolicyIteration  # it imports scikit-learn
 
@@ -26,7 +26,7 @@ def refined(problem: Problem, policy: Policy) -> LocalLaws:
     def unlimited(x: Floats) -> Floats:
         return system.greedy(x, value.gradient(x))[0]
 
-    def slopes(function: Policy) -> Floats:
+    def slopes(function: Feedback) -> Floats:
         nudges = np.diag(_NUDGE * system.span)
         changes = [(function(states + n) - function(states - n)) / (2 * n.sum()) for n in nudges]
         return np.stack(changes, axis=-1)
