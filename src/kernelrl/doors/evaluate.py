@@ -13,11 +13,11 @@ from kernelrl.checks import Array, Floats, as_count
 from kernelrl.data.simulator import Simulator, opened
 from kernelrl.doors.acting import chooser
 
-__all__ = ["Evaluation", "evaluate", "run_episodes"]
+__all__ = ["EpisodeReturns", "evaluate", "run_episodes"]
 
 
 @dataclass(frozen=True, eq=False)
-class Evaluation:
+class EpisodeReturns:
     """The undiscounted return and the length of each episode, and how many `max_steps` cut."""
 
     returns: Floats
@@ -51,7 +51,7 @@ def evaluate(
     *,
     max_steps: int = 10_000,
     progress: Callable[[float], None] | None = None,
-) -> Evaluation:
+) -> EpisodeReturns:
     """Run whole episodes. `env` is an id, an Env or a VectorEnv.
 
     Each copy of a vectorised environment runs a fixed share of the episodes, since taking the
@@ -70,7 +70,7 @@ def run_episodes(
     seed: int,
     max_steps: int = 10_000,
     progress: Callable[[float], None] | None = None,
-) -> Evaluation:
+) -> EpisodeReturns:
     """Do what `evaluate` does, without the warning."""
     episodes, max_steps = as_count(episodes, "episodes"), as_count(max_steps, "max_steps")
     results = []
@@ -80,7 +80,7 @@ def run_episodes(
             if progress:
                 progress(len(results) / episodes)
     returns, lengths, cut = map(np.array, zip(*results, strict=True))
-    return Evaluation(returns, lengths, int(cut.sum()))
+    return EpisodeReturns(returns, lengths, int(cut.sum()))
 
 
 def _episodes(

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from kernelrl.export.source import Table, literal
+from kernelrl.export.source import CArray, literal
 
 __all__ = ["Fresh", "Scalar", "View", "as_scalar", "binary", "choice", "is_constant", "unary"]
 
@@ -63,7 +63,7 @@ class View:
     shared: bool = False  # a table of the file, which every function can name
 
     @classmethod
-    def of(cls, table: Table) -> "View":
+    def of(cls, table: CArray) -> "View":
         return cls(table.name, table.element, table.shape, constant=True, shared=True)
 
     def __len__(self) -> int:

@@ -16,8 +16,8 @@ from kernelrl.checks import Array
 from kernelrl.errors import InputError
 
 __all__ = [
+    "CArray",
     "Source",
-    "Table",
     "block",
     "filled",
     "initialiser",
@@ -28,7 +28,7 @@ __all__ = [
 ]
 
 _TYPES = {"f8": "double", "f4": "float", "u1": "uint8_t", "u2": "uint16_t", "u4": "uint32_t"}
-_PUBLIC_ENDINGS = "_act", "_step", "_filter", "_self_test"
+_PUBLIC_ENDINGS = "_act", "_step", "_filter", "_memory", "_start", "_update", "_self_test"
 _COMMENT = re.compile(r"/\*.*?\*/", re.DOTALL)
 _WORD = re.compile(r"(?<![\w.])[A-Za-z_]\w*")
 # tests/export and benchmarks/export.py hold these against what compilers make.
@@ -89,7 +89,7 @@ def initialiser(values: Array) -> str:
 
 
 @dataclass(frozen=True)
-class Table:
+class CArray:
     """A flat constant array, which prints as its name."""
 
     name: str
@@ -114,7 +114,7 @@ class Source:
         self._unrolled: dict[str, int] = {}
         self._definitions: dict[str, str | Array] = {}
 
-    def table(self, stem: str, values: Array, unrolled: bool = False) -> Table:
+    def table(self, stem: str, values: Array, unrolled: bool = False) -> CArray:
         """Define a table of reals or of counts, in the smallest type that holds them.
 
         `unrolled` says that a compiler may turn the loops over it into code for each entry.
@@ -122,7 +122,7 @@ class Source:
         stored = self._narrowed(values if values.size else np.zeros(1, values.dtype))  # as C asks
         name = self._define(stem, (stem, stored.dtype.str, stored.tobytes()), stored)
         self._unrolled[name] = unrolled * min(values.size, _MOST_UNROLLED)
-        return Table(name, _TYPES[stored.dtype.str[1:]], values.shape)
+        return CArray(name, _TYPES[stored.dtype.str[1:]], values.shape)
 
     def function(self, stem: str, text: str) -> str:
         """Define a function whose text calls it $name, and return the name that it gets."""

@@ -65,7 +65,7 @@ def feasibility(plane: Plane, ax: Axes) -> None:
     controller, states = _controller(plane), plane.grid(_FILTER_CELLS)
     system, codes = controller.system, np.full(len(states), 2.0)
     if (allowed := system.allows(states)).any():
-        step, nominal = controller.step(states[allowed]), controller.laws(states[allowed])
+        step, nominal = controller.choose(states[allowed]), controller.laws(states[allowed])
         changed = (np.abs(step.control - nominal) > 1e-6 * system.control_span).any(axis=1)
         codes[allowed] = np.where(step.status == "ok", changed, 2)
     _classes(plane, ax, codes, "filter", list(_FILTER_KEY), list(_FILTER_KEY.values()))

@@ -15,7 +15,7 @@ from kernelrl.reporting import curves, maps
 from kernelrl.reporting.markup import document, figure, table, tag
 from kernelrl.reporting.planes import Plane, Run, telling_planes
 from kernelrl.reporting.subject import Subject
-from kernelrl.reporting.verdict import Findings, Verdict, between
+from kernelrl.reporting.verdict import Assessment, Findings, between
 
 __all__ = ["page"]
 
@@ -63,7 +63,7 @@ def _logs(subject: Subject) -> dict[str, str]:
     return {name: "/".join(path.parts[-depth:]) for name, path in paths.items()}
 
 
-def _verdict(verdict: Verdict) -> Element:
+def _verdict(verdict: Assessment) -> Element:
     answers = [
         tag("div", tag("h3", question), *(tag("p", line) for line in lines))
         for question, lines in verdict.answers().items()
@@ -89,7 +89,7 @@ def _maps(subject: Subject, findings: Findings) -> Iterator[Element]:
     yield tag("h2", "What it does, and what it expects")
     drawn = findings.runs and len(subject.coordinates) > 1
     notes = {
-        f"Faded parts are far from anything that the {subject.kind} was made from.": True,
+        f"Faded parts are far from anything that the {subject.source.kind} was made from.": True,
         "Grey parts break a constraint.": subject.system and subject.system.constraints,
         f"White lines are {findings.runs_are}; each starts at a dot.": drawn,
         "Each map is a slice; lines and dots are projected onto it.": (

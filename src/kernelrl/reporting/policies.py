@@ -21,9 +21,9 @@ from kernelrl.reporting.planes import Run, as_runs
 from kernelrl.reporting.subject import Subject
 from kernelrl.reporting.verdict import (
     MISJUDGED,
+    Assessment,
     Findings,
     Grade,
-    Verdict,
     between,
     ranges,
     region,
@@ -88,7 +88,7 @@ def on_log(
 def untried(subject: Subject, reason: str = "") -> Findings:
     """Say what little is known of a policy with no environment and no log."""
     info, experience = subject.source.info, subject.source.experience
-    verdict = Verdict("unknown", "This policy has not been tested.")
+    verdict = Assessment("unknown", "This policy has not been tested.")
     verdict.how_good.append(f"{reason} Name an environment or a log to find out.".strip())
     verdict.how_sure.append("The values below are the policy's own beliefs, and are unchecked.")
     if info.get("trial"):
@@ -118,7 +118,7 @@ def _task(env: Any) -> tuple[str, float | None]:
     return (spec.id, spec.reward_threshold) if spec else ("the environment", None)
 
 
-def _scored(scores: Any, chance: Any, mark: float | None, name: str) -> Verdict:
+def _scored(scores: Any, chance: Any, mark: float | None, name: str) -> Assessment:
     (low, high), count, totals = scores.interval, len(scores.returns), scores.returns
     grade, headline = _graded(scores, chance, mark, name)
     good = [
@@ -140,7 +140,9 @@ def _scored(scores: Any, chance: Any, mark: float | None, name: str) -> Verdict:
     )
     figures = {"mean": scores.mean, "interval": [low, high], "random_mean": chance.mean}
     problems = [headline] * (grade == "poor")
-    return Verdict(grade, headline, list(filter(None, good)), [sure, unseen], [], figures, problems)
+    return Assessment(
+        grade, headline, list(filter(None, good)), [sure, unseen], [], figures, problems
+    )
 
 
 def _graded(scores: Any, chance: Any, mark: float | None, name: str) -> tuple[Grade, str]:
@@ -167,7 +169,7 @@ def _graded(scores: Any, chance: Any, mark: float | None, name: str) -> tuple[Gr
     return "unrated", f"It beats random actions, but {short}."
 
 
-def _estimated(result: Estimate) -> Verdict:
+def _estimated(result: Estimate) -> Assessment:
     logged = f"What the log did is worth {shown(result.logged_value)}."
     if result.interval is None:
         headline = "The log cannot tell how good this policy is."
@@ -175,7 +177,7 @@ def _estimated(result: Estimate) -> Verdict:
             f"There is no estimate: {result.reason}",
             "Try the policy out before relying on it.",
         ]
-        return Verdict("unknown", headline, [logged], sure, [], asdict(result))
+        return Assessment("unknown", headline, [logged], sure, [], asdict(result))
     grade: Grade
     if result.interval[0] > result.logged_value:
         grade, headline = "good", "By an estimate from the log, it does better than the log did."
@@ -198,7 +200,7 @@ def _estimated(result: Estimate) -> Verdict:
     if result.in_sample:
         sure.append("The policy was learnt from these rows too; another log is a sterner test.")
     problems = [headline] * (grade == "poor")
-    return Verdict(grade, headline, [good, logged], sure, [], asdict(result), problems)
+    return Assessment(grade, headline, [good, logged], sure, [], asdict(result), problems)
 
 
 def _was_fitted_to(policy: Any, data: Transitions) -> bool:

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from kernelrl.agents.agent import Agent
 from kernelrl.agents.policy import Policy
 from kernelrl.checks import Array, Floats
 from kernelrl.errors import InputError, suggestion
@@ -27,7 +28,7 @@ class Subject:
         samples: states like those that it was made from.
     """
 
-    kind, value_name, time_name = "policy", "value", "step"
+    value_name, time_name = "value", "step"
 
     def __init__(self, policy: Policy) -> None:
         self.source: Any = policy
@@ -113,7 +114,7 @@ class Subject:
 
 
 class _ControllerSubject(Subject):
-    kind, value_name, time_name = "controller", "cost-to-go", "time"
+    value_name, time_name = "cost-to-go", "time"
 
     def __init__(self, controller: Any) -> None:
         from kernelrl.safety.selection import allowed_states
@@ -149,12 +150,8 @@ class _ControllerSubject(Subject):
 def as_subject(source: Any) -> Subject:
     """Take a policy, a controller, a fitted KBRL or KBSF, or the path of a saved file."""
     source = load(source) if isinstance(source, str | Path) else getattr(source, "policy_", source)
-    if isinstance(source, Policy):
-        return Subject(source)
-    from kernelrl.agents.controller import Controller
-
-    if isinstance(source, Controller):
-        return _ControllerSubject(source)
+    if isinstance(source, Agent):
+        return Subject(source) if isinstance(source, Policy) else _ControllerSubject(source)
     raise InputError(
         "A Policy, a Controller, a fitted KBRL or KBSF, or the path of a saved file is needed, "
         f"not {type(source).__name__}."
