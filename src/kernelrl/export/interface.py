@@ -10,7 +10,16 @@ from typing import Any
 import numpy as np
 
 from kernelrl.checks import Array, Floats
-from kernelrl.export.source import Source, block, filled, initialiser, quoted, unique, uses_double
+from kernelrl.export.source import (
+    Source,
+    block,
+    filled,
+    initialiser,
+    literal,
+    quoted,
+    unique,
+    uses_double,
+)
 
 __all__ = ["Answers", "Interface", "Module", "Status", "identifier"]
 
@@ -66,13 +75,15 @@ class Interface:
 
 @dataclass(frozen=True, kw_only=True)
 class Module:
-    """A policy or a controller as C.
+    """An agent as C.
 
     Attributes:
         public: the functions that the header declares. `source` has all that they need.
         samples: typical states, from which the test vectors are drawn.
         spans: the range of each of an action's numbers, or 0 where it must be exact.
         definitions, declarations: further text for the header.
+        memory, update: an agent's first memory, and the statements that turn `reading` and
+            `memory->values` into `action` and return a status. Without memory both are empty.
     """
 
     kind: str
@@ -86,11 +97,13 @@ class Module:
     spans: Floats
     definitions: str = ""
     declarations: str = ""
+    memory: Sequence[float] = ()
+    update: Sequence[str] = ()
 
     @property
     def size(self) -> int:
         """A bound on the bytes of the compiled code and constants, without the self-test."""
-        return self.source.size(self.public)
+        return self.source.size(self._functions)
 
     def header(self) -> str:
         """Return the text of the .h file."""
@@ -98,6 +111,7 @@ class Module:
             "file.h",
             **self._words,
             bytes=self.size,
+            remembered=len(self.memory) or 1,
             states=self._enumerated("state", self.state_names),
             actions=self._enumerated("action", self.action_names),
             definitions=self.definitions,
@@ -106,13 +120,12 @@ class Module:
 
     def code(self, header_name: str) -> str:
         """Return the text of the .c file."""
-        vectors, body = self._vectors(), self.source.text(self.public)
+        vectors, body = self._vectors(), self.source.text(self._functions)
         wide = not self.source.single or uses_double(body)
         return filled(
             "file.c",
             **self._words,
             header=header_name,
-            real="float" if self.source.single else "double",
             widths=_NEEDS_DOUBLE if wide else "",
             body=body,
             vectors=len(vectors["states"]),
@@ -121,7 +134,18 @@ class Module:
 
     @property
     def _words(self) -> dict[str, Any]:
-        return {**self.interface.words, "kind": self.kind, "version": version("kernelrl")}
+        real, made_by = "float" if self.source.single else "double", version("kernelrl")
+        return {**self.interface.words, "kind": self.kind, "version": made_by, "real": real}
+
+    @property
+    def _functions(self) -> str:
+        firsts = [literal(value, self.source.single) for value in self.memory or [0.0]]
+        start = block(f"memory->values[{i}] = {first};" for i, first in enumerate(firsts))
+        direct = "(void)memory;", f"return {self.interface.prefix}_act(reading, action);"
+        loop = filled(
+            "loop.c", **self.interface.words, start=start, update=block(self.update or direct)
+        )
+        return f"{self.public}\n\n{loop}"
 
     def _enumerated(self, kind: str, names: Sequence[str]) -> str:
         pairs = zip(self.interface.places(kind, names), names, strict=True)

@@ -1,14 +1,14 @@
 """Write an agent as a C file and its header."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from kernelrl.checks import as_count, as_path
 from kernelrl.errors import InputError
 from kernelrl.export.budget import Budget, Shrinking
-from kernelrl.export.interface import Interface, identifier
+from kernelrl.export.interface import Interface, Module, identifier
 from kernelrl.outputs import PathLike, blank_seal, check_output, replacing
 
 __all__ = ["Export", "export"]
@@ -22,7 +22,8 @@ _SYSTEM_HEADERS = re.findall(
     _ansi _mingw _newlib_version alloca availability corecrt endian features features-time64 newlib
     picolibc sal stdc-predef stdint-gcc strings unistd vadefs vcruntime""",
 )
-_TAKEN_PREFIXES = "F", "R", "W", "X", "S"  # X_OK and its kin are POSIX's macros, S_OK is Windows'.
+# X_OK and its kin are POSIX's macros, S_OK is Windows', and va_start is C's.
+_TAKEN_PREFIXES = "F", "R", "W", "X", "S", "VA"
 
 
 @dataclass(frozen=True)
@@ -69,11 +70,11 @@ def export(
         raise InputError(f"precision must be 'double' or 'single', not {precision!r}.")
     interface = Interface(_prefix(source.stem), single=precision == "single")
     most = None if max_bytes is None else as_count(max_bytes, "max_bytes")
-    module, shrinking = agent.to_c(interface), None
+    module, shrinking = _module(agent, interface), None
     if most is not None and module.size > most:
-        budget = Budget(most, lambda candidate: candidate.to_c(interface).size)
+        budget = Budget(most, lambda candidate: _module(candidate, interface).size)
         agent, shrinking = agent.shrunk(budget, seed)
-        module = agent.to_c(interface)
+        module = _module(agent, interface)
     code, declarations = module.code(header.name), module.header()
     seal = f"\n/* {blank_seal('export')} */\n"
     with (
@@ -82,8 +83,15 @@ def export(
     ):
         source_file.write((code + seal).encode())
         header_file.write((declarations + seal).encode())
-    function = f"{interface.prefix}_act"
+    function = f"{interface.prefix}_{'update' if module.memory else 'act'}"
     return Export(source, header, function, precision, module.size, agent, shrinking)
+
+
+def _module(agent: Any, interface: Interface) -> Module:
+    module = replace(agent.to_c(interface), memory=agent.initial_memory.tolist())
+    if module.memory and not module.update:
+        raise InputError(f"This {agent.kind} has memory, and there is no C for it.")
+    return module
 
 
 def _checked(path: PathLike) -> Path:

@@ -1,7 +1,7 @@
 /* A $kind exported by kernelrl $version. Export it again instead of editing it.
 
    With -Os or -O2 it is at most $bytes bytes of code and constants. It needs only math.h (-lm).
-   It uses no heap and keeps no state, so any thread or interrupt may call it. */
+   It uses no heap and no global state, so any thread or interrupt may call it. */
 #ifndef ${P}_EXPORTED_H
 #define ${P}_EXPORTED_H
 
@@ -32,6 +32,14 @@ enum {
 /* Write the action for a state, and return one of the statuses above. */
 int ${p}_act(const $number *state, $number *action);
 $declarations
+/* What it remembers of one plant. Start it once, and then update it with each reading, which
+   writes the action and returns a status. */
+typedef struct {
+    $real values[$remembered];
+} ${p}_memory;
+void ${p}_start(${p}_memory *memory);
+int ${p}_update(${p}_memory *memory, const $number *reading, $number *action);
+
 /* Return how many test vectors give another answer than Python did. It is compiled only under
    -D${P}_SELF_TEST, or under -D${P}_SELF_TEST_MAIN, which adds a main() that runs it. */
 int ${p}_self_test(void);
