@@ -2,11 +2,12 @@
 
 A kind of agent supplies `update`, and `initial_memory` if it has any. Running, saving and
 exporting are written here, once. The agent never changes as it runs: its memory is an array that a
-`Loop`, or the caller of `predict`, holds for each plant.
+`ControlLoop`, or the caller of `predict`, holds for each plant.
 """
 
 import warnings
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
@@ -21,7 +22,7 @@ if TYPE_CHECKING:
     from kernelrl.export.interface import Interface, Module
     from kernelrl.export.writing import Export
 
-__all__ = ["Agent", "Loop"]
+__all__ = ["Agent", "ControlLoop"]
 
 
 class Agent(ABC):
@@ -66,9 +67,9 @@ class Agent(ABC):
     def shrunk(self, budget: "Budget", seed: int) -> tuple[Self, "Shrinking"]:
         """Return an agent whose C is within the budget, and what that loses."""
 
-    def start(self) -> "Loop":
+    def start(self) -> "ControlLoop":
         """Return a loop with a fresh memory. Start one for each plant or episode."""
-        return Loop(self)
+        return ControlLoop(self)
 
     def __call__(self, states: Any) -> Any:
         """Return the action for a state (d,), or those for states (n, d), if it has no memory.
@@ -151,7 +152,7 @@ class Agent(ABC):
         return _one_each(memory, reading, self.initial_memory.size, "The memory")
 
 
-class Loop:
+class ControlLoop:
     """An agent at work on one plant, or on several in lockstep if a reading has a row for each.
 
     A reading is a mapping, or a vector in the order of `agent.names`. One that is refused leaves
@@ -174,8 +175,11 @@ class Loop:
         agent = self.agent
         reading = agent._read(reading)
         if applied is not None:
-            applied = agent._read_action(by_name(applied, agent.action_names))
-            applied = _one_each(applied, reading, len(agent.action_names), "applied")
+            names = agent.action_names
+            if isinstance(applied, Mapping) and not applied.keys() >= set(names):
+                raise InputError(f"applied needs {list(names)}, but has {list(applied)}.")
+            applied = agent._read_action(by_name(applied, names))
+            applied = _one_each(applied, reading, len(names), "applied")
         memory = agent.initial_memory
         if memory.size:
             memory = agent._recall(self.memory, reading)

@@ -46,15 +46,15 @@ def evaluate(
     *,
     log_options: LogOptions,
 ) -> None:
-    """Score a policy in an environment or on a log, or a controller on a system.
+    """Score a policy on a log or in an environment, or a controller there or on a system.
 
     A log is read as the policy's own log was, unless options say otherwise.
     """
     import kernelrl as krl
-    from kernelrl.data.ids import remembered_id
+    from kernelrl.data.ids import is_id, remembered_id
 
     policy = krl.load(file)
-    if not isinstance(policy, krl.Policy):
+    if policy.kind == "controller" and not (against and is_id(against[0])):
         system = against[0] if against else None
         evaluate_controller(
             policy,
@@ -66,7 +66,7 @@ def evaluate(
             as_json=as_json,
         )
     elif starts or duration is not None:
-        raise InputError(f"--from and --duration are for controllers, and {file} holds a policy.")
+        raise InputError("--from and --duration are for controllers that run on a system.")
     elif logs := logs_among(against, log_options):
         data = read_log(logs, log_options, like=policy.info.get("reading") or None)
         with working("Estimating") as progress:

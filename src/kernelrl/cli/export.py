@@ -46,8 +46,7 @@ def export(
     check_output(source, "export", force, [file])
     check_output(source.with_suffix(".h"), "export", force, [file])
     if save:
-        kind = "policy" if isinstance(agent, krl.Policy) else "controller"
-        check_output(save, kind, force, [file, source, source.with_suffix(".h")])
+        check_output(save, agent.kind, force, [file, source, source.with_suffix(".h")])
     with working("Exporting"):
         written = agent.export(source, precision=precision, max_bytes=most, seed=seed, force=force)
     if save:

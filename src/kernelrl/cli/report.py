@@ -44,7 +44,7 @@ def report(
     check_output(output, "report", force, [file, *(against or [])])
     policy = krl.load(file)
     source: Any = against[0] if against else None
-    if isinstance(policy, krl.Policy) and (logs := logs_among(against, log_options)):
+    if policy.kind == "policy" and (logs := logs_among(against, log_options)):
         check_output(output, "report", force, expand(logs))
         like = policy.info.get("reading") or None
         source = read_log(logs, log_options, like=like)

@@ -113,7 +113,11 @@ class KernelLaw:
 
     def _rows(self, states: Any) -> tuple[Floats, bool]:
         if self.layout and _is_structured(self.layout, states):
-            return flatten(self.layout, states)
+            try:
+                return flatten(self.layout, states)
+            except InputError:  # A mapping may instead give each flat entry by its name.
+                if not (isinstance(states, Mapping) and states.keys() >= set(self.names)):
+                    raise
         return as_queries(by_name(states, self.names), len(self.names))
 
     def _criticise(self, critique: Floats, scores: Floats) -> Floats:
