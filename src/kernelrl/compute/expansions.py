@@ -1,11 +1,13 @@
 """Kernel expansions in single precision, on one pack of 64 points at a time.
 
-An expansion is a tuple (affine, pairs, centres, normalised, weights). A point x is centred,
-z = x - affine[0], and goes to p = affine[1:] @ z. Its features are 1, then z, then the products
-z[i] z[j] for the rows (i, j) of `pairs`, then one Gaussian exp(centre @ (p, |p|², 1)) for each row
-of `centres`. If `normalised`, the Gaussians are scaled to sum to 1. The outputs are
-features @ weights, whose columns come in fours. Arrays of points have one pack in each row.
+A point x is centred, z = x - affine[0], and goes to p = affine[1:] @ z. Its features are 1, then z,
+then the products z[i] z[j] for the rows (i, j) of `pairs`, then one Gaussian
+exp(centre @ (p, |p|², 1)) for each row of `centres`. If `normalised`, the Gaussians are scaled to
+sum to 1. The outputs are features @ weights, whose columns come in fours. ExpansionArrays of points have one
+pack in each row.
 """
+
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,7 +16,7 @@ from kernelrl.compute.jit import compiled, scalar
 from kernelrl.compute.lanes import LANES32, exp, greater, lesser, load, splat, store
 
 __all__ = [
-    "Arrays",
+    "ExpansionArrays",
     "evaluate",
     "evaluate_blocks",
     "feature_blocks",
@@ -25,8 +27,15 @@ __all__ = [
     "workspace",
 ]
 
-Arrays = tuple[Array, Array, Array, bool, Array]
 ZERO, ONE = np.float32(0), np.float32(1)
+
+
+class ExpansionArrays(NamedTuple):
+    affine: Array
+    pairs: Array
+    centres: Array
+    normalised: bool
+    weights: Array
 
 
 @scalar
@@ -48,13 +57,13 @@ def workspace(rows: int) -> Array:
 
 
 @scalar
-def room(expansion: Arrays) -> int:
+def room(expansion: ExpansionArrays) -> int:
     """Return how many rows of workspace an evaluation needs."""
-    return len(expansion[4]) + len(expansion[0])
+    return len(expansion.weights) + len(expansion.affine)
 
 
 @compiled
-def _exponents(expansion: Arrays, x: Array, out: Array) -> None:
+def _exponents(expansion: ExpansionArrays, x: Array, out: Array) -> None:
     """Write the polynomial's features, the Gaussians' exponents, and then the largest of those."""
     affine, pairs, centres, _, weights = expansion
     n, d, spare = affine.shape[1], len(affine) - 1, len(weights) + 1
@@ -85,13 +94,13 @@ def _exponents(expansion: Arrays, x: Array, out: Array) -> None:
 
 
 @scalar
-def largest_exponent(expansion: Arrays, x: Array, work: Array) -> Array:
+def largest_exponent(expansion: ExpansionArrays, x: Array, work: Array) -> Array:
     _exponents(expansion, x, work)
-    return row(work, len(expansion[4]))
+    return row(work, len(expansion.weights))
 
 
 @compiled
-def _features(expansion: Arrays, x: Array, out: Array) -> None:
+def _features(expansion: ExpansionArrays, x: Array, out: Array) -> None:
     """Write the features, and after them the largest exponent of a Gaussian."""
     largest, (_, _, centres, normalised, weights) = largest_exponent(expansion, x, out), expansion
     first = len(weights) - len(centres)
@@ -107,10 +116,10 @@ def _features(expansion: Arrays, x: Array, out: Array) -> None:
 
 
 @compiled
-def evaluate(expansion: Arrays, x: Array, work: Array, out: Array) -> None:
+def evaluate(expansion: ExpansionArrays, x: Array, work: Array, out: Array) -> None:
     """Write the outputs at x."""
     _features(expansion, x, work)
-    weights = expansion[4]
+    weights = expansion.weights
     for column in range(0, weights.shape[1], 4):
         a = b = c = d = splat(ZERO)
         for j in range(len(weights)):
@@ -126,7 +135,9 @@ def evaluate(expansion: Arrays, x: Array, work: Array, out: Array) -> None:
 
 
 @compiled
-def evaluate_blocks(start: int, stop: int, expansion: Arrays, points: Array, out: Array) -> None:
+def evaluate_blocks(
+    start: int, stop: int, expansion: ExpansionArrays, points: Array, out: Array
+) -> None:
     """Write the outputs of `packed` points (blocks, inputs * 64) to (blocks, outputs * 64)."""
     work = workspace(room(expansion))
     for block in range(start, stop):
@@ -134,7 +145,9 @@ def evaluate_blocks(start: int, stop: int, expansion: Arrays, points: Array, out
 
 
 @compiled
-def feature_blocks(start: int, stop: int, expansion: Arrays, points: Array, out: Array) -> None:
+def feature_blocks(
+    start: int, stop: int, expansion: ExpansionArrays, points: Array, out: Array
+) -> None:
     """Write the features of `packed` points, and the largest exponents, to (F + 1, blocks * 64)."""
     work = workspace(room(expansion))
     for block in range(start, stop):

@@ -8,7 +8,7 @@ from kernelrl.compute.lanes import LANES, at_most, lesser, load, lowest_bit, pac
 from kernelrl.compute.neighbors import Neighbors
 from kernelrl.compute.sums import block_distances
 
-__all__ = ["far_from_all", "k_centres", "k_means", "random_distinct"]
+__all__ = ["far_from_all", "k_centres", "k_means", "mixed_centres", "random_distinct"]
 
 _SAMPLES_PER_MEAN = 100  # more than these barely move a mean
 
@@ -32,6 +32,15 @@ def k_centres(points: Floats, count: int, first: int = 0) -> Array:
     gaps = np.zeros(len(blocks) * LANES)
     gaps[: len(points)] = np.inf
     return _traverse(points, blocks, gaps, count, first)
+
+
+def mixed_centres(points: Array, count: int, even: int, rng: np.random.Generator) -> Array:
+    """Return `count` positions: up to `even` cover the points, and the rest follow their density.
+
+    The rest are drawn with replacement.
+    """
+    covering = k_centres(points.astype(float), even)
+    return np.concatenate([covering, rng.integers(len(points), size=count - len(covering))])
 
 
 def k_means(points: Floats, count: int, rng: np.random.Generator, rounds: int = 12) -> Floats:

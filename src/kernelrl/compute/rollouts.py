@@ -12,7 +12,7 @@ from kernelrl.checks import Array
 from kernelrl.compute.expansions import (
     ONE,
     ZERO,
-    Arrays,
+    ExpansionArrays,
     evaluate,
     largest_exponent,
     room,
@@ -27,8 +27,9 @@ __all__ = [
     "PAYMENT_PROBES",
     "PROBES",
     "DelayLine",
+    "Limits",
     "ModelArrays",
-    "Pessimism",
+    "Penalties",
     "Trajectories",
     "advance",
     "lagged",
@@ -51,7 +52,17 @@ class DelayLine(NamedTuple):
     resting: Array = np.zeros((0, 1, 1), np.float32)
 
 
-class Pessimism(NamedTuple):
+class Limits(NamedTuple):
+    """The lowest and the highest that each output of a model may be, in two rows."""
+
+    moves: Array
+    states: Array
+    reward: Array
+    final_reward: Array
+    log_spread: Array
+
+
+class Penalties(NamedTuple):
     """When a trajectory gets lost, and what it earns then.
 
     Attributes:
@@ -82,7 +93,6 @@ class ModelArrays(NamedTuple):
         cliffs: for each kind, rows (c, 1, d + 1) that also read those log-odds from (state, 1).
         extent: Gaussians that cover the (next state, action) of the samples.
         switching: maps (state, action) to the log-odds that each switch is on next.
-        limits: the lowest and highest move (d), reward, log noise size, final reward and state (d).
         noise: (d + 1, many) residuals, each divided by its predicted size, and last logistic noise.
         switches: (s, 2, d + 1) for each on-off column, the row that reads it from (state, 1), and
             the move that turns it on.
@@ -91,19 +101,19 @@ class ModelArrays(NamedTuple):
         surfaces: (s, d + 1, d + 1) quadratic forms in (state, 1) that vanish at all real states.
     """
 
-    dynamics: Arrays
-    payment: Arrays
-    endings: tuple[Arrays, Arrays]
+    dynamics: ExpansionArrays
+    payment: ExpansionArrays
+    endings: tuple[ExpansionArrays, ExpansionArrays]
     cliffs: tuple[Array, Array]
     kinds: int
-    extent: Arrays
-    switching: Arrays
-    limits: Array
+    extent: ExpansionArrays
+    switching: ExpansionArrays
+    limits: Limits
     noise: Array
     switches: Array
     bounds: Array
     surfaces: Array
-    pessimism: Pessimism
+    penalties: Penalties
     delay_line: DelayLine
 
 
@@ -111,17 +121,22 @@ class Trajectories(NamedTuple):
     """Blocks of 64 trajectories, with one pack for each quantity.
 
     Attributes:
-        tallies: the return so far, the weight, the weight that got lost, and for how many steps
-            the held action lasts.
-        overrides: the held action's scores (k); 1 for each forbidden action (k); and optionally a
-            linear policy (k, d + 1) that is added to the shared one.
+        earned, weight, lost: the return so far, the weight, and the weight that got lost.
+        held, holds: the scores (k) of an action that overrides the actor's, and for how many steps.
+        barred: 1 for each forbidden action (k).
+        gains: none, or a linear policy (k, d + 1) that is added to the shared actor.
         seeds: blocks with one seed meet the same noise and the same model.
         lags: the stages of the model's delay line.
     """
 
     states: Array
-    tallies: Array
-    overrides: Array
+    earned: Array
+    weight: Array
+    lost: Array
+    held: Array
+    holds: Array
+    barred: Array
+    gains: Array
     seeds: Array
     lags: Array
 
@@ -132,15 +147,26 @@ def advance(
     stop: int,
     model: ModelArrays,
     member: tuple[int, int],
-    actor: Arrays,
+    actor: ExpansionArrays,
     spans: Array,
     discount: float,
     trajectories: Trajectories,
     steps: tuple[int, int],
 ) -> None:
     """Take a range of steps in place, in the blocks whose seed is member[0] modulo member[1]."""
-    dynamics, payment, endings, cliffs, kinds, extent, switching = model[:7]
-    limits, noise, switches, bounds, surfaces, pessimism, delay_line = model[7:]
+    dynamics, payment, extent, switching = (
+        model.dynamics,
+        model.payment,
+        model.extent,
+        model.switching,
+    )
+    endings, limits, penalties, delay_line = (
+        model.endings,
+        model.limits,
+        model.penalties,
+        model.delay_line,
+    )
+    noise, switches = model.noise, model.switches
     d, k = len(noise) - 1, spans[-1, 1]
     first_lag, lag_count = d + k + len(switches), len(delay_line.poles) * (d + k)
     first_move = first_lag + lag_count
@@ -160,12 +186,14 @@ def advance(
         seed = trajectories.seeds[block]
         if seed % member[1] != member[0]:
             continue
-        state, tally = trajectories.states[block], trajectories.tallies[block]
-        earned, weight, lost = row(tally, 0), row(tally, 1), row(tally, 2)
+        state, earned = trajectories.states[block], row(trajectories.earned, block)
+        weight, lost = row(trajectories.weight, block), row(trajectories.lost, block)
         distant = splat(ZERO)
         for i in range(d):
             set_row(x, i, row(state, i))
-        lags = trajectories.lags[block]
+        held, barred = trajectories.held[block], trajectories.barred[block]
+        gains, lags = trajectories.gains[block], trajectories.lags[block]
+        holds = row(trajectories.holds, block)
         for j in range(lag_count):
             first = row(lags, j) if steps[0] else _level(delay_line.resting, j % (d + k), x)
             set_row(x, first_lag + j, first)
@@ -173,7 +201,7 @@ def advance(
             if total(weight) < _NEGLIGIBLE * LANES32:
                 break
             evaluate(actor, x, work, out)
-            _override(out, trajectories.overrides[block], row(tally, 3) - step, x, d, k)
+            _override(out, held, holds - step, barred, gains, x, d)
             _choose(out, spans, x, d)
 
             draw = seed + step * 7919
@@ -184,53 +212,56 @@ def advance(
                     set_row(x, d + k + s, on - _level(switches, s, x))
 
             evaluate(dynamics, x, work, out)
-            spread = _within(row(out, d), limits, d + 1)
+            spread = _within(row(out, d), limits.log_spread, 0)
             doubt = splat(ZERO)
             for j in range(d + 1, d + 1 + PROBES):
                 doubt += row(out, j) * row(out, j)
             spread = exp(spread)
             for i in range(d):
-                set_row(x, first_move + i, _within(row(out, i), limits, i))
+                set_row(x, first_move + i, _within(row(out, i), limits.moves, i))
             evaluate(payment, x, work, out)
             unsure = splat(ZERO)
             for j in range(1, 1 + PAYMENT_PROBES):
                 unsure += greater(row(out, j), 0.0 - row(out, j))
-            markdown = pessimism.wariness * greater(unsure - pessimism.usual_unsureness, ZERO)
-            reward = _within(row(out, 0) - markdown, limits, d)
+            markdown = penalties.wariness * greater(unsure - penalties.usual_unsureness, ZERO)
+            reward = _within(row(out, 0) - markdown, limits.reward, 0)
             for j in range(lag_count - 1, -1, -1):
                 newer = row(x, first_lag + j - d - k if j >= d + k else j)
                 pole = delay_line.poles[j // (d + k)]
                 set_row(x, first_lag + j, lagged(pole, row(x, first_lag + j), newer))
             for i in range(d):
                 moved = row(x, i) + row(x, first_move + i) + spread * _noise(noise, i, draw)
-                set_row(x, i, _within(moved, limits, d + 3 + i))
+                set_row(x, i, _within(moved, limits.states, i))
             _settle_switches(switches, x)
-            outside = _meet_bounds(bounds, x)
-            _return_to_surfaces(surfaces, x, work)
+            outside = _meet_bounds(model.bounds, x)
+            _return_to_surfaces(model.surfaces, x, work)
 
             ends = final = splat(ZERO)
-            for kind in range(kinds):
+            for kind in range(model.kinds):
                 evaluate(endings[kind], x, work, out)
-                chance = (1.0 - ends) * _chance(row(out, 0), cliffs[kind], x)
-                ends, final = ends + chance, final + chance * _within(row(out, 1), limits, d + 2)
+                chance = (1.0 - ends) * _chance(row(out, 0), model.cliffs[kind], x)
+                ends, final = (
+                    ends + chance,
+                    final + chance * _within(row(out, 1), limits.final_reward, 0),
+                )
             if (step - steps[0]) % _STEPS_PER_LOOK == 0:
                 distant = 0.0 - largest_exponent(extent, x, work)
             remoteness = _RANGE_WEIGHT * outside + distant
-            odds = _excess(doubt, pessimism.usual_doubt) * pessimism.doubt_slope
-            odds += _excess(remoteness, pessimism.usual_remoteness) * pessimism.remoteness_slope
+            odds = _excess(doubt, penalties.usual_doubt) * penalties.doubt_slope
+            odds += _excess(remoteness, penalties.usual_remoteness) * penalties.remoteness_slope
 
             kept = weight / (1.0 + odds)
             lost += weight - kept
-            earned += (weight - kept) * pessimism.if_lost + kept * ((1.0 - ends) * reward + final)
+            earned += (weight - kept) * penalties.if_lost + kept * ((1.0 - ends) * reward + final)
             weight = kept * (1.0 - ends) * discount
             weight = where_below(weight, 1e-12, ZERO, weight)
         for i in range(d):
             set_row(state, i, row(x, i))
         for j in range(lag_count):
             set_row(lags, j, row(x, first_lag + j))
-        set_row(tally, 0, earned)
-        set_row(tally, 1, weight)
-        set_row(tally, 2, lost)
+        set_row(trajectories.earned, block, earned)
+        set_row(trajectories.weight, block, weight)
+        set_row(trajectories.lost, block, lost)
 
 
 @scalar
@@ -257,16 +288,17 @@ def _chance(log_odds: Any, cliffs: Array, x: Array) -> Any:
 
 
 @scalar
-def _override(scores: Array, overrides: Array, holding: Any, x: Array, d: int, k: int) -> None:
-    for j in range(k):
+def _override(
+    scores: Array, held: Array, holding: Any, barred: Array, gains: Array, x: Array, d: int
+) -> None:
+    for j in range(len(held) // LANES32):
         score = row(scores, j)
-        if len(overrides) > 2 * k * LANES32:
-            first = 2 * k + j * (d + 1)
-            score += row(overrides, first + d)
+        if len(gains):
+            score += row(gains, j * (d + 1) + d)
             for i in range(d):
-                score += row(overrides, first + i) * row(x, i)
-        score = where_below(ZERO, holding, row(overrides, j), score)
-        set_row(scores, j, score - 1e30 * row(overrides, k + j))
+                score += row(gains, j * (d + 1) + i) * row(x, i)
+        score = where_below(ZERO, holding, row(held, j), score)
+        set_row(scores, j, score - 1e30 * row(barred, j))
 
 
 @scalar

@@ -5,7 +5,7 @@ from scipy.linalg import null_space
 
 from kernelrl.checks import Array, Floats
 from kernelrl.kernels import Gaussian
-from kernelrl.planning.expansion import Expansion
+from kernelrl.planning.expansion import Expansion, products
 from kernelrl.planning.samples import Frame
 from kernelrl.policy.smoother import Projection, Smoother
 
@@ -25,7 +25,7 @@ def actor_basis(
 ) -> Expansion:
     """Return zero scores on the features that a saved policy can hold."""
     d = points.shape[1]
-    pairs = _all_pairs(d if d <= _MOST_QUADRATIC else 0)
+    pairs = products(d if d <= _MOST_QUADRATIC else 0, d)
     basis = Expansion.over(
         points, metric, count, rng, overlap=_OVERLAP, pairs=pairs, normalised=True, chances=chances
     )
@@ -65,12 +65,8 @@ def as_actor(scores: Smoother, frame: Frame) -> Expansion:
     if odd:  # The compiled loop takes centres in pairs. This one is too far away to weigh.
         centres, table = np.vstack([centres, centres[:1] + 1e4]), np.vstack([table, table[:1]])
     weights = np.vstack([np.zeros_like(linear[:1]), linear, quadratic, table])
-    pairs, widths = _all_pairs(len(metric) if len(quadratic) else 0), np.ones(len(centres))
+    pairs, widths = products(len(metric) * bool(len(quadratic)), len(metric)), np.ones(len(centres))
     return Expansion(offset, metric, pairs, centres, widths, True, weights)
-
-
-def _all_pairs(dimensions: int) -> Array:
-    return np.column_stack(np.tril_indices(dimensions))
 
 
 def _substituted(linear: Floats, quadratic: Floats, matrix: Floats) -> tuple[Floats, Floats]:

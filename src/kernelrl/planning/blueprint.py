@@ -10,7 +10,7 @@ import numpy as np
 
 from kernelrl.checks import Array, Floats
 from kernelrl.compute.neighbors import Neighbors
-from kernelrl.compute.placement import k_centres
+from kernelrl.compute.placement import mixed_centres
 from kernelrl.models.interface import Outcomes
 from kernelrl.planning.expansion import Expansion, draw
 from kernelrl.planning.improvement import examples_from, teach
@@ -121,5 +121,4 @@ def _representatives(
     batch = Batch(simulation, seeds, held=draw(actions, len(seeds), rng)[None], holds=3)
     batch.run(simulation.idle, 3)
     candidates = np.vstack([batch.states[batch.weight > 0.3], seeds[-count:]])
-    spread = candidates[k_centres(candidates.astype(float), min(count // 2, _MOST_SPREAD))]
-    return np.vstack([spread, draw(candidates, count - len(spread), rng)])
+    return candidates[mixed_centres(candidates, count, min(count // 2, _MOST_SPREAD), rng)]

@@ -16,11 +16,11 @@ from kernelrl.checks import Array, Floats
 from kernelrl.compute.averages import project
 from kernelrl.compute.jit import compiled, scalar
 from kernelrl.compute.neighbors import Neighbors
-from kernelrl.compute.placement import k_centres, random_distinct
+from kernelrl.compute.placement import mixed_centres
 from kernelrl.data.transitions import Transitions
 from kernelrl.planning.expansion import draw
 from kernelrl.planning.model import Model
-from kernelrl.planning.samples import Frame, Samples
+from kernelrl.planning.samples import Frame, Samples, at_most
 
 __all__ = ["Cells", "Means"]
 
@@ -87,7 +87,8 @@ class Cells:
         axes = np.zeros((causes.shape[1], len(searched)))
         axes[searched] = turn * (lengths / (lengths[-1] or 1.0) + _METRIC_FLOOR)
         if isinstance(representatives, int):
-            centres = _placed(causes @ axes, count, rng)
+            points = np.unique(at_most(_CANDIDATES * count, causes, rng) @ axes, axis=0)
+            centres = points[np.unique(mixed_centres(points, count, (count + 1) // 2, rng))]
         else:  # Each state gets the action of the sample nearest to it.
             points = frame.projection(representatives)
             nearest = Neighbors(samples.points.astype(float)).query(points, 1)[1][:, 0]
@@ -131,14 +132,6 @@ class Cells:
     @cached_property
     def _index(self) -> Neighbors:
         return Neighbors(self.centres)
-
-
-def _placed(points: Floats, count: int, rng: np.random.Generator) -> Floats:
-    """Return centres, half of which cover the points evenly while half follow their density."""
-    candidates = points[random_distinct(points, _CANDIDATES * count, rng)]
-    even = k_centres(candidates, (count + 1) // 2)
-    others = np.setdiff1d(np.arange(len(candidates)), even)[: count - len(even)]
-    return candidates[np.concatenate([even, others])]
 
 
 def _residuals(models: Sequence[Model], samples: Samples) -> Array:

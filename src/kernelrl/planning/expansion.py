@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 
 from kernelrl.checks import Array, Floats
-from kernelrl.compute.expansions import Arrays, evaluate_blocks, feature_blocks
+from kernelrl.compute.expansions import ExpansionArrays, evaluate_blocks, feature_blocks
 from kernelrl.compute.lanes import LANES32, aligned, packed
 from kernelrl.compute.neighbors import Neighbors
 from kernelrl.compute.placement import k_centres
@@ -92,7 +92,7 @@ class Expansion:
     def __call__(self, points: Array) -> Array:
         """Return the outputs (n, c)."""
         blocks = to_blocks(points)
-        out = aligned((len(blocks), self.arrays[4].shape[1] * LANES32), np.float32)
+        out = aligned((len(blocks), self.arrays.weights.shape[1] * LANES32), np.float32)
         over_rows(evaluate_blocks, len(blocks), self.cost, self.arrays, blocks, out)
         return from_blocks(out, len(points))[:, : self.weights.shape[1]]
 
@@ -132,7 +132,7 @@ class Expansion:
         return len(self.weights) * (5.0 + 0.6 * (self.metric.shape[1] + self.weights.shape[1]))
 
     @cached_property
-    def arrays(self) -> Arrays:
+    def arrays(self) -> ExpansionArrays:
         """The form that `compute.expansions` takes."""
         affine = np.vstack([self.offset, self.metric.T])
         ones = np.ones(len(self.centres))
@@ -140,7 +140,8 @@ class Expansion:
         weights = np.zeros((len(self.weights), -(-self.weights.shape[1] // 4) * 4), np.float32)
         weights[:, : self.weights.shape[1]] = self.weights
         centres = (terms / self.widths[:, None] ** 2).astype(np.float32, order="C")
-        return affine.astype(np.float32, order="C"), self.pairs, centres, self.normalised, weights
+        affine = affine.astype(np.float32, order="C")
+        return ExpansionArrays(affine, self.pairs, centres, self.normalised, weights)
 
     def _features_and_exponents(self, points: Array) -> Array:
         blocks = to_blocks(points)

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from kernelrl.checks import Array, Floats
-from kernelrl.compute.rollouts import DelayLine, ModelArrays, Pessimism
+from kernelrl.compute.rollouts import DelayLine, Limits, ModelArrays, Penalties
 from kernelrl.data.episodes import reward_range
 from kernelrl.planning.dynamics import LOG_SPREADS, Dynamics, find_surfaces, learn_dynamics
 from kernelrl.planning.events import Endings, extent, learn_endings, learn_switching
@@ -47,7 +47,7 @@ class Model:
     endings: tuple[Endings, ...]
     extent: Expansion
     switching: Expansion
-    limits: Array
+    limits: Limits
     switches: Array
     bounds: Array
     surfaces: Array
@@ -85,8 +85,8 @@ class Model:
 
     def arrays(self, discount: float, caution: Caution) -> ModelArrays:
         doubt = max(self.usual_doubt, caution.harmless_doubt)
-        worst_ending = self.limits[0, len(self.dynamics.noise) + 1]
-        pessimism = [
+        worst_ending = self.limits.final_reward.min()
+        penalties = [
             *(doubt, caution.slope / doubt),
             *(self.usual_remoteness, caution.slope / self.usual_remoteness),
             min(self.worst_reward / (1 - discount), worst_ending),
@@ -105,7 +105,7 @@ class Model:
             self.switches,
             self.bounds,
             self.surfaces,
-            Pessimism(*np.array(pessimism, np.float32)),
+            Penalties(*np.array(penalties, np.float32)),
             self.delay_line,
         )
 
@@ -138,19 +138,20 @@ def learn_model(
         expected = payment(np.hstack([poorest, dynamics.moves(poorest)]))[:, 0]
         reward_limits, worst = reward_range(rewards), np.clip(expected.min(), rewards.min(), worst)
 
-    def extremes(pick: np.ufunc, side: int) -> list[float]:
-        moves = 1.2 * pick(pick.reduce(samples.moves[rows]), 0)
-        reach = pick(pick.reduce(samples.points), pick.reduce(seen[:, :d]))
-        final = pick.reduce(samples.rewards[ended]) if ended.any() else 0.0
-        return [*moves, reward_limits[side], LOG_SPREADS[side], final, *(1.25 * reach)]
-
+    limits = (
+        1.2 * _extremes(np.vstack([samples.moves[rows], np.zeros(d, np.float32)])),
+        1.25 * _extremes(np.vstack([samples.points, seen[:, :d]])),
+        reward_limits,
+        _extremes(samples.rewards[ended] if ended.any() else np.zeros(1)),
+        LOG_SPREADS,
+    )
     return Model(
         dynamics,
         payment,
         endings,
         covered,
         learn_switching(samples[going], rng) if len(samples.switches) else covered,
-        np.array([extremes(np.minimum, 0), extremes(np.maximum, 1)], np.float32),
+        Limits(*(np.array(pair, np.float32).reshape(2, -1) for pair in limits)),
         samples.switches,
         samples.bounds,
         surfaces,
@@ -161,3 +162,7 @@ def learn_model(
         samples.delay_line,
         deviations,
     )
+
+
+def _extremes(values: Array) -> Array:
+    return np.array([values.min(axis=0), values.max(axis=0)])

@@ -50,7 +50,8 @@ def cautious_policy(
     `learn` and `weights` are for data that are a sample of a longer log.
     """
     action_set, discount, diagnosis = evaluator.action_set, evaluator.discount, evaluator.diagnosis
-    if evaluator.table and (table := Table.of(data, action_set, discount, weights)):
+    if evaluator.table:
+        table = Table(data, action_set, discount, weights)
         scores = table.cautious()
         return Choice(table.policy(scores), not table.departs(scores))
     effort = Effort.for_log(len(data))

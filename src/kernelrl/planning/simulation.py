@@ -163,22 +163,29 @@ class Batch:
         seed: int | None = None,
     ) -> None:
         self._simulation, self._size, self.step = simulation, len(starts), 0
-        self._width = k = simulation.action_set.width
-        self._branches = 1 if held is None else len(held)
-        tallies = np.zeros((len(starts), 4), np.float32)
-        tallies[:, 1], tallies[:, 3] = 1.0, holds
-        rest = np.zeros((len(starts), k), np.float32)
-        if linear is not None:
-            rest = np.hstack([rest, linear.reshape(len(starts), -1)])
-        firsts = [rest[:, :k]] if held is None else held
-        overrides = [to_blocks(np.hstack([first, rest])) for first in firsts]
+        n, k = len(starts), simulation.action_set.width
+        firsts = np.zeros((1, n, k)) if held is None else held
+        self._branches, blocks = len(firsts), -(-n // LANES32)
         rng = simulation.rng if seed is None else np.random.default_rng(seed)
-        blocks = len(overrides[0])
         seeds = rng.integers(2**20, size=blocks) * len(simulation.models) + np.arange(blocks)
-        states, counts = (np.tile(to_blocks(a), (self._branches, 1)) for a in (starts, tallies))
-        lags = np.zeros((len(states), simulation.samples.lags.shape[1] * LANES32), np.float32)
+
+        def each_branch(rows: Array) -> Array:
+            return np.tile(to_blocks(rows.reshape(n, -1)), (self._branches, 1))
+
+        def zeros(columns: int) -> Array:
+            return np.zeros((self._branches * blocks, columns * LANES32), np.float32)
+
         self._arrays = Trajectories(
-            states, counts, np.vstack(overrides), np.tile(seeds, self._branches), lags
+            states=each_branch(starts),
+            earned=zeros(1),
+            weight=each_branch(np.ones(n)),
+            lost=zeros(1),
+            held=np.vstack([to_blocks(first) for first in firsts]),
+            holds=each_branch(np.zeros(n) + holds),
+            barred=zeros(k),
+            gains=zeros(0) if linear is None else each_branch(linear),
+            seeds=np.tile(seeds, self._branches),
+            lags=zeros(simulation.samples.lags.shape[1]),
         )
 
     @property
@@ -187,31 +194,28 @@ class Batch:
 
     @property
     def earned(self) -> Array:
-        return self._tally(0)
+        return self._unpack(self._arrays.earned)[..., 0]
 
     @property
     def weight(self) -> Array:
-        return self._tally(1)
+        return self._unpack(self._arrays.weight)[..., 0]
 
     @property
     def lost(self) -> Array:
-        return self._tally(2)
+        return self._unpack(self._arrays.lost)[..., 0]
 
     def run(self, actor: Actor, steps: int) -> "Batch":
         """Take more steps."""
-        simulation, arrays, k = self._simulation, self._arrays, self._width * LANES32
+        simulation, arrays = self._simulation, self._arrays
         if isinstance(actor, Expansion) and simulation.barred is None:
             self._advance(actor, steps)
             return self
         for _ in range(steps):
             points = from_blocks(arrays.states, len(arrays.states) * LANES32)
             if simulation.barred is not None:
-                arrays.overrides[:, k : 2 * k] = to_blocks(simulation.barred(points))
+                arrays.barred[:] = to_blocks(simulation.barred(points))
             if not isinstance(actor, Expansion):
-                arrays.overrides[:, :k], arrays.tallies[:, 3 * LANES32 :] = (
-                    to_blocks(actor(points)),
-                    np.inf,
-                )
+                arrays.held[:], arrays.holds[:] = to_blocks(actor(points)), np.inf
             self._advance(actor if isinstance(actor, Expansion) else simulation.idle, 1)
         return self
 
@@ -234,10 +238,6 @@ class Batch:
         cost = steps * (actor.cost + simulation.models[0].dynamics.function.cost)
         over_rows(advance_all, len(self._arrays.seeds), cost)
         self.step += steps
-
-    def _tally(self, column: int) -> Array:
-        packs = self._arrays.tallies[:, column * LANES32 : (column + 1) * LANES32]
-        return packs.copy().reshape(self._branches, -1)[:, : self._size]
 
     def _unpack(self, blocks: Array) -> Array:
         rows = from_blocks(blocks, len(blocks) * LANES32).copy()

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from kernelrl.checks import Array, Floats
-from kernelrl.compute.placement import k_centres
+from kernelrl.compute.placement import mixed_centres
 from kernelrl.data.transitions import Transitions
 from kernelrl.kernels import Gaussian
 from kernelrl.planning.actors import as_scores
@@ -122,8 +122,9 @@ class Study:
         data, samples = self.data, self.simulation.samples
         rng = np.random.default_rng(0)  # of its own, so that asking for a policy changes nothing
         drawn = at_most(8 * _EVIDENCE, np.arange(len(data)), rng)
-        spread = drawn[k_centres(samples.points[drawn].astype(float), _EVIDENCE // 2)]
-        rows = np.union1d(spread, at_most(_EVIDENCE // 2, drawn, rng))
+        rows = drawn[
+            np.unique(mixed_centres(samples.points[drawn], _EVIDENCE, _EVIDENCE // 2, rng))
+        ]
         states = data.states[rows]
         projection = Evidence.spaced(states, self.frame.projection)
         actions = self.frame.action_set.encode(data.actions[rows])
