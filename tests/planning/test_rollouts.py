@@ -83,7 +83,7 @@ def test_the_loop_agrees_with_its_twin(task, depth):
     simulation = Simulation([model], samples, action_set, DISCOUNT, Caution(0.05), rng)
     actor = simulation.blank(16)
     actor = actor.with_weights(0.3 * rng.normal(size=actor.weights.shape))
-    starts = 1.1 * samples.points[::23][:64]
+    starts = 1.5 * samples.points[::23][:64]
     batch = Batch(simulation, starts, seed=1).run(actor, STEPS)
     seed = np.random.default_rng(1).integers(2**20)
     expected = twin(model, simulation.arrays[0].penalties, actor, action_set, starts, seed)

@@ -94,15 +94,17 @@ def _winner(
     )
     diagnosis, bar = evaluator.diagnosis, logged - _SHORTFALL * abs(logged)
     misses = unexplained(copy, study.simulation.samples, evaluator.action_set).max()
-    # The log itself shows what a fair clone earns, whatever the models say.
+    falls_short = misses > EXACT and baseline.value + baseline.scores.std() < bar
+    # The log itself shows what a fair clone earns. Models with lags are the likelier to be wrong.
     fair = misses < _FAIR and not diagnosis.remembers
+    if fair and falls_short and diagnosis.depth:
+        return None
     # Actions that follow something which the state lacks may be confounded with it.
     confounded = diagnosis.depth and diagnosis.remembers
     for trial, plan in sorted(zip(trials, plans, strict=True), key=lambda pair: -pair[0].value):
-        if trial.floor <= baseline.floor or (fair and trial.value < bar):
-            continue
         leads = trial.scores - baseline.scores
         wins = np.quantile(leads, _MOST_LOSSES) > 0 and leads.mean() > evaluator.resolution
-        if (wins and not confounded) or (misses > EXACT and baseline.value < bar):
+        credible = trial.floor > baseline.floor and not (fair and trial.value < bar)
+        if credible and (falls_short or (wins and not confounded)):
             return plan
     return None
