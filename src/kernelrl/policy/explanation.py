@@ -22,7 +22,7 @@ __all__ = ["THIN_SUPPORT", "Explanation", "Witness", "explain", "shown"]
 THIN_SUPPORT = 0.5  # below this, a state counts as far from the data
 _SHOWN_ACTIONS = 9
 
-Cells = list[list[str]]
+TextTable = list[list[str]]
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,7 +64,7 @@ class Explanation:
             f"{shown(self.value)}. Its support is {self.support:.2f}{far}."
         )
 
-    def tables(self) -> tuple[Cells, Cells]:
+    def tables(self) -> tuple[TextTable, TextTable]:
         """Return the best few actions and the witnesses as text, each under a row of headings."""
         choices = [["action", "value", "against the best"]]
         for i in np.argsort(-self.q_values, kind="stable")[:_SHOWN_ACTIONS]:
@@ -153,7 +153,7 @@ def _sample(policy: KernelLaw, smoother: Smoother, centre: int) -> dict[str, Any
     return {"source": f"this action's sample {centre}", "state": state}
 
 
-def _aligned(table: Cells) -> str:
+def _aligned(table: TextTable) -> str:
     first, *widths = (max(map(len, column)) for column in zip(*table, strict=True))
     lines = ([row[0].ljust(first), *map(str.rjust, row[1:], widths)] for row in table)
     return "\n".join("  ".join(cells).rstrip() for cells in lines)

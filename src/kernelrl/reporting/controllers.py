@@ -12,7 +12,7 @@ from kernelrl.reporting import curves
 from kernelrl.reporting.coordinates import thinned
 from kernelrl.reporting.planes import as_runs
 from kernelrl.reporting.subject import Subject
-from kernelrl.reporting.verdict import Assessment, Findings, Grade, disagree, ranges, region, share
+from kernelrl.reporting.verdict import Findings, Grade, Judgement, disagree, ranges, region, share
 from kernelrl.safety.selection import allowed_states
 from kernelrl.systems.simulation import Simulation, divergences, mean_rates, simulate
 from kernelrl.systems.system import System
@@ -61,7 +61,7 @@ def on_system(
     return Findings(verdict, sample, "simulated runs, including the worst", plot)
 
 
-def _graded(runs: Simulation, system: System, solved: dict[str, Any] | None) -> Assessment:
+def _graded(runs: Simulation, system: System, solved: dict[str, Any] | None) -> Judgement:
     """`solved` is what the solve found, if that was about this system."""
     count, broke = len(runs.costs), int((runs.violations > _ROUNDING).sum())
     diverged = divergences(system, runs)
@@ -103,7 +103,7 @@ def _graded(runs: Simulation, system: System, solved: dict[str, Any] | None) -> 
     figures = {"runs": count, "duration": float(runs.times[-1]), "cost": cost}
     figures |= {"violating_runs": broke, "infeasible_runs": int((runs.infeasible > 0).sum())}
     good = good or ["It has no finite cost."]
-    return Assessment(grade, headline, good, figures=figures, problems=problems)
+    return Judgement(grade, headline, good, figures=figures, problems=problems)
 
 
 def _confidence(runs: Simulation, system: System, own: bool, certified: int) -> list[str]:

@@ -15,7 +15,7 @@ from kernelrl.reporting import curves, maps
 from kernelrl.reporting.markup import document, figure, table, tag
 from kernelrl.reporting.planes import Plane, Run, telling_planes
 from kernelrl.reporting.subject import Subject
-from kernelrl.reporting.verdict import Assessment, Findings, between
+from kernelrl.reporting.verdict import Findings, Judgement, between
 
 __all__ = ["page"]
 
@@ -63,7 +63,7 @@ def _logs(subject: Subject) -> dict[str, str]:
     return {name: "/".join(path.parts[-depth:]) for name, path in paths.items()}
 
 
-def _verdict(verdict: Assessment) -> Element:
+def _verdict(verdict: Judgement) -> Element:
     answers = [
         tag("div", tag("h3", question), *(tag("p", line) for line in lines))
         for question, lines in verdict.answers().items()

@@ -21,9 +21,9 @@ from kernelrl.reporting.planes import Run, as_runs
 from kernelrl.reporting.subject import Subject
 from kernelrl.reporting.verdict import (
     MISJUDGED,
-    Assessment,
     Findings,
     Grade,
+    Judgement,
     between,
     ranges,
     region,
@@ -88,7 +88,7 @@ def on_log(
 def untried(subject: Subject, reason: str = "") -> Findings:
     """Say what little is known of a policy with no environment and no log."""
     info, experience = subject.source.info, subject.source.experience
-    verdict = Assessment("unknown", "This policy has not been tested.")
+    verdict = Judgement("unknown", "This policy has not been tested.")
     verdict.how_good.append(f"{reason} Name an environment or a log to find out.".strip())
     verdict.how_sure.append("The values below are the policy's own beliefs, and are unchecked.")
     if info.get("trial"):
@@ -118,7 +118,7 @@ def _task(env: Any) -> tuple[str, float | None]:
     return (spec.id, spec.reward_threshold) if spec else ("the environment", None)
 
 
-def _scored(scores: Any, chance: Any, mark: float | None, name: str) -> Assessment:
+def _scored(scores: Any, chance: Any, mark: float | None, name: str) -> Judgement:
     (low, high), count, totals = scores.interval, len(scores.returns), scores.returns
     grade, headline = _graded(scores, chance, mark, name)
     good = [
@@ -140,7 +140,7 @@ def _scored(scores: Any, chance: Any, mark: float | None, name: str) -> Assessme
     )
     figures = {"mean": scores.mean, "interval": [low, high], "random_mean": chance.mean}
     problems = [headline] * (grade == "poor")
-    return Assessment(
+    return Judgement(
         grade, headline, list(filter(None, good)), [sure, unseen], [], figures, problems
     )
 
@@ -169,7 +169,7 @@ def _graded(scores: Any, chance: Any, mark: float | None, name: str) -> tuple[Gr
     return "unrated", f"It beats random actions, but {short}."
 
 
-def _estimated(result: Estimate) -> Assessment:
+def _estimated(result: Estimate) -> Judgement:
     logged = f"What the log did is worth {shown(result.logged_value)}."
     if result.interval is None:
         headline = "The log cannot tell how good this policy is."
@@ -177,7 +177,7 @@ def _estimated(result: Estimate) -> Assessment:
             f"There is no estimate: {result.reason}",
             "Try the policy out before relying on it.",
         ]
-        return Assessment("unknown", headline, [logged], sure, [], asdict(result))
+        return Judgement("unknown", headline, [logged], sure, [], asdict(result))
     grade: Grade
     if result.interval[0] > result.logged_value:
         grade, headline = "good", "By an estimate from the log, it does better than the log did."
@@ -200,7 +200,7 @@ def _estimated(result: Estimate) -> Assessment:
     if result.in_sample:
         sure.append("The policy was learnt from these rows too; another log is a sterner test.")
     problems = [headline] * (grade == "poor")
-    return Assessment(grade, headline, [good, logged], sure, [], asdict(result), problems)
+    return Judgement(grade, headline, [good, logged], sure, [], asdict(result), problems)
 
 
 def _was_fitted_to(policy: Any, data: Transitions) -> bool:

@@ -15,7 +15,7 @@ from kernelrl.errors import InputError
 from kernelrl.outputs import PathLike, blank_seal, check_output, replacing
 from kernelrl.reporting.page import page
 from kernelrl.reporting.subject import Subject, as_subject
-from kernelrl.reporting.verdict import Assessment, Findings
+from kernelrl.reporting.verdict import Findings, Judgement
 from kernelrl.streaming.log import Log
 
 __all__ = ["Report", "report"]
@@ -25,7 +25,7 @@ __all__ = ["Report", "report"]
 class Report:
     """A verdict, and the self-contained page that opens with it. A notebook shows the page."""
 
-    verdict: Assessment
+    verdict: Judgement
     html: str
 
     def save(self, path: PathLike, *, force: bool = False) -> None:

@@ -15,9 +15,9 @@ from kernelrl.reporting.subject import Subject
 
 __all__ = [
     "MISJUDGED",
-    "Assessment",
     "Findings",
     "Grade",
+    "Judgement",
     "between",
     "disagree",
     "ranges",
@@ -34,7 +34,7 @@ _REACH = 0.15  # the share of the affected states that it must hold
 
 
 @dataclass
-class Assessment:
+class Judgement:
     """Sentences under three questions, and the `figures` behind them as plain JSON.
 
     `problems` has those of the subject's own `info`, and then any that the report found.
@@ -82,7 +82,7 @@ class Assessment:
 class Findings:
     """A verdict with what illustrates it: sample runs, what they are, and a titled score plot."""
 
-    verdict: Assessment
+    verdict: Judgement
     runs: list[Run] = field(default_factory=list)
     runs_are: str = ""
     scores: dict[str, Callable[[Axes], None]] = field(default_factory=dict)

@@ -17,7 +17,7 @@ _FORMATS = ".png", ".svg", ".pdf"
 _PANEL = 4.8, 4.0  # inches
 _OURS, _OTHERS = "tab:blue", "darkgray"
 
-Lines = dict[str, dict[float, Quantity]]
+CurveLines = dict[str, dict[float, Quantity]]
 
 
 def plot_format(path: PathLike) -> str:
@@ -32,7 +32,7 @@ def save_plot(
     heading: str,
     measure: str,
     rows: dict[str, Row],
-    curves: dict[Curve, Lines],
+    curves: dict[Curve, CurveLines],
     path: PathLike,
     force: bool,
 ) -> None:
@@ -62,7 +62,7 @@ def _scores(axes: Any, measure: str, rows: dict[str, Row]) -> None:
     axes.set(xlabel=measure, ylim=(len(rows) - 0.4, -0.6), title="Scores")
 
 
-def _curve(axes: Any, curve: Curve, lines: Lines) -> None:
+def _curve(axes: Any, curve: Curve, lines: CurveLines) -> None:
     """A variant, named "method, variant", is a dashed line in its method's colour."""
     colours: dict[str, str] = {}
     markers = cycle("ox^s")  # so that lines which coincide can both be seen
