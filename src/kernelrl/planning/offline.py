@@ -94,7 +94,9 @@ def _winner(
     )
     diagnosis, bar = evaluator.diagnosis, logged - _SHORTFALL * abs(logged)
     misses = unexplained(copy, study.simulation.samples, evaluator.action_set).max()
-    falls_short = misses > EXACT and baseline.value + baseline.scores.std() < bar
+    # A clone of a law without memory has the benefit of the models' disagreement.
+    benefit = 0.0 if diagnosis.remembers else baseline.scores.std()
+    falls_short = misses > EXACT and baseline.value + benefit < bar
     # The log itself shows what a fair clone earns. Models with lags are the likelier to be wrong.
     fair = misses < _FAIR and not diagnosis.remembers
     if fair and falls_short and diagnosis.depth:
