@@ -86,23 +86,24 @@ def write_log(folder, rows):
 def measure(paths, scheduler=None):
     """Fit, and then score the policy and the models that it was planned on."""
     import kernelrl as krl
-    from kernelrl.planning.study import Study
+    from kernelrl.solvers.policy_search.planner import Planner
 
     # A policy does not keep its models, so the study is caught as it makes the policy.
-    fit, studies, publish = krl.fit, [], Study.policy
-    Study.policy = lambda study, *a, **k: studies.append(study) or publish(study, *a, **k)
+    fit, planners, publish = krl.fit, [], Planner.policy
+    Planner.policy = lambda planner, *a, **k: planners.append(planner) or publish(planner, *a, **k)
     start = time.perf_counter()
     policy = fit(paths, reward=REWARD, scheduler=scheduler, verbose=False)
     seconds = time.perf_counter() - start
     memory = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
-    rng, frame = np.random.default_rng(2**31), studies[0].frame
+    rng, whitening = np.random.default_rng(2**31), planners[0].whitening
     states, actions, _ = episodes(200, rng)
     states, actions = states.reshape(-1, 6).astype(float), actions.ravel()
     truth = krl.Transitions(states, actions, 0 * actions, states + mean_move(states, actions))
-    samples = frame.samples(truth)
+    samples = whitening.samples(truth)
     misses = [
-        (model.dynamics.function(samples.causes())[:, :6] - samples.moves) @ frame.inverse
-        for model in studies[0].simulation.models
+        (model.dynamics.function(samples.regressors())[:, :6] - samples.increments)
+        @ whitening.inverse
+        for model in planners[0].ensemble.models
     ]
     return {
         "transitions": policy.info["transitions"],

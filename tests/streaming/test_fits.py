@@ -15,9 +15,9 @@ from typer.testing import CliRunner
 import kernelrl as krl
 from kernelrl.cli import app
 from kernelrl.compute.threads import serial_blas, thread_count
-from kernelrl.planning.correction import corrected_models
-from kernelrl.planning.model import learn_model
-from kernelrl.planning.samples import Frame
+from kernelrl.models.regression.correction import corrected_models
+from kernelrl.models.regression.model import learn_model
+from kernelrl.models.regression.samples import Whitening
 from kernelrl.policy.actions import ActionSet
 from kernelrl.streaming import cluster as dask_module
 from kernelrl.streaming.log import Log
@@ -118,15 +118,15 @@ def test_every_sample_lowers_the_error(continuous, representatives, fleet):
     actions = rng.uniform(-1, 1, n) if continuous else rng.integers(-1, 2, n)
     means = states + fleet.mean_move(states, actions)
     data = krl.Transitions(states, actions, states[:, 0], means + 0.3 * rng.normal(size=(n, 2)))
-    frame = Frame.of(data[:2000], ActionSet.from_log(actions))
-    pilot = frame.samples(data[:2000])
-    truth = frame.samples(krl.Transitions(states, actions, data.rewards, means)[-5000:])
+    whitening = Whitening.of(data[:2000], ActionSet.from_log(actions))
+    pilot = whitening.samples(data[:2000])
+    truth = whitening.samples(krl.Transitions(states, actions, data.rewards, means)[-5000:])
 
     def error(count):
         how = {"representatives": representatives}
         fold = Log.in_memory(data[:count]).fold
-        (model,) = corrected_models(frame, pilot, np.random.default_rng(1), 1, fold=fold, **how)
-        return np.std(model.dynamics.function(truth.causes())[:, :2] - truth.moves)
+        (model,) = corrected_models(whitening, pilot, np.random.default_rng(1), 1, fold=fold, **how)
+        return np.std(model.dynamics.function(truth.regressors())[:, :2] - truth.increments)
 
     with serial_blas():
         errors = [error(count) for count in (2000, 40_000, n)]
@@ -143,9 +143,9 @@ def test_enriching_the_pilot_does_not_make_endings_likelier(fleet):
         states, zeros, zeros + 1, states * 0.9, rng.random(n) < 0.002, None, zeros
     )
     pilot, weights = Log.in_memory(data).pilot()
-    samples = Frame.of(pilot, ActionSet.from_log(pilot.actions)).samples(pilot)
+    samples = Whitening.of(pilot, ActionSet.from_log(pilot.actions)).samples(pilot)
     with serial_blas():
         model = learn_model(replace(samples, weights=weights), rng)
-    chance = np.exp(model.endings[0].function(0.9 * samples.inputs[-5000:])[:, 0])
+    chance = np.exp(model.terminations[0].function(0.9 * samples.inputs[-5000:])[:, 0])
     assert pilot.terminated.mean() > 0.01
     assert_allclose(np.median(chance), 0.002, rtol=0.3)

@@ -52,7 +52,7 @@ def fit(
     from kernelrl.data.logs.sources import expand
     from kernelrl.data.logs.summary import describe
     from kernelrl.outputs import check_output
-    from kernelrl.planning.estimation import Estimate
+    from kernelrl.solvers.offline.estimate import Estimate
 
     as_discount(discount)
     if not dry_run:

@@ -3,7 +3,7 @@
 A point x is centred, z = x - affine[0], and goes to p = affine[1:] @ z. Its features are 1, then z,
 then the products z[i] z[j] for the rows (i, j) of `pairs`, then one Gaussian
 exp(centre @ (p, |p|², 1)) for each row of `centres`. If `normalised`, the Gaussians are scaled to
-sum to 1. The outputs are features @ weights, whose columns come in fours. ExpansionArrays of points have one
+sum to 1. The outputs are features @ weights, whose columns come in fours. Arrays of points have one
 pack in each row.
 """
 

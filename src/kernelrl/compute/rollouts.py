@@ -24,8 +24,8 @@ from kernelrl.compute.jit import compiled, scalar
 from kernelrl.compute.lanes import LANES32, exp, greater, lesser, load, splat, total, where_below
 
 __all__ = [
-    "PAYMENT_PROBES",
     "PROBES",
+    "REWARD_PROBES",
     "DelayLine",
     "Limits",
     "ModelArrays",
@@ -35,17 +35,17 @@ __all__ = [
     "lagged",
 ]
 
-PROBES, PAYMENT_PROBES = 4, 3
+PROBES, REWARD_PROBES = 4, 3
 _NEGLIGIBLE = 1e-3  # mean weight
 _STEPS_PER_LOOK = 3  # at the distance from the data, which changes slowly
 _NEWTON_STEPS = 3
-_RANGE_WEIGHT = 10.0  # remoteness for each standard deviation beyond the range of the data
+_RANGE_WEIGHT = 10.0  # distance for each standard deviation beyond the range of the data
 
 
 class DelayLine(NamedTuple):
     """The stages' poles, and rows (d + k, 1, d + 1) that read their first values from (state, 1).
 
-    `planning.lags` describes it. A model without memory has no poles.
+    `models.regression.lags` describes it. A model without memory has no poles.
     """
 
     poles: Array = np.zeros(0, np.float32)
@@ -55,7 +55,7 @@ class DelayLine(NamedTuple):
 class Limits(NamedTuple):
     """The lowest and the highest that each output of a model may be, in two rows."""
 
-    moves: Array
+    increments: Array
     states: Array
     reward: Array
     final_reward: Array
@@ -66,45 +66,45 @@ class Penalties(NamedTuple):
     """When a trajectory gets lost, and what it earns then.
 
     Attributes:
-        usual_doubt, usual_remoteness: past these, the odds of getting lost rise by their slopes.
+        usual_variance, usual_distance: past these, the odds of getting lost rise by their slopes.
         if_lost: the value of being lost.
-        usual_unsureness, wariness: a reward that is more unsure is marked down with this slope.
+        usual_reward_spread, markdown_slope: a reward that is less sure is marked down.
     """
 
-    usual_doubt: np.float32
-    doubt_slope: np.float32
-    usual_remoteness: np.float32
-    remoteness_slope: np.float32
+    usual_variance: np.float32
+    variance_slope: np.float32
+    usual_distance: np.float32
+    distance_slope: np.float32
     if_lost: np.float32
-    usual_unsureness: np.float32
-    wariness: np.float32
+    usual_reward_spread: np.float32
+    markdown_slope: np.float32
 
 
 class ModelArrays(NamedTuple):
     """A model of d states and k action scores, in single precision.
 
     Attributes:
-        dynamics: maps (state, action, flips, lags) to the move (d), the logarithm of the noise's
-            size, and `PROBES` outputs whose squares sum to the doubt.
-        payment: maps (state, action, flips, lags, move) to the reward, and `PAYMENT_PROBES` outputs
-            whose sizes sum to how unsure that is.
-        endings: for each of one or two `kinds`, maps (next state, action) to the log-odds of
+        dynamics: maps (state, action, flips, lags) to the increment (d), the logarithm of the
+            noise's size, and `PROBES` outputs whose squares sum to the epistemic variance.
+        reward_model: maps (state, action, flips, lags, increment) to the reward, and
+            `REWARD_PROBES` outputs whose sizes sum to its posterior spread.
+        terminations: for each of one or two `kinds`, maps (next state, action) to the log-odds of
             terminating so if not by an earlier kind, and the reward then.
-        cliffs: for each kind, rows (c, 1, d + 1) that also read those log-odds from (state, 1).
+        thresholds: for each kind, rows (c, 1, d + 1) that also read those log-odds from (state, 1).
         extent: Gaussians that cover the (next state, action) of the samples.
         switching: maps (state, action) to the log-odds that each switch is on next.
         noise: (d + 1, many) residuals, each divided by its predicted size, and last logistic noise.
         switches: (s, 2, d + 1) for each on-off column, the row that reads it from (state, 1), and
-            the move that turns it on.
+            the increment that turns it on.
         bounds: (b, 2, d + 1) for each end of a column's range, the row that reads how far inside
-            it a state is; then the move that a wall makes to push it back, and 1 if it is no wall.
+            it a state is; then the increment by which a wall pushes it back, and 1 if it is no wall.
         surfaces: (s, d + 1, d + 1) quadratic forms in (state, 1) that vanish at all real states.
     """
 
     dynamics: ExpansionArrays
-    payment: ExpansionArrays
-    endings: tuple[ExpansionArrays, ExpansionArrays]
-    cliffs: tuple[Array, Array]
+    reward_model: ExpansionArrays
+    terminations: tuple[ExpansionArrays, ExpansionArrays]
+    thresholds: tuple[Array, Array]
     kinds: int
     extent: ExpansionArrays
     switching: ExpansionArrays
@@ -154,14 +154,14 @@ def advance(
     steps: tuple[int, int],
 ) -> None:
     """Take a range of steps in place, in the blocks whose seed is member[0] modulo member[1]."""
-    dynamics, payment, extent, switching = (
+    dynamics, reward_model, extent, switching = (
         model.dynamics,
-        model.payment,
+        model.reward_model,
         model.extent,
         model.switching,
     )
-    endings, limits, penalties, delay_line = (
-        model.endings,
+    terminations, limits, penalties, delay_line = (
+        model.terminations,
         model.limits,
         model.penalties,
         model.delay_line,
@@ -169,14 +169,14 @@ def advance(
     noise, switches = model.noise, model.switches
     d, k = len(noise) - 1, spans[-1, 1]
     first_lag, lag_count = d + k + len(switches), len(delay_line.poles) * (d + k)
-    first_move = first_lag + lag_count
-    x, out = workspace(first_move + d), workspace(d + k + PROBES + 8)
+    first_increment = first_lag + lag_count
+    x, out = workspace(first_increment + d), workspace(d + k + PROBES + 8)
     work = workspace(
         max(
             room(dynamics),
-            room(payment),
-            room(endings[0]),
-            room(endings[1]),
+            room(reward_model),
+            room(terminations[0]),
+            room(terminations[1]),
             room(extent),
             room(switching),
             room(actor),
@@ -213,24 +213,26 @@ def advance(
 
             evaluate(dynamics, x, work, out)
             spread = _within(row(out, d), limits.log_spread, 0)
-            doubt = splat(ZERO)
+            variance = splat(ZERO)
             for j in range(d + 1, d + 1 + PROBES):
-                doubt += row(out, j) * row(out, j)
+                variance += row(out, j) * row(out, j)
             spread = exp(spread)
             for i in range(d):
-                set_row(x, first_move + i, _within(row(out, i), limits.moves, i))
-            evaluate(payment, x, work, out)
-            unsure = splat(ZERO)
-            for j in range(1, 1 + PAYMENT_PROBES):
-                unsure += greater(row(out, j), 0.0 - row(out, j))
-            markdown = penalties.wariness * greater(unsure - penalties.usual_unsureness, ZERO)
+                set_row(x, first_increment + i, _within(row(out, i), limits.increments, i))
+            evaluate(reward_model, x, work, out)
+            reward_spread = splat(ZERO)
+            for j in range(1, 1 + REWARD_PROBES):
+                reward_spread += greater(row(out, j), 0.0 - row(out, j))
+            markdown = penalties.markdown_slope * greater(
+                reward_spread - penalties.usual_reward_spread, ZERO
+            )
             reward = _within(row(out, 0) - markdown, limits.reward, 0)
             for j in range(lag_count - 1, -1, -1):
                 newer = row(x, first_lag + j - d - k if j >= d + k else j)
                 pole = delay_line.poles[j // (d + k)]
                 set_row(x, first_lag + j, lagged(pole, row(x, first_lag + j), newer))
             for i in range(d):
-                moved = row(x, i) + row(x, first_move + i) + spread * _noise(noise, i, draw)
+                moved = row(x, i) + row(x, first_increment + i) + spread * _noise(noise, i, draw)
                 set_row(x, i, _within(moved, limits.states, i))
             _settle_switches(switches, x)
             outside = _meet_bounds(model.bounds, x)
@@ -238,17 +240,17 @@ def advance(
 
             ends = final = splat(ZERO)
             for kind in range(model.kinds):
-                evaluate(endings[kind], x, work, out)
-                chance = (1.0 - ends) * _chance(row(out, 0), model.cliffs[kind], x)
+                evaluate(terminations[kind], x, work, out)
+                chance = (1.0 - ends) * _chance(row(out, 0), model.thresholds[kind], x)
                 ends, final = (
                     ends + chance,
                     final + chance * _within(row(out, 1), limits.final_reward, 0),
                 )
             if (step - steps[0]) % _STEPS_PER_LOOK == 0:
                 distant = 0.0 - largest_exponent(extent, x, work)
-            remoteness = _RANGE_WEIGHT * outside + distant
-            odds = _excess(doubt, penalties.usual_doubt) * penalties.doubt_slope
-            odds += _excess(remoteness, penalties.usual_remoteness) * penalties.remoteness_slope
+            distance = _RANGE_WEIGHT * outside + distant
+            odds = _excess(variance, penalties.usual_variance) * penalties.variance_slope
+            odds += _excess(distance, penalties.usual_distance) * penalties.distance_slope
 
             kept = weight / (1.0 + odds)
             lost += weight - kept
@@ -281,9 +283,9 @@ def _within(pack: Any, limits: Array, column: int) -> Any:
 
 
 @scalar
-def _chance(log_odds: Any, cliffs: Array, x: Array) -> Any:
-    for c in range(len(cliffs)):
-        log_odds = greater(_level(cliffs, c, x), log_odds)
+def _chance(log_odds: Any, thresholds: Array, x: Array) -> Any:
+    for c in range(len(thresholds)):
+        log_odds = greater(_level(thresholds, c, x), log_odds)
     return 1.0 / (1.0 + exp(0.0 - lesser(greater(log_odds, -30.0), 30.0)))
 
 
@@ -322,7 +324,7 @@ def _noise(noise: Array, i: int, draw: int) -> Any:
 
 @scalar
 def _level(readers: Array, which: int, x: Array) -> Any:
-    """Return readers[which, 0] @ (state, 1), for a switch, a bound or a cliff."""
+    """Return readers[which, 0] @ (state, 1), for a switch, a bound or a threshold."""
     level = splat(readers[which, 0, -1])
     for i in range(readers.shape[2] - 1):
         level += row(x, i) * readers[which, 0, i]

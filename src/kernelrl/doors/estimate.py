@@ -9,7 +9,7 @@ from kernelrl.agents.policy import Policy
 from kernelrl.checks import as_count
 from kernelrl.data.transitions import Transitions, as_transitions
 from kernelrl.errors import InputError
-from kernelrl.planning.estimation import Estimate, estimate_value
+from kernelrl.solvers.offline.estimate import Estimate, estimate_value
 
 __all__ = ["estimate"]
 

@@ -16,11 +16,11 @@ from kernelrl.data.logs.options import LogOptions
 from kernelrl.data.outliers import Fence, Outliers, find_outliers
 from kernelrl.data.transitions import Transitions
 from kernelrl.errors import InputError, warn_of
-from kernelrl.planning.cloning import actions_for
-from kernelrl.planning.correction import corrected_models
-from kernelrl.planning.estimation import Estimate, estimate_on
-from kernelrl.planning.off_policy import Evaluator
-from kernelrl.planning.offline import cautious_policy
+from kernelrl.models.regression.correction import corrected_models
+from kernelrl.solvers.offline.behaviour_cloning import actions_for
+from kernelrl.solvers.offline.estimate import Estimate, estimate_on
+from kernelrl.solvers.offline.off_policy_evaluation import Evaluator
+from kernelrl.solvers.offline.safe_improvement import cautious_policy
 from kernelrl.streaming.log import Log
 from kernelrl.streaming.summaries import Progress, Summarise, portion
 from kernelrl.streaming.survey import PILOT

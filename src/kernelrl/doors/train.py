@@ -18,20 +18,20 @@ from kernelrl.data.transitions import Transitions
 from kernelrl.doors.returns import ENOUGH, episodes_of, is_whole, reward_problems, trial
 from kernelrl.errors import InputError, SimulatorError, warn_of
 from kernelrl.loading import load
-from kernelrl.planning.actors import as_actor, as_scores
-from kernelrl.planning.contest import LEAST_EPISODES, Contest
-from kernelrl.planning.counting import CountingExplorer
-from kernelrl.planning.effort import Effort
-from kernelrl.planning.expansion import Expansion
-from kernelrl.planning.exploration import Behaviour, Scores
-from kernelrl.planning.model import Caution
-from kernelrl.planning.runaways import lowest_decent_reward
-from kernelrl.planning.samples import Samples, check_dimensions
-from kernelrl.planning.study import Study
-from kernelrl.planning.tables import Table
+from kernelrl.models.regression.actors import as_actor, as_scores
+from kernelrl.models.regression.divergence import lowest_decent_reward
+from kernelrl.models.regression.expansion import Expansion
+from kernelrl.models.regression.model import Pessimism
+from kernelrl.models.regression.samples import Samples, check_dimensions
+from kernelrl.models.table import TableModel
 from kernelrl.policy.actions import ActionSet
 from kernelrl.policy.kernel_law import KernelLaw
 from kernelrl.policy.smoother import Smoother
+from kernelrl.solvers.online.counting import CountingExplorer
+from kernelrl.solvers.online.exploration import Behaviour, Scores
+from kernelrl.solvers.online.thompson import LEAST_EPISODES, ThompsonSampling
+from kernelrl.solvers.policy_search.effort import Effort
+from kernelrl.solvers.policy_search.planner import Planner
 
 __all__ = ["Round", "train"]
 
@@ -41,7 +41,7 @@ _DRESS_REHEARSAL = 0.87  # of the steps: the last plans are tried out on the res
 _TRIAL, _BASELINE = 0.04, 0.03  # of the steps: for the final policy, and for random actions
 _MOST_RESERVED = 0.08  # of the steps; a longer trial comes before the last plan
 _EPISODES = 30  # that are enough for either
-_CAUTION = Caution(0.005)
+_PESSIMISM = Pessimism(0.005)
 _REMEMBERED = 4
 _AIMLESS, _SEARCHING, _SETTLED = 0.75, 0.45, 0.1  # the explorers' share of the episodes
 
@@ -142,9 +142,9 @@ class _Run:
             known = earlier.experience if earlier else None
             self.counter = CountingExplorer(self.action_set, rng, known)
             simulator.watcher = self.counter.learn
-        self.contest: Contest | None = None
+        self.selection: ThompsonSampling | None = None
         self.latest: Round | None = None
-        self.study: Study | Table | None = None
+        self.planner: Planner | TableModel | None = None
         self.scores: Smoother | None = None
         self.past: list[Smoother] = []
         self.baseline: list[Transitions] = []  # episodes of random actions
@@ -181,7 +181,7 @@ class _Run:
 
     def gather(self, until: int, actor: Scores | None = None) -> None:
         """Act until `until` steps of this run are taken, or one more would pass it."""
-        simulator, behaviour = self.simulator, self.contest or self.behaviour
+        simulator, behaviour = self.simulator, self.selection or self.behaviour
         while simulator.taken + simulator.count <= until:
             actions = self.action_set.decode((actor or behaviour)(simulator.states))
             try:
@@ -249,14 +249,14 @@ class _Run:
         return Transitions.concatenate([earlier, data]) if earlier else data
 
     def plan(self, rounds_left: int) -> Round | None:
-        """Study the data so far. Nothing is planned while they give nothing to aim for."""
+        """Model the data so far. Nothing is planned while they give nothing to aim for."""
         if not self.simulator.recorded:
             return None
         data = self._experience()
         with serial_blas():
-            tabulate = Table.of_labels if self.simulator.tabular else Table.of
+            tabulate = TableModel.of_labels if self.simulator.tabular else TableModel.of
             if table := tabulate(data, self.action_set, self.discount):
-                self.study, self.scores = table, table.cautious()
+                self.planner, self.scores = table, table.cautious()
                 self.latest = self._round(self._fields(data), partial(table.policy, self.scores))
             else:
                 self._plan_on_models(data, rounds_left)
@@ -266,30 +266,32 @@ class _Run:
         late = rounds_left <= 2
         limit = np.bincount(data.episodes).max() if data.truncated.any() else np.inf
         effort = Effort.for_round(len(data), late, first=not self.past)
-        task = data, self.action_set, self.discount, _CAUTION
-        study = Study(*task, effort, self.rng, time_limit=limit)
-        self.study, self.scores = study, None
-        if self.contest:
-            actor = as_actor(self.contest.winner(), study.frame)
-        elif late or _has_aim(study.simulation.samples):
-            actor = self._best_actor(study, rounds_left)
+        task = data, self.action_set, self.discount, _PESSIMISM
+        planner = Planner(*task, effort, self.rng, time_limit=limit)
+        self.planner, self.scores = planner, None
+        if self.selection:
+            actor = as_actor(self.selection.winner(), planner.whitening)
+        elif late or _has_aim(planner.ensemble.samples):
+            actor = self._best_actor(planner, rounds_left)
         else:
             return
-        self.scores = as_scores(actor, study.frame)
+        self.scores = as_scores(actor, planner.whitening)
         self.past = [self.scores, *self.past[: _REMEMBERED - 1]]
-        self.latest = self._round(self._fields(data), partial(study.policy, actor))
+        self.latest = self._round(self._fields(data), partial(planner.policy, actor))
 
-    def _best_actor(self, study: Study, rounds_left: int) -> Expansion:
+    def _best_actor(self, planner: Planner, rounds_left: int) -> Expansion:
         """Improve the best of the past plans and, unless this is the last round, of fresh ones."""
-        known = [study.simulation.assess(as_actor(scores, study.frame)) for scores in self.past]
+        known = [
+            planner.ensemble.assess(as_actor(scores, planner.whitening)) for scores in self.past
+        ]
         if rounds_left == 1 and known:
-            return study.improved([max(known, key=lambda assessment: assessment.score)]).actor
-        ranked = study.proposals(known, search=rounds_left % 2 == 0 or not known)
-        return study.improved(ranked[: 1 + (rounds_left == 2)]).actor
+            return planner.improved([max(known, key=lambda assessment: assessment.score)]).actor
+        ranked = planner.proposals(known, search=rounds_left % 2 == 0 or not known)
+        return planner.improved(ranked[: 1 + (rounds_left == 2)]).actor
 
     def equip(self, rounds_left: int, until: int) -> None:
-        """Give the behaviour the last plan and explorers, or at the end start a contest."""
-        if self.study is None:
+        """Give the behaviour the last plan and explorers, or at the end start Thompson sampling."""
+        if self.planner is None:
             return
         if counter := self.counter:
             share = 1.0 if counter.has_untried else _SEARCHING if rounds_left > 2 else _SETTLED
@@ -297,19 +299,21 @@ class _Run:
             return
         lengths = [length for *_, length in self.simulator.finished[-LEAST_EPISODES:]]
         room = len(lengths) == LEAST_EPISODES and sum(lengths) <= until - self.simulator.taken
-        if rounds_left == 1 and room and len(self.past) > 1 and isinstance(self.study, Study):
-            self.contest = Contest(self.past, self.simulator.count, self.rng)
+        if rounds_left == 1 and room and len(self.past) > 1 and isinstance(self.planner, Planner):
+            self.selection = ThompsonSampling(self.past, self.simulator.count, self.rng)
             return
         # Until something has ended an episode, a goal may still be out there.
-        counting = isinstance(self.study, Table)  # a table knows nothing of what it has not tried
-        searching = rounds_left > 2 and (counting or not self.study.data.terminated.any())
+        counting = isinstance(
+            self.planner, TableModel
+        )  # a table knows nothing of what it has not tried
+        searching = rounds_left > 2 and (counting or not self.planner.data.terminated.any())
         share = _AIMLESS if self.scores is None else _SEARCHING if searching else _SETTLED
-        study, floor = self.study, lowest_decent_reward(self.study.data)
+        planner, floor = self.planner, lowest_decent_reward(self.planner.data)
 
         @cache  # A short round may well need none.
         def explorers() -> Sequence[Scores]:
             with serial_blas():
-                return study.explorers()
+                return planner.explorers()
 
         self.behaviour.adopt(self.scores, explorers, share, floor)
 

@@ -9,8 +9,8 @@ from typing import NamedTuple
 import numpy as np
 
 from kernelrl.checks import Array
-from kernelrl.planning.choices import Examples, expected, fit_choices
-from kernelrl.planning.expansion import Expansion
+from kernelrl.models.regression.choices import Examples, expected, fit_choices
+from kernelrl.models.regression.expansion import Expansion
 
 __all__ = ["Parts", "fit_smoother"]
 

@@ -13,7 +13,6 @@ from kernelrl.data.transitions import Transitions
 from kernelrl.doors.estimate import estimate
 from kernelrl.doors.fit import WORSE
 from kernelrl.doors.returns import episodes_of, promise, shortfalls, trial_text
-from kernelrl.planning.estimation import Estimate
 from kernelrl.policy.explanation import THIN_SUPPORT, shown
 from kernelrl.reporting import curves
 from kernelrl.reporting.coordinates import thinned
@@ -29,6 +28,7 @@ from kernelrl.reporting.verdict import (
     region,
     share,
 )
+from kernelrl.solvers.offline.estimate import Estimate
 
 __all__ = ["in_environment", "on_log", "untried"]
 

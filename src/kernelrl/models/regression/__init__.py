@@ -1,0 +1,1 @@
+"""A model of a task that is learnt from samples, by kernel regression."""

@@ -1,0 +1,52 @@
+"""Learn what a step pays on average.
+
+A reward often depends on where a step ends, and on few directions of the state. So the model's
+mean increment joins the inputs, and the fit has a metric of its own. Every sample counts in full: a
+rare large loss is no outlier.
+"""
+
+import numpy as np
+
+from kernelrl.checks import Array, Floats
+from kernelrl.compute.rollouts import REWARD_PROBES
+from kernelrl.models.regression.expansion import Expansion, products
+from kernelrl.models.regression.metrics import Units, learn_metric
+from kernelrl.models.regression.ridge import Regression
+from kernelrl.models.regression.samples import Samples
+
+__all__ = ["learn_reward"]
+
+_CENTRES_PER_ROOT, _CENTRES = 3.0, (16, 200)
+_OVERLAP = 0.9
+_GOOD_ENOUGH = 0.003  # of the rewards' standard deviation
+_INCREMENT_LENGTH = 0.2  # in the first metric, where the state has length 1
+
+
+def learn_reward(
+    samples: Samples, increments: Array, rng: np.random.Generator, draws: int = 0
+) -> tuple[Expansion, Floats]:
+    """Return the reward as a function of the regressors (n, p) beside the mean increments (n, d).
+
+    It has the further outputs that `compute.rollouts.ModelArrays` describes. With it come
+    posterior draws of its weights, less their mean.
+    """
+    regressors, rewards, present = samples.regressors(), samples.rewards, samples.present
+    p, d = regressors.shape[1], increments.shape[1]
+    inputs, outputs = np.hstack([regressors, increments]), rewards[:, None]
+    units, pairs = Units.of(outputs, np.eye(1)), products(d if np.ptp(rewards) else 0, present)
+    targets = units.standard(outputs)
+    polynomial = Expansion.over(inputs, np.ones((p + d, 1)), 2, rng, overlap=1.0, pairs=pairs)
+    ridge = Regression(polynomial, inputs, targets).ridge()
+    if ridge.errors[0] > _GOOD_ENOUGH**2:
+        # The metric starts from the next state, and from the increment a little.
+        metric = np.zeros((p + d, present + d))
+        metric[:present, :present], metric[p:, :d] = np.eye(present), np.eye(d)
+        metric[p:, present:] = np.eye(d) * _INCREMENT_LENGTH / (increments.std() + 1e-6)
+        found = learn_metric(inputs, outputs, metric, rng, overlap=_OVERLAP, pairs=pairs)
+        count = int(np.clip(_CENTRES_PER_ROOT * len(inputs) ** 0.5, *_CENTRES))
+        ridge = Regression(found.basis(inputs, count, rng), inputs, targets).ridge()
+    mean, probes = units.restored(ridge.function()), ridge.probes(REWARD_PROBES, rng)
+    # The ridge's own errors discount large misses, and a few large losses are just that.
+    errors = np.maximum(ridge.errors, (units.standard(mean(inputs)) - targets).var(axis=0))
+    deviations = ridge.deviations(draws, errors, rng) * units.scale
+    return mean.with_weights(np.hstack([mean.weights, probes * units.scale])), deviations

@@ -1,1 +1,0 @@
-"""The learner behind `train` and `fit`: a kernel model of the task, and policy iteration on it."""

@@ -1,0 +1,1 @@
+"""Off-line reinforcement learning: behaviour cloning, off-policy evaluation, safe improvement."""

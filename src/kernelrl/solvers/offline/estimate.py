@@ -1,0 +1,129 @@
+"""An off-policy evaluation's value and interval, or why the log cannot give them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.special import stdtrit
+
+from kernelrl.checks import Array
+from kernelrl.compute.threads import serial_blas
+from kernelrl.data.episodes import logged_value, value_range
+from kernelrl.data.fingerprints import overlaps
+from kernelrl.data.outliers import find_outliers
+from kernelrl.data.transitions import Transitions
+from kernelrl.policy.kernel_law import KernelLaw
+from kernelrl.solvers.offline.off_policy_evaluation import Evaluator, ValueDraws
+
+__all__ = ["Estimate", "estimate_on", "estimate_value"]
+
+_LEAST_TRANSITIONS, _LEAST_GOALS = 200, 8
+_LEAST_COVERAGE, _COVERAGE_IF_DIVERGENT = 0.7, 0.99
+_MODEL_ERROR = 0.01  # of the values' scale: error that all the models share
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """Discounted values from the log's start states.
+
+    Attributes:
+        value, interval: the policy's value and its 90% interval, or None if the log cannot
+            support an estimate. Then `reason` says why.
+        logged_value: the value of what the log did.
+        coverage: the share of the policy's behaviour that the log covers, from 0 to 1.
+        in_sample: the policy was learnt from these rows.
+    """
+
+    value: float | None
+    interval: tuple[float, float] | None
+    logged_value: float
+    coverage: float
+    discount: float
+    in_sample: bool = False
+    reason: str | None = None
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "interval", self.interval and tuple(self.interval))  # from JSON
+
+    def __str__(self) -> str:
+        logged = f"The log's own value is {self.logged_value:.4g}, at discount {self.discount}."
+        if self.interval is None:
+            return f"No estimate of the policy's value: {self.reason}\n{logged}"
+        return (
+            f"The policy's value is about {self.value:.4g} (90% interval {self.interval[0]:.4g} "
+            f"to {self.interval[1]:.4g}).\n{logged}\n"
+            f"The log covers {self.coverage:.0%} of the policy's behaviour."
+        )
+
+
+def estimate_value(
+    policy: KernelLaw, data: Transitions, seed: int, progress: Callable[[float], None] | None = None
+) -> Estimate:
+    """Return the estimate from a log whose states and actions are of the policy's kind."""
+    in_sample = overlaps(policy.fingerprints, data)
+    data = find_outliers(data).removed_from(data)
+    usable, reason = _encodable(policy, data), None
+    if in_sample and policy.info.get("method") != "fit":
+        reason = "it was learnt from these rows, and may exploit their accidents. Use another log."
+    elif len(usable) < _LEAST_TRANSITIONS:
+        reason = _too_few(len(usable))
+    if reason:
+        logged = logged_value(data, policy.discount)
+        return Estimate(None, None, logged, 0.0, policy.discount, in_sample, reason)
+    with serial_blas():
+        evaluator = Evaluator(data[usable], policy.action_set, policy.discount, seed)
+        if progress:
+            progress(0.3)
+        return estimate_on(evaluator, policy, data, in_sample)
+
+
+def estimate_on(
+    evaluator: Evaluator, policy: KernelLaw, data: Transitions, in_sample: bool
+) -> Estimate:
+    """Return the estimate from an evaluator of these whole episodes."""
+    discount, logged = policy.discount, logged_value(data, policy.discount)
+
+    def declined(reason: str, coverage: float = 0.0) -> Estimate:
+        return Estimate(None, None, logged, coverage, discount, in_sample, reason)
+
+    if len(data) < _LEAST_TRANSITIONS:
+        return declined(_too_few(len(data)))
+    if findings := evaluator.diagnosis.findings(data.action_names):
+        return declined(findings[0])
+    if 0 < evaluator.goals < _LEAST_GOALS and not evaluator.table:
+        return declined(f"only {evaluator.goals} episodes reach a goal, too few to tell its shape.")
+    drawn = evaluator.evaluate(policy, in_sample)
+    coverage = 1 - drawn.lost
+    # What divergence costs is not in the models, so then next to nothing may be uncovered.
+    if coverage < (_COVERAGE_IF_DIVERGENT if evaluator.diverges else _LEAST_COVERAGE):
+        return declined(f"the log covers only {coverage:.0%} of what the policy does.", coverage)
+    scale = min(np.abs(evaluator.data.rewards).mean() / (1 - discount), abs(logged))
+    low, value, high = np.clip(_interval(drawn, scale), *value_range(data, discount)).tolist()
+    return Estimate(value, (low, high), logged, coverage, discount, in_sample)
+
+
+def _interval(drawn: ValueDraws, scale: float) -> tuple[float, float, float]:
+    """Return the value between the ends of its interval.
+
+    The errors of the models and of the sample of starts add in squares. What the uncovered
+    behaviour could lose is added to that.
+    """
+    values, starts = drawn.values, drawn.by_start
+    value, n = float(values.mean()), len(starts)
+    variance = max(value - drawn.floor, 0.0)
+    of_models = stdtrit(len(values) - 1, 0.95) * values.std(ddof=1)
+    of_starts = stdtrit(n - 1, 0.95) * starts.std(ddof=1) / n**0.5 if n > 1 else 0.0
+    half = float(np.linalg.norm([of_models, of_starts, _MODEL_ERROR * max(scale, abs(value))]))
+    return value - half - variance, value, value + half + variance / 2
+
+
+def _too_few(count: int) -> str:
+    return f"the log has {count} usable transitions; {_LEAST_TRANSITIONS} are needed."
+
+
+def _encodable(policy: KernelLaw, data: Transitions) -> Array:
+    """Return the rows whose action is one that the policy's scores can stand for."""
+    scores, known = policy.action_set.encode(data.actions), np.ones(len(data), dtype=bool)
+    for first, stop, continuous in policy.action_set.table:
+        known &= bool(continuous) or scores[:, first:stop].any(axis=1)
+    return np.flatnonzero(known)

@@ -1,0 +1,195 @@
+"""Off-policy evaluation: run a policy on many models that a log allows.
+
+Four models are learnt apart from any that a plan was made on, each on centres of its own,
+and each gives four draws from its posterior. So they disagree wherever the data leave room. If the
+plant drifts, each is learnt from one quarter of the log's time.
+"""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from kernelrl.checks import Array, Floats
+from kernelrl.compute.lanes import LANES32
+from kernelrl.compute.threads import parallel_map
+from kernelrl.data.episodes import first_rows, pieces
+from kernelrl.data.transitions import Transitions
+from kernelrl.kernels import Gaussian
+from kernelrl.models.regression.actors import as_actor
+from kernelrl.models.regression.diagnostics import Diagnosis, diagnose
+from kernelrl.models.regression.divergence import non_divergent
+from kernelrl.models.regression.ensemble import Actor, Ensemble, Rollouts
+from kernelrl.models.regression.expansion import draw
+from kernelrl.models.regression.lags import with_lags
+from kernelrl.models.regression.model import Pessimism, RegressionModel, learn_model
+from kernelrl.models.regression.samples import Samples, Whitening, at_most
+from kernelrl.models.regression.termination import losses
+from kernelrl.models.table import TableModel
+from kernelrl.policy.actions import ActionSet
+from kernelrl.policy.kernel_law import KernelLaw
+from kernelrl.policy.rules import Forbid, Rules
+from kernelrl.policy.smoother import Smoother
+
+__all__ = ["PESSIMISM", "Evaluator", "Trial", "ValueDraws"]
+
+PESSIMISM = Pessimism(0.02, harmless_variance=0.02)
+_LEAST_GAIN = 0.01  # of a typical reward, each step
+_MEMBERS, _DRAWS = 4, 4
+_MODELS = _MEMBERS * _DRAWS
+_MOST_ROWS = 10_000  # for the increments of one member
+
+
+class ValueDraws(NamedTuple):
+    """A policy's value from the log's starts, in the user's units.
+
+    Attributes:
+        values: on each model, if that is believed everywhere.
+        by_start: from each start that was tried, over all the models.
+        floor: if it earns the worst from the moment that it gets lost.
+        lost: the discounted share of its trajectories that get lost.
+    """
+
+    values: Floats
+    by_start: Floats
+    floor: float
+    lost: float
+
+
+class Trial(NamedTuple):
+    """How an actor fared, in the user's units. All meet the same starts and noise.
+
+    Attributes:
+        value: from the log's starts, if the models are believed everywhere.
+        scores: the same from all the trials, on each model.
+        floor: the mean score if it earns the worst from the moment that it gets lost.
+    """
+
+    value: float
+    scores: Floats
+    floor: float
+
+
+class Evaluator:
+    """The tests and the models of one log. The same seed gives the same of both.
+
+    `weights` are for a sample of a long log; its rows are not in order, so it needs a `diagnosis`.
+    """
+
+    def __init__(
+        self,
+        data: Transitions,
+        action_set: ActionSet,
+        discount: float,
+        seed: int,
+        weights: Floats | None = None,
+        diagnosis: Diagnosis | None = None,
+    ) -> None:
+        self.action_set, self.discount, self._seed = action_set, discount, seed
+        self._starts = data.states[first_rows(data)]
+        kept = non_divergent(data) if weights is None else np.arange(len(data))
+        self.data, self.diverges = data[kept], len(kept) < len(data)
+        self.whitening = Whitening.of(self.data, action_set)
+        #: A difference in value that a plan can find in the models' errors alone.
+        self.resolution = _LEAST_GAIN * self.whitening.reward_unit / (1 - discount)
+        self._samples = self.whitening.samples(self.data, weights)
+        #: How many episodes end in a gain.
+        self.goals = int((self._samples.terminated & ~losses(self._samples)).sum())
+        table = TableModel.of(self.data, action_set, discount, weights)
+        if diagnosis is None:
+            predict = table.mean_of if table else self._predictions
+            diagnosis = diagnose(self._samples, action_set, predict, self._rng("tests"))
+        self.diagnosis = diagnosis
+        #: The log as an empirical MDP, if its states repeat and are complete.
+        self.table = None if diagnosis.depth else table
+
+    def evaluate(self, policy: KernelLaw, in_sample: bool) -> ValueDraws:
+        """Run the policy from the log's starts. `in_sample` says that it was fitted to this log."""
+        rng = self._rng("starts")
+        if self.table:
+            groups = pieces(self.data, _MODELS)
+            return ValueDraws(*self.table.evaluate(policy, groups, self._starts, in_sample, rng))
+        ensemble = self._ensemble
+        actor = self._actor_of(policy.scores, policy.forbid, policy.names)
+        order = np.resize(rng.permutation(len(self._starts)), 2 * LANES32 * _MODELS)
+        points = self.whitening.projection(self._starts[order])
+        trusting = Rollouts(ensemble, points, seed=0)
+        wary = Rollouts(ensemble.with_pessimism(PESSIMISM), points[: len(points) // 2], seed=0)
+        values, floors = (
+            self.whitening.values(rollouts.finish(actor, ensemble.horizon)[0], self.discount)
+            for rollouts in (trusting, wary)
+        )
+        by_start = np.bincount(order, values)[np.unique(order)] / np.unique_counts(order).counts
+        floor = floors.mean() + values.mean() - values[: len(floors)].mean()
+        return ValueDraws(_by_model(values), by_start, float(floor), float(wary.lost.mean()))
+
+    def trial(self, scores: Smoother, forbid: Forbid) -> Trial:
+        """Run an actor from the log's starts and, with a quarter of the weight, from its states."""
+        ensemble, actor = self._ensemble, self._actor_of([scores], forbid, self.data.names)
+        trusting, wary = (
+            Rollouts(each, ensemble.trials, seed=0).finish(actor, ensemble.horizon)[0]
+            for each in (ensemble, ensemble.with_pessimism(PESSIMISM))
+        )
+        value, trusting, wary = (
+            self.whitening.values(_by_model(returns), self.discount)
+            for returns in (
+                np.split(trusting, 2)[0],
+                trusting * ensemble.shares,
+                wary * ensemble.shares,
+            )
+        )
+        return Trial(float(value.mean()), trusting, float(wary.mean()))
+
+    def _rng(self, purpose: str) -> np.random.Generator:
+        return np.random.default_rng([self._seed, *purpose.encode()])
+
+    def _predictions(self, outcomes: Array, rows: Array) -> Array:
+        return self._first_member.expected(self._samples[rows].regressors())
+
+    def _member(self, samples: Samples, index: int, drifts: bool) -> RegressionModel:
+        rng, n = self._rng(f"member {index}"), len(samples)
+        own = np.array_split(np.arange(n), _MEMBERS)[index] if drifts else np.arange(n)
+        return learn_model(samples, rng, _DRAWS, at_most(_MOST_ROWS, own, rng))
+
+    @cached_property
+    def _first_member(self) -> RegressionModel:
+        return self._member(self._samples, 0, drifts=False)
+
+    @cached_property
+    def _ensemble(self) -> Ensemble:
+        depth, drifts = self.diagnosis.depth, self.diagnosis.drifts
+        samples, members = with_lags(self._samples, depth), []
+        if not (depth or drifts):
+            members.append(self._first_member)
+        others = range(len(members), _MEMBERS)
+        members += parallel_map(lambda index: self._member(samples, index, drifts), others)
+        models = [model for member in members for model in member.draws()]
+        task = self.action_set, self.discount, Pessimism(0.0), self._rng("trials")
+        return Ensemble(models, samples, *task, trials=LANES32 * _MODELS)
+
+    def _actor_of(self, parts: Sequence[Smoother], forbid: Forbid, names: Sequence[str]) -> Actor:
+        """Return a policy as a function of points; compiled, if that gives the same actions."""
+        action_set, first = self.action_set, parts[0]
+        rules = Rules(forbid, names, action_set.width)
+
+        def exact(points: Array) -> Array:
+            states = self.whitening.states(points)
+            scores = np.hstack([part(states) for part in parts])
+            return action_set.encode(
+                action_set.decode(np.where(rules.mask(states), -np.inf, scores))
+            )
+
+        smooth = first.kernel is Gaussian and first.linear is not None and not first.neighbors
+        alike = np.array_equal(first.projection.periods, self.data.periods)
+        if smooth and alike and len(parts) == 1 and not forbid:
+            actor = as_actor(first, self.whitening)
+            points = draw(self._samples.points, 1000, self._rng("check"))
+            if (np.abs(action_set.picked(actor(points)) - exact(points)) > 1e-3).mean() < 0.002:
+                return actor
+        return exact
+
+
+def _by_model(results: Array) -> Floats:
+    """Average over each model's trajectories. Blocks of them go to the models in turn."""
+    return results.reshape(-1, _MODELS, LANES32).mean(axis=(0, 2), dtype=float)

@@ -1,0 +1,1 @@
+"""Exploration and policy selection in a simulator."""

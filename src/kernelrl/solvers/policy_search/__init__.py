@@ -1,0 +1,1 @@
+"""Policy search on a learnt model: value iteration, evolution strategies, policy iteration."""
