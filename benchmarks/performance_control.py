@@ -34,7 +34,7 @@ def chain(masses, folder, terms=1):
 
 def uncached(function, *arguments, **options):
     """Return a call that compiles its system's formulas anew, as a first call does."""
-    from kernelrl.systems import native
+    from kernelrl.models.symbolic import native
 
     native._cached.cache_clear()
     return partial(function, *arguments, **options)
@@ -90,7 +90,7 @@ def solve_command(percent, folder):
 
 def with_models(size, folder):
     """Return a controller whose law is this many models of one linear law."""
-    from kernelrl.control.laws import LocalLaws
+    from kernelrl.solvers.optimal_control.laws import LocalLaws
 
     system = krl.read_system(chain(2, folder))
     states, gain = system.sample(size), np.array([[-1.0, -1.5, 0.2, -0.3]])

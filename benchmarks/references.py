@@ -115,7 +115,7 @@ def optimal_cost(system, guesses, duration):
     """
     import casadi
 
-    from kernelrl.systems.program import Program
+    from kernelrl.models.symbolic.program import Program
 
     e, h = system.equations, system.sample_time / 2
     d, m, samples = len(e.x), len(e.u), round(duration / system.sample_time)

@@ -19,7 +19,7 @@ from references import TASKS, Grid, optimal_cost
 from scipy.linalg import solve_continuous_are
 
 import kernelrl as krl
-from kernelrl.systems import native
+from kernelrl.models.symbolic import native
 
 SYSTEMS = Path(__file__).parents[1] / "examples" / "systems"
 GRIDS = {"pendulum": (301, 11, 0.04), "docking": (301, 11, 0.1), "gusty": (201, 11, 0.04)}

@@ -12,10 +12,10 @@ from scipy.special import softmax
 
 import kernelrl as krl
 from kernelrl.compute import sieve
+from kernelrl.compute.mdp import solve_mdp
 from kernelrl.compute.neighbors import Neighbors
 from kernelrl.compute.sweeps import SparseRows
 from kernelrl.kernels import Exponential, Gaussian, Matern52
-from kernelrl.mdp import solve_mdp
 
 PROFILES = {
     Gaussian: lambda r: np.exp(-(r**2) / 2),

@@ -7,7 +7,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import kernelrl as krl
-from kernelrl.control.laws import LocalLaws
+from kernelrl.solvers.optimal_control.laws import LocalLaws
 
 OK, INFEASIBLE, NOT_FINITE = 0, 1, 2
 SYSTEMS = Path(__file__).parents[2] / "examples" / "systems"

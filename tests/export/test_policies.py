@@ -14,9 +14,9 @@ from kernelrl.compute.jit import scalar
 from kernelrl.export.source import Source
 from kernelrl.expressions import FUNCTIONS
 from kernelrl.kernels import Exponential, Gaussian, Kernel, Matern52
-from kernelrl.policy.actions import ActionSet, Component
-from kernelrl.policy.evidence import Evidence
-from kernelrl.policy.smoother import Projection, Smoother
+from kernelrl.laws.actions import ActionSet, Component
+from kernelrl.laws.evidence import Evidence
+from kernelrl.laws.smoother import Projection, Smoother
 
 OK, NOT_FINITE, ALL_FORBIDDEN = 0, 2, 3
 THREE = ActionSet.listing(np.array([-5, 0, 7]))

@@ -5,13 +5,13 @@ import pytest
 from numpy.testing import assert_allclose
 
 import kernelrl as krl
+from kernelrl.laws.actions import ActionSet
 from kernelrl.models.regression.actors import actor_basis, as_actor, as_scores
 from kernelrl.models.regression.divergence import non_divergent
 from kernelrl.models.regression.expansion import products
 from kernelrl.models.regression.metrics import learn_metric
 from kernelrl.models.regression.model import learn_model
 from kernelrl.models.regression.samples import Whitening
-from kernelrl.policy.actions import ActionSet
 from kernelrl.solvers.online.thompson import ThompsonSampling
 
 

@@ -6,11 +6,11 @@ from numpy.testing import assert_allclose
 from scipy.special import expit
 
 import kernelrl as krl
+from kernelrl.laws.actions import ActionSet
 from kernelrl.models.regression.ensemble import Ensemble, Rollouts
 from kernelrl.models.regression.lags import with_lags
 from kernelrl.models.regression.model import Pessimism, learn_model
 from kernelrl.models.regression.samples import Whitening
-from kernelrl.policy.actions import ActionSet
 
 DISCOUNT, STEPS = 0.95, 6
 

@@ -7,6 +7,7 @@ from scipy.special import expit
 from scipy.stats import gamma
 
 import kernelrl as krl
+from kernelrl.laws.actions import ActionSet
 from kernelrl.models.regression.ensemble import Ensemble, Rollouts
 from kernelrl.models.regression.expansion import Expansion
 from kernelrl.models.regression.hazards import hazard_posterior
@@ -14,7 +15,6 @@ from kernelrl.models.regression.lags import with_lags
 from kernelrl.models.regression.model import Pessimism, learn_model
 from kernelrl.models.regression.ridge import Regression
 from kernelrl.models.regression.samples import Whitening
-from kernelrl.policy.actions import ActionSet
 
 
 def test_a_model_with_lags_follows_a_late_second_order_plant():

@@ -9,7 +9,7 @@ from scipy.optimize import lsq_linear
 import kernelrl as krl
 from kernelrl import rkhs
 from kernelrl.kernels import Gaussian
-from kernelrl.systems.plant import Plant
+from kernelrl.models.symbolic.plant import Plant
 
 RATE, EFFORT = 0.1, 0.1
 

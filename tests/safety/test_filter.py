@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy.integrate import solve_ivp
 
 import kernelrl as krl
-from kernelrl.systems.plant import Plant
+from kernelrl.models.symbolic.plant import Plant
 
 EXAMPLES = Path(__file__).parents[2] / "examples" / "systems"
 

@@ -15,10 +15,10 @@ from typer.testing import CliRunner
 import kernelrl as krl
 from kernelrl.cli import app
 from kernelrl.compute.threads import serial_blas, thread_count
+from kernelrl.laws.actions import ActionSet
 from kernelrl.models.regression.correction import corrected_models
 from kernelrl.models.regression.model import learn_model
 from kernelrl.models.regression.samples import Whitening
-from kernelrl.policy.actions import ActionSet
 from kernelrl.streaming import cluster as dask_module
 from kernelrl.streaming.log import Log
 

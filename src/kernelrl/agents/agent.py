@@ -15,7 +15,7 @@ import numpy as np
 from kernelrl.archive import PathLike, write_archive
 from kernelrl.checks import Array, Floats, as_floats, as_queries, by_name
 from kernelrl.errors import InfeasibleWarning, InputError
-from kernelrl.policy.step import Step
+from kernelrl.laws.step import Step
 
 if TYPE_CHECKING:
     from kernelrl.export.budget import Budget, Shrinking

@@ -5,12 +5,12 @@ from typing import TYPE_CHECKING, Any, Self
 from kernelrl.agents.agent import Agent
 from kernelrl.agents.explanation import ControlExplanation, tightest_constraint
 from kernelrl.checks import Array, Floats
-from kernelrl.control.filtered import FilteredLaw
-from kernelrl.control.laws import LocalLaws
 from kernelrl.errors import InputError
-from kernelrl.policy.step import Step
+from kernelrl.laws.step import Step
+from kernelrl.models.symbolic.system import System
 from kernelrl.safety.filter import SafetyFilter
-from kernelrl.systems.system import System
+from kernelrl.solvers.optimal_control.filtered import FilteredLaw
+from kernelrl.solvers.optimal_control.laws import LocalLaws
 
 if TYPE_CHECKING:
     from kernelrl.export.budget import Budget, Shrinking

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from kernelrl.checks import Floats
-from kernelrl.policy.step import Step
+from kernelrl.laws.step import Step
+from kernelrl.models.symbolic.system import System
 from kernelrl.safety.filter import SafetyFilter
-from kernelrl.systems.system import System
 
 __all__ = ["ControlExplanation", "tightest_constraint"]
 

@@ -7,10 +7,10 @@ import numpy as np
 
 from kernelrl.agents.agent import Agent
 from kernelrl.checks import Array, Floats
-from kernelrl.policy.explanation import Explanation, explain
-from kernelrl.policy.files import restore_law, stored_law
-from kernelrl.policy.kernel_law import KernelLaw
-from kernelrl.policy.step import Step
+from kernelrl.laws.explanation import Explanation, explain
+from kernelrl.laws.files import restore_law, stored_law
+from kernelrl.laws.kernel_law import KernelLaw
+from kernelrl.laws.step import Step
 
 if TYPE_CHECKING:
     from kernelrl.export.budget import Budget, Shrinking

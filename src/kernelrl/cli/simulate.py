@@ -44,7 +44,7 @@ def evaluate_controller(
     import numpy as np
 
     import kernelrl as krl
-    from kernelrl.systems.simulation import divergences
+    from kernelrl.models.symbolic.simulation import divergences
 
     with working("Simulating"):
         system = controller.system if source is None else krl.read_system(source)

@@ -33,7 +33,7 @@ def train(
     Ctrl-C saves the policy learnt so far. One with problems is saved too, with exit status 1.
     """
     import kernelrl as krl
-    from kernelrl.doors.returns import trial_text
+    from kernelrl.api.returns import trial_text
     from kernelrl.outputs import check_output
 
     check_output(output, "policy", force)  # A resumed policy may be saved in its own place.

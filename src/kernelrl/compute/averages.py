@@ -6,9 +6,9 @@ import numpy as np
 
 from kernelrl.checks import Array, Floats
 from kernelrl.compute.jit import Loop, compiled, specialised
-from kernelrl.compute.lanes import LANES, exp, lesser, load, smallest, splat, store, total
 from kernelrl.compute.neighbors import Tree, search
 from kernelrl.compute.points import LARGEST
+from kernelrl.compute.simd import LANES, exp, lesser, load, smallest, splat, store, total
 from kernelrl.compute.sums import block_distances
 
 __all__ = ["dense_averages", "nearest_averages", "project"]

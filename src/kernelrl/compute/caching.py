@@ -79,5 +79,5 @@ def _described(types: Any) -> list[Any]:
 @cache
 def _foundations() -> str:
     """Cover what loops use without naming it: packs' arithmetic, and the options of `scalar`."""
-    sources = [Path(__file__).with_name(name).read_bytes() for name in ("lanes.py", "jit.py")]
+    sources = [Path(__file__).with_name(name).read_bytes() for name in ("simd.py", "jit.py")]
     return digest(sources, np.__version__, llvmlite.__version__)

@@ -16,7 +16,7 @@ from kernelrl.compute.sums import kernel_matrix, kernel_sums, normalised_weights
 from kernelrl.compute.sweeps import SparseRows
 from kernelrl.compute.threads import thread_count
 
-__all__ = ["Cpu", "Engine", "Side", "Steps"]
+__all__ = ["Cpu", "Engine", "SampleArrays", "Side"]
 
 
 class Side(NamedTuple):
@@ -27,7 +27,7 @@ class Side(NamedTuple):
     centres: Floats
 
 
-class Steps(NamedTuple):
+class SampleArrays(NamedTuple):
     """n samples. Their rewards and flags are at `starts.points.rows` of these longer arrays."""
 
     starts: Side
@@ -58,10 +58,12 @@ class Engine(Protocol):
     def nearest(self, points: Points, queries: Floats, k: int) -> tuple[Floats, Array]:
         """Return squared distances and indices as `Neighbors.query` does."""
 
-    def dense_flows(self, steps: Steps) -> tuple[Any, Floats]:
+    def dense_flows(self, steps: SampleArrays) -> tuple[Any, Floats]:
         """Return the flows with every sample feeding every representative."""
 
-    def additive_flows(self, steps: Steps, mu: int, mu_bar: int) -> tuple[Any, tuple[Array, ...]]:
+    def additive_flows(
+        self, steps: SampleArrays, mu: int, mu_bar: int
+    ) -> tuple[Any, tuple[Array, ...]]:
         """Return the flows among the nearest only, the matrix as (weights, columns, row starts)."""
 
     def matrix(self, rows: SparseRows | Floats) -> Any:
@@ -82,14 +84,16 @@ class Cpu:
     def nearest(self, points: Points, queries: Floats, k: int) -> tuple[Floats, Array]:
         return sieve.nearest(points.array(), queries, k)
 
-    def dense_flows(self, steps: Steps) -> tuple[Any, Floats]:
+    def dense_flows(self, steps: SampleArrays) -> tuple[Any, Floats]:
         starts, ends, rows = steps.starts, steps.ends, steps.starts.points.rows
         shift, weights = shifted_matrix(starts.formula, starts.centres, starts.points.array())
         shares = kernel_matrix(ends.formula, ends.points.array(), ends.centres, normalise=True)
         shares[steps.terminated[rows]] = 0.0
         return (shift, weights.sum(axis=1), weights @ steps.rewards[rows]), weights @ shares
 
-    def additive_flows(self, steps: Steps, mu: int, mu_bar: int) -> tuple[Any, tuple[Array, ...]]:
+    def additive_flows(
+        self, steps: SampleArrays, mu: int, mu_bar: int
+    ) -> tuple[Any, tuple[Array, ...]]:
         starts, ends, rows = steps.starts, steps.ends, steps.starts.points.rows
         squared, indices = Neighbors(ends.centres).query(ends.points.array(), mu_bar)
         targets = normalised_weights(ends.formula, squared), indices

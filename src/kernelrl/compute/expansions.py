@@ -13,7 +13,7 @@ import numpy as np
 
 from kernelrl.checks import Array
 from kernelrl.compute.jit import compiled, scalar
-from kernelrl.compute.lanes import LANES32, exp, greater, lesser, load, splat, store
+from kernelrl.compute.simd import LANES32, exp, greater, lesser, load, splat, store
 
 __all__ = [
     "ExpansionArrays",

@@ -9,7 +9,7 @@ from numba.core import cgutils
 
 from kernelrl.checks import Array, Floats
 from kernelrl.compute.jit import Loop, compiled, specialised
-from kernelrl.compute.lanes import LANES, exp, intrinsic, load, store
+from kernelrl.compute.simd import LANES, exp, intrinsic, load, store
 from kernelrl.compute.sweeps import SparseRows
 from kernelrl.compute.threads import over_rows
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from kernelrl.checks import Array, Floats
 from kernelrl.compute.jit import compiled, scalar
-from kernelrl.compute.lanes import LANES, aligned, at_most, count_bits, load, smallest
+from kernelrl.compute.simd import LANES, aligned, at_most, count_bits, load, smallest
 from kernelrl.compute.sums import FAR
 from kernelrl.compute.threads import over_rows, parallel_map
 

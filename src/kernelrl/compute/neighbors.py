@@ -10,7 +10,8 @@ import numpy as np
 
 from kernelrl.checks import Array, Floats
 from kernelrl.compute.jit import compiled, scalar
-from kernelrl.compute.lanes import (
+from kernelrl.compute.leaves import group_boxes, split_into_leaves
+from kernelrl.compute.simd import (
     LANES,
     at_most,
     count_bits,
@@ -23,7 +24,6 @@ from kernelrl.compute.lanes import (
     splat,
     store,
 )
-from kernelrl.compute.leaves import group_boxes, split_into_leaves
 from kernelrl.compute.sums import FAR, block_distances
 from kernelrl.compute.threads import over_rows
 

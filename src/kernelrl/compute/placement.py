@@ -4,8 +4,8 @@ import numpy as np
 
 from kernelrl.checks import Array, Floats
 from kernelrl.compute.jit import compiled
-from kernelrl.compute.lanes import LANES, at_most, lesser, load, lowest_bit, packed, smallest, store
 from kernelrl.compute.neighbors import Neighbors
+from kernelrl.compute.simd import LANES, at_most, lesser, load, lowest_bit, packed, smallest, store
 from kernelrl.compute.sums import block_distances
 
 __all__ = ["far_from_all", "k_centres", "k_means", "mixed_centres", "random_distinct"]

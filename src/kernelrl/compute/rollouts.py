@@ -21,7 +21,7 @@ from kernelrl.compute.expansions import (
     workspace,
 )
 from kernelrl.compute.jit import compiled, scalar
-from kernelrl.compute.lanes import LANES32, exp, greater, lesser, load, splat, total, where_below
+from kernelrl.compute.simd import LANES32, exp, greater, lesser, load, splat, total, where_below
 
 __all__ = [
     "PROBES",

@@ -14,8 +14,8 @@ from numba import types
 
 from kernelrl.checks import Array, Floats
 from kernelrl.compute.jit import compiled, scalar
-from kernelrl.compute.lanes import LANES, aligned, intrinsic, load, lowest_bit, store
 from kernelrl.compute.neighbors import Neighbors, insert
+from kernelrl.compute.simd import LANES, aligned, intrinsic, load, lowest_bit, store
 from kernelrl.compute.threads import parallel_map
 
 __all__ = ["nearest"]

@@ -12,7 +12,7 @@ import numpy as np
 
 from kernelrl.checks import Floats
 from kernelrl.compute.jit import Loop, scalar, specialised
-from kernelrl.compute.lanes import (
+from kernelrl.compute.simd import (
     LANES,
     exp,
     lesser,

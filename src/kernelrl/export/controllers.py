@@ -12,8 +12,6 @@ import numpy as np
 
 from kernelrl.checks import Array, Floats
 from kernelrl.compute.neighbors import search
-from kernelrl.control.filtered import FilteredLaw
-from kernelrl.control.laws import LocalLaws, _blend_rows, _embed, embed
 from kernelrl.export.budget import rounded
 from kernelrl.export.formulas import program_function
 from kernelrl.export.interface import Interface, Module, Status
@@ -22,10 +20,12 @@ from kernelrl.export.smoothers import nearest_function, projection_function
 from kernelrl.export.source import Source, block, filled, literal
 from kernelrl.export.translation import Translator
 from kernelrl.kernels import Gaussian
-from kernelrl.policy.smoother import Projection
+from kernelrl.laws.smoother import Projection
+from kernelrl.models.symbolic import native
 from kernelrl.safety.correction import correct
 from kernelrl.safety.filter import SafetyFilter
-from kernelrl.systems import native
+from kernelrl.solvers.optimal_control.filtered import FilteredLaw
+from kernelrl.solvers.optimal_control.laws import LocalLaws, _blend_rows, _embed, embed
 
 __all__ = ["controller_module"]
 

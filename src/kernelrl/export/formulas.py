@@ -9,9 +9,9 @@ import numpy as np
 from kernelrl.errors import InputError
 from kernelrl.export.source import Source, block, literal, quoted
 from kernelrl.kernels import Kernel
-from kernelrl.policy.rules import Rules
-from kernelrl.systems.program import Program
-from kernelrl.systems.terms import variables
+from kernelrl.laws.rules import Rules
+from kernelrl.models.symbolic.program import Program
+from kernelrl.models.symbolic.terms import variables
 
 __all__ = ["kernel_function", "program_function", "rules_function"]
 

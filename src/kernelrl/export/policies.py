@@ -12,8 +12,8 @@ from kernelrl.export.formulas import rules_function
 from kernelrl.export.interface import Interface, Module, Status
 from kernelrl.export.smoothers import smoother_function
 from kernelrl.export.source import Source, block, filled, literal, quoted
-from kernelrl.policy.actions import ActionSet, Component
-from kernelrl.policy.kernel_law import KernelLaw
+from kernelrl.laws.actions import ActionSet, Component
+from kernelrl.laws.kernel_law import KernelLaw
 
 __all__ = ["numbered", "policy_module"]
 

@@ -14,10 +14,10 @@ from kernelrl.compute.threads import serial_blas
 from kernelrl.export.budget import Budget, Shrinking, alike, rounded
 from kernelrl.export.fitting import fit_smoother
 from kernelrl.kernels import Gaussian
+from kernelrl.laws.kernel_law import KernelLaw
+from kernelrl.laws.smoother import Projection, Smoother
 from kernelrl.models.regression.choices import Examples, expected
 from kernelrl.models.regression.expansion import draw
-from kernelrl.policy.kernel_law import KernelLaw
-from kernelrl.policy.smoother import Projection, Smoother
 from kernelrl.solvers.offline.estimate import estimate_value
 
 __all__ = ["shrink_policy"]

@@ -6,7 +6,7 @@ from kernelrl.checks import Array, Floats
 from kernelrl.compute.averages import LARGEST
 from kernelrl.export.formulas import kernel_function
 from kernelrl.export.source import Source, filled, literal
-from kernelrl.policy.smoother import Projection, Smoother
+from kernelrl.laws.smoother import Projection, Smoother
 
 __all__ = ["nearest_function", "projection_function", "smoother_function"]
 

@@ -7,11 +7,11 @@ import numpy as np
 from kernelrl.checks import Array, Floats
 from kernelrl.compute.neighbors import Neighbors
 from kernelrl.compute.placement import k_centres
-from kernelrl.control.filtered import FilteredLaw
-from kernelrl.control.laws import LocalLaws, embed
 from kernelrl.export.budget import Budget, Shrinking, alike, rounded
+from kernelrl.models.symbolic.simulation import Simulation, simulate
 from kernelrl.safety.selection import allowed_states
-from kernelrl.systems.simulation import Simulation, simulate
+from kernelrl.solvers.optimal_control.filtered import FilteredLaw
+from kernelrl.solvers.optimal_control.laws import LocalLaws, embed
 
 __all__ = ["shrink_controller"]
 

@@ -10,16 +10,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from kernelrl.checks import Array, Floats
+from kernelrl.compute.mdp import solve_mdp
 from kernelrl.compute.sweeps import SparseRows
 from kernelrl.data.transitions import Transitions
 from kernelrl.kernels import Gaussian
-from kernelrl.mdp import solve_mdp
+from kernelrl.laws.actions import ActionSet
+from kernelrl.laws.evidence import Evidence
+from kernelrl.laws.kernel_law import KernelLaw
+from kernelrl.laws.rules import Rules, positions_of
+from kernelrl.laws.smoother import Projection, Smoother
 from kernelrl.models.regression.samples import Whitening
-from kernelrl.policy.actions import ActionSet
-from kernelrl.policy.evidence import Evidence
-from kernelrl.policy.kernel_law import KernelLaw
-from kernelrl.policy.rules import Rules, positions_of
-from kernelrl.policy.smoother import Projection, Smoother
 
 __all__ = ["TableModel"]
 

@@ -5,17 +5,17 @@ from typing import Any
 import numpy as np
 
 from kernelrl.checks import Floats
-from kernelrl.control.equilibrium import destination
 from kernelrl.errors import InputError
-from kernelrl.policy.explanation import THIN_SUPPORT, shown
+from kernelrl.laws.explanation import THIN_SUPPORT, shown
+from kernelrl.models.symbolic.simulation import Simulation, divergences, mean_rates, simulate
+from kernelrl.models.symbolic.system import System
 from kernelrl.reporting import curves
 from kernelrl.reporting.coordinates import thinned
 from kernelrl.reporting.planes import as_runs
 from kernelrl.reporting.subject import Subject
 from kernelrl.reporting.verdict import Findings, Grade, Judgement, disagree, ranges, region, share
 from kernelrl.safety.selection import allowed_states
-from kernelrl.systems.simulation import Simulation, divergences, mean_rates, simulate
-from kernelrl.systems.system import System
+from kernelrl.solvers.optimal_control.equilibrium import destination
 
 __all__ = ["on_system"]
 

@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 
 from kernelrl.checks import Floats
 from kernelrl.errors import InputError
-from kernelrl.policy.explanation import shown
+from kernelrl.laws.explanation import shown
 from kernelrl.reporting.coordinates import thinned
 from kernelrl.reporting.planes import Run
 from kernelrl.reporting.style import BLUE, FORBIDDEN, GREY, INK, PALETTE, broken, key, label, plain

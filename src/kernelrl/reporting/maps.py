@@ -10,7 +10,7 @@ from matplotlib.patheffects import withStroke
 
 from kernelrl.checks import Floats
 from kernelrl.errors import InputError
-from kernelrl.policy.explanation import THIN_SUPPORT, shown
+from kernelrl.laws.explanation import THIN_SUPPORT, shown
 from kernelrl.reporting.coordinates import thinned
 from kernelrl.reporting.planes import Plane, Run
 from kernelrl.reporting.style import BLUE, FORBIDDEN, INK, PALETTE, RED, broken, key, label, plain

@@ -9,8 +9,8 @@ from xml.etree.ElementTree import Element
 import numpy as np
 from matplotlib.axes import Axes
 
-from kernelrl.policy.actions import MAX_LISTED
-from kernelrl.policy.explanation import shown
+from kernelrl.laws.actions import MAX_LISTED
+from kernelrl.laws.explanation import shown
 from kernelrl.reporting import curves, maps
 from kernelrl.reporting.markup import document, figure, table, tag
 from kernelrl.reporting.planes import Plane, Run, telling_planes

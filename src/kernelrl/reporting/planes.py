@@ -9,7 +9,7 @@ import numpy as np
 from kernelrl.checks import Floats, as_floats
 from kernelrl.data.transitions import Transitions
 from kernelrl.errors import InputError
-from kernelrl.policy.explanation import shown
+from kernelrl.laws.explanation import shown
 from kernelrl.reporting.subject import Subject, position
 
 __all__ = ["Plane", "Run", "as_runs", "telling_planes"]

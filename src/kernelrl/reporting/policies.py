@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
+from kernelrl.api.estimate import estimate
+from kernelrl.api.fit import WORSE
+from kernelrl.api.returns import episodes_of, promise, shortfalls, trial_text
 from kernelrl.data.episodes import logged_value
 from kernelrl.data.fingerprints import fingerprints
 from kernelrl.data.transitions import Transitions
-from kernelrl.doors.estimate import estimate
-from kernelrl.doors.fit import WORSE
-from kernelrl.doors.returns import episodes_of, promise, shortfalls, trial_text
-from kernelrl.policy.explanation import THIN_SUPPORT, shown
+from kernelrl.laws.explanation import THIN_SUPPORT, shown
 from kernelrl.reporting import curves
 from kernelrl.reporting.coordinates import thinned
 from kernelrl.reporting.planes import Run, as_runs
@@ -41,8 +41,8 @@ _ALIKE = 0.1  # of a continuous action's range
 
 def in_environment(subject: Subject, env: Any, episodes: int | None, seed: int) -> Findings:
     """Score fresh episodes beside random actions. By default, as many as fit a number of steps."""
-    from kernelrl.doors.collect import collect
-    from kernelrl.doors.evaluate import evaluate, run_episodes
+    from kernelrl.api.collect import collect
+    from kernelrl.api.evaluate import evaluate, run_episodes
 
     policy, (name, mark) = subject.source, _task(env)
     data = collect(env, policy, _RECORDED_STEPS, seed)

@@ -71,8 +71,8 @@ def report(
     if output is not None:
         check_output(output, "report", force, _files([policy, against]))
     if subject.system:
+        from kernelrl.models.symbolic.system import as_system
         from kernelrl.reporting.controllers import on_system
-        from kernelrl.systems.system import as_system
 
         system = subject.system if against is None else as_system(against)
         findings = on_system(subject, system, episodes, duration, seed)

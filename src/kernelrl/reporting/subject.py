@@ -8,9 +8,9 @@ import numpy as np
 
 from kernelrl.agents.agent import Agent
 from kernelrl.agents.policy import Policy
+from kernelrl.api.loading import load
 from kernelrl.checks import Array, Floats
 from kernelrl.errors import InputError, suggestion
-from kernelrl.loading import load
 from kernelrl.reporting.coordinates import Coordinate, Output, coordinates_of, thinned
 
 __all__ = ["Subject", "as_subject", "position"]

@@ -9,7 +9,7 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from kernelrl.checks import Array, Floats
-from kernelrl.policy.explanation import shown
+from kernelrl.laws.explanation import shown
 from kernelrl.reporting.planes import Run
 from kernelrl.reporting.subject import Subject
 

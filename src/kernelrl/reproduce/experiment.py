@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
-from kernelrl.doors.fit import fit
-from kernelrl.doors.train import train
+from kernelrl.api.fit import fit
+from kernelrl.api.train import train
 from kernelrl.envs.protocols import PROTOCOLS, as_task, score
 from kernelrl.reproduce.sampling import random_steps
 

@@ -10,10 +10,11 @@ from typing import Any
 
 import numpy as np
 
+from kernelrl.api.solve import solve
 from kernelrl.checks import Floats
-from kernelrl.doors.solve import solve
 from kernelrl.envs.protocols import as_task, score
 from kernelrl.kernels import Gaussian
+from kernelrl.models.symbolic.system import System
 from kernelrl.reproduce.experiment import (
     SECONDS,
     Curve,
@@ -27,7 +28,6 @@ from kernelrl.rkhs.estimator import ValueEstimator
 from kernelrl.rkhs.iteration import PolicyIteration
 from kernelrl.rkhs.methods import CTGP, CTKF, DTKF, GPTD
 from kernelrl.safety.filter import SafetyFilter
-from kernelrl.systems.system import System
 
 __all__ = ["MOUNTAIN_CAR", "car_system", "drive"]
 

@@ -7,9 +7,10 @@ import math
 from functools import cache, partial
 from itertools import product
 
-from kernelrl.doors.solve import solve
+from kernelrl.api.solve import solve
 from kernelrl.envs.protocols import as_task, score
 from kernelrl.kernels import Gaussian
+from kernelrl.models.symbolic.system import System
 from kernelrl.reproduce.experiment import (
     Curve,
     Experiment,
@@ -21,7 +22,6 @@ from kernelrl.reproduce.experiment import (
 from kernelrl.rkhs.iteration import PolicyIteration
 from kernelrl.rkhs.methods import CTGP, GPTD
 from kernelrl.safety.filter import SafetyFilter
-from kernelrl.systems.system import System
 
 __all__ = ["PENDULUM", "pendulum_system"]
 

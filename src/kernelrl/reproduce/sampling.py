@@ -10,7 +10,7 @@ import numpy as np
 from kernelrl.checks import Array, Floats
 from kernelrl.data.transitions import Transitions
 from kernelrl.envs.protocols import as_task
-from kernelrl.policy.actions import ActionSet
+from kernelrl.laws.actions import ActionSet
 from kernelrl.smoothing.kbsf import KBSF
 
 __all__ = ["Sampler", "random_steps", "shares"]

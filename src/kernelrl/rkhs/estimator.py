@@ -22,7 +22,7 @@ from kernelrl.checks import (
 )
 from kernelrl.errors import InputError, suggestion
 from kernelrl.kernels import Gaussian, Kernel
-from kernelrl.rkhs.functionals import Expansion, Functionals
+from kernelrl.rkhs.functionals import Functionals, Representers
 from kernelrl.rkhs.gaussian_process import ExactGP, Posterior, SparseGP
 from kernelrl.rkhs.interpolation import interpolated
 from kernelrl.rkhs.learning import Batch, Fit, Learner
@@ -184,7 +184,7 @@ class ValueEstimator(BaseEstimator):
         fit = learner.learn(kernel, batch, self._fit if resume and not memory.embedding else None)
         if not np.isfinite(fit.coefficients).all():
             raise InputError("The fit overflowed. Rescale the costs, the dynamics or the widths.")
-        self._value: Expansion = Expansion(kernel, fit.basis, fit.coefficients)
+        self._value: Representers = Representers(kernel, fit.basis, fit.coefficients)
         self._fit, self._memory = fit, memory
         self.kernel_, self.learner_, self.n_features_in_ = kernel, learner, rows.shape[1]
         if names:

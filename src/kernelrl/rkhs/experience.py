@@ -9,8 +9,8 @@ import numpy as np
 
 from kernelrl.checks import Array, Floats
 from kernelrl.errors import InputError
-from kernelrl.systems.plant import Plant
-from kernelrl.systems.system import System
+from kernelrl.models.symbolic.plant import Plant
+from kernelrl.models.symbolic.system import System
 
 __all__ = ["Feedback", "Steps", "advance", "as_rates", "as_steps", "trajectories"]
 

@@ -7,12 +7,12 @@ from typing import Self
 import numpy as np
 
 from kernelrl.checks import Array, Floats
-from kernelrl.compute.lanes import packed
+from kernelrl.compute.simd import packed
 from kernelrl.errors import InputError
 from kernelrl.kernels import Kernel
 from kernelrl.rkhs.jets import jet_matrix, jet_sums
 
-__all__ = ["Expansion", "Functionals", "gram", "gram_diagonal", "pieces"]
+__all__ = ["Functionals", "Representers", "gram", "gram_diagonal", "pieces"]
 
 _FAR = 1e30  # scaled coordinates stop here, so that their fourth powers stay finite
 
@@ -57,7 +57,7 @@ class Functionals:
         return Functionals(points, factors, shared, _stacked(*parts))
 
 
-class Expansion:
+class Representers:
     """The function Σ_i coefficients[i] (functional i applied to k(x, ·)), ready to evaluate."""
 
     def __init__(self, kernel: Kernel, basis: Functionals, coefficients: Floats) -> None:

@@ -8,10 +8,10 @@ from numpy.typing import ArrayLike
 
 from kernelrl.checks import Floats, as_floats, as_queries, by_name
 from kernelrl.errors import InputError
-from kernelrl.policy.step import Step
+from kernelrl.laws.step import Step
+from kernelrl.models.symbolic.system import System
 from kernelrl.rkhs.estimator import ValueEstimator
 from kernelrl.safety.filter import SafetyFilter
-from kernelrl.systems.system import System
 
 __all__ = ["GuardedPolicy", "as_guard"]
 

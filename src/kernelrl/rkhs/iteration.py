@@ -24,6 +24,9 @@ from kernelrl.archive import PathLike
 from kernelrl.checks import Floats, as_count, as_rows, by_name
 from kernelrl.errors import ConvergenceWarning, InputError
 from kernelrl.kernels import Gaussian, Kernel
+from kernelrl.models.symbolic.equilibria import equilibria
+from kernelrl.models.symbolic.plant import Plant
+from kernelrl.models.symbolic.system import System, as_system
 from kernelrl.rkhs.estimator import Anchors, ValueEstimator
 from kernelrl.rkhs.experience import Feedback, advance, as_rates, as_steps, trajectories
 from kernelrl.rkhs.greedy import GuardedPolicy, as_guard
@@ -31,9 +34,6 @@ from kernelrl.rkhs.learning import as_number, check_size
 from kernelrl.rkhs.methods import CTGP
 from kernelrl.rkhs.operators import Generator
 from kernelrl.safety.filter import SafetyFilter
-from kernelrl.systems.equilibria import equilibria
-from kernelrl.systems.plant import Plant
-from kernelrl.systems.system import System, as_system
 
 __all__ = ["PolicyIteration"]
 

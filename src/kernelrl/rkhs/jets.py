@@ -19,7 +19,7 @@ import numpy as np
 
 from kernelrl.checks import Floats
 from kernelrl.compute.jit import Loop, compiled, scalar, specialised
-from kernelrl.compute.lanes import LANES, exp, load, packed, splat, store, total
+from kernelrl.compute.simd import LANES, exp, load, packed, splat, store, total
 from kernelrl.compute.threads import over_rows
 from kernelrl.kernels import Kernel
 

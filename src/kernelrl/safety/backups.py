@@ -10,14 +10,12 @@ import numpy as np
 
 from kernelrl.checks import Array, Floats, as_count, as_floats
 from kernelrl.compute.lqr import lqr
-from kernelrl.safety.momentum import Chart
-from kernelrl.safety.terminal import TerminalSet
-from kernelrl.systems.calculus import depends, jacobian
-from kernelrl.systems.equilibria import equilibria, linearise
-from kernelrl.systems.plant import steps_per_sample
-from kernelrl.systems.stepping import difference, time_scale
-from kernelrl.systems.system import System
-from kernelrl.systems.terms import (
+from kernelrl.models.symbolic.calculus import depends, jacobian
+from kernelrl.models.symbolic.equilibria import equilibria, linearise
+from kernelrl.models.symbolic.plant import steps_per_sample
+from kernelrl.models.symbolic.stepping import difference, time_scale
+from kernelrl.models.symbolic.system import System
+from kernelrl.models.symbolic.terms import (
     OPERATIONS,
     Term,
     apply,
@@ -27,6 +25,8 @@ from kernelrl.systems.terms import (
     substitute,
     variables,
 )
+from kernelrl.safety.momentum import Chart
+from kernelrl.safety.terminal import TerminalSet
 
 __all__ = ["MOST_SAMPLES", "Backup", "Law", "regulators", "rest_points", "simple_laws"]
 

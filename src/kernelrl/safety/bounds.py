@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from kernelrl.checks import Array, Floats
+from kernelrl.models.symbolic.calculus import depends, jacobian
+from kernelrl.models.symbolic.intervals import Box, Interval, enclose, jumps, switches
+from kernelrl.models.symbolic.native import Native, compile_terms
+from kernelrl.models.symbolic.terms import Term, as_term, variables
 from kernelrl.safety.backups import Law
 from kernelrl.safety.enclosure import lower_bounds
 from kernelrl.safety.momentum import Chart
-from kernelrl.systems.calculus import depends, jacobian
-from kernelrl.systems.intervals import Box, Interval, enclose, jumps, switches
-from kernelrl.systems.native import Native, compile_terms
-from kernelrl.systems.terms import Term, as_term, variables
 
 __all__ = ["Bounds", "Expansion", "Feedback"]
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from kernelrl.checks import Array, Floats
 from kernelrl.compute.jit import compiled
+from kernelrl.models.symbolic.native import WIDTH
 from kernelrl.safety.judging import (
     ENDS,
     FULL,
@@ -24,7 +25,6 @@ from kernelrl.safety.judging import (
     workspace,
 )
 from kernelrl.safety.search import CUTS, Search, consider, nearest_control, search_controls
-from kernelrl.systems.native import WIDTH
 
 __all__ = ["correct", "correct_many", "correct_one"]
 

@@ -6,8 +6,8 @@ from itertools import product
 import numpy as np
 
 from kernelrl.checks import Array, Floats
+from kernelrl.models.symbolic.system import System
 from kernelrl.safety.terminal import FAR, everywhere
-from kernelrl.systems.system import System
 
 __all__ = ["proved_domain"]
 

@@ -15,8 +15,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from kernelrl.systems.calculus import along, degree, depends
-from kernelrl.systems.intervals import (
+from kernelrl.models.symbolic.calculus import along, degree, depends
+from kernelrl.models.symbolic.intervals import (
     HUGE,
     Box,
     Interval,
@@ -28,9 +28,9 @@ from kernelrl.systems.intervals import (
     least,
     switches,
 )
-from kernelrl.systems.stepping import at, runge_kutta
-from kernelrl.systems.system import System
-from kernelrl.systems.terms import Term, apply, as_term, dot
+from kernelrl.models.symbolic.stepping import at, runge_kutta
+from kernelrl.models.symbolic.system import System
+from kernelrl.models.symbolic.terms import Term, apply, as_term, dot
 
 __all__ = ["LOST", "Enclosure", "enclosed_step", "lower_bounds"]
 

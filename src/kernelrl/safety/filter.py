@@ -13,7 +13,9 @@ from kernelrl.archive import PathLike
 from kernelrl.checks import Floats, as_floats, as_queries, same_length
 from kernelrl.compute.threads import over_rows
 from kernelrl.errors import ConvergenceWarning, InputError, suggestion
-from kernelrl.policy.step import Step
+from kernelrl.laws.step import Step
+from kernelrl.models.symbolic.native import WIDTH
+from kernelrl.models.symbolic.system import System, as_system
 from kernelrl.safety.backups import Backup, Law
 from kernelrl.safety.correction import correct_many, correct_one
 from kernelrl.safety.judging import CLEARANCE, FULL, ROOMS, SIZE, TINY, Tables
@@ -21,8 +23,6 @@ from kernelrl.safety.rollouts import Rollouts
 from kernelrl.safety.selection import Selection, allowed_states
 from kernelrl.safety.tightening import backup_limits, tightened
 from kernelrl.safety.widths import feasible_widths
-from kernelrl.systems.native import WIDTH
-from kernelrl.systems.system import System, as_system
 
 __all__ = ["SafetyFilter"]
 

@@ -10,8 +10,8 @@ import numpy as np
 
 from kernelrl.checks import Array, Floats
 from kernelrl.compute.jit import compiled, scalar
+from kernelrl.models.symbolic.native import WIDTH, call
 from kernelrl.safety.rollouts import ARRIVED, CLOCKS, OUTCOME, SAMPLES, STOP
-from kernelrl.systems.native import WIDTH, call
 
 __all__ = [
     "CLEARANCE",

@@ -23,11 +23,11 @@ from typing import NamedTuple
 import numpy as np
 
 from kernelrl.checks import Array, Floats
+from kernelrl.models.symbolic.calculus import depends
 from kernelrl.safety.backups import Law
 from kernelrl.safety.bounds import Bounds
 from kernelrl.safety.domains import proved_domain
 from kernelrl.safety.terminal import CONFINED, DRIFTING, FAR, RESTING, TerminalSet, everywhere
-from kernelrl.systems.calculus import depends
 
 __all__ = ["level_sets"]
 

@@ -10,12 +10,12 @@ from typing import NamedTuple
 import numpy as np
 
 from kernelrl.checks import Array, Floats
+from kernelrl.models.symbolic.calculus import along, depends, jacobian
+from kernelrl.models.symbolic.intervals import Interval, enclose, switches
+from kernelrl.models.symbolic.native import compile_terms
+from kernelrl.models.symbolic.system import System
+from kernelrl.models.symbolic.terms import Term, apply, as_term, dot, in_order, substitute
 from kernelrl.safety.terminal import FAR
-from kernelrl.systems.calculus import along, depends, jacobian
-from kernelrl.systems.intervals import Interval, enclose, switches
-from kernelrl.systems.native import compile_terms
-from kernelrl.systems.system import System
-from kernelrl.systems.terms import Term, apply, as_term, dot, in_order, substitute
 
 __all__ = ["Chart", "charts"]
 

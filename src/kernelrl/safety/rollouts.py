@@ -17,15 +17,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from kernelrl.checks import Array, Floats
+from kernelrl.models.symbolic.intervals import HUGE, every, least, some, switches
+from kernelrl.models.symbolic.native import Native, compile_terms
+from kernelrl.models.symbolic.plant import steps_per_sample
+from kernelrl.models.symbolic.system import System
+from kernelrl.models.symbolic.terms import Term, apply, as_term, substitute, variables
 from kernelrl.safety.backups import Backup, Law
 from kernelrl.safety.enclosure import Enclosure, enclosed_step
 from kernelrl.safety.momentum import charts
 from kernelrl.safety.terminal import TerminalSet
-from kernelrl.systems.intervals import HUGE, every, least, some, switches
-from kernelrl.systems.native import Native, compile_terms
-from kernelrl.systems.plant import steps_per_sample
-from kernelrl.systems.system import System
-from kernelrl.systems.terms import Term, apply, as_term, substitute, variables
 
 __all__ = ["ARRIVED", "CLOCKS", "OUTCOME", "SAMPLES", "STOP", "Record", "Rollouts"]
 

@@ -16,6 +16,7 @@ import numpy as np
 
 from kernelrl.checks import Floats
 from kernelrl.compute.jit import compiled, scalar
+from kernelrl.models.symbolic.native import WIDTH
 from kernelrl.safety.judging import (
     ENDS,
     FULL,
@@ -31,7 +32,6 @@ from kernelrl.safety.judging import (
     probe,
 )
 from kernelrl.safety.qp import nearest_point
-from kernelrl.systems.native import WIDTH
 
 __all__ = ["CUTS", "Search", "consider", "nearest_control", "search_controls"]
 

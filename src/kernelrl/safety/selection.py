@@ -11,6 +11,10 @@ import numpy as np
 
 from kernelrl.checks import Array, Floats
 from kernelrl.compute.threads import serial_blas
+from kernelrl.models.symbolic.equilibria import equilibria
+from kernelrl.models.symbolic.intervals import switches
+from kernelrl.models.symbolic.stepping import time_scale
+from kernelrl.models.symbolic.system import System
 from kernelrl.safety.backups import MOST_SAMPLES, Backup, Law, regulators, rest_points, simple_laws
 from kernelrl.safety.bounds import Bounds
 from kernelrl.safety.boxes import invariant_boxes
@@ -18,10 +22,6 @@ from kernelrl.safety.level_sets import level_sets
 from kernelrl.safety.rollouts import Record, Rollouts
 from kernelrl.safety.sticking import sticking_sets
 from kernelrl.safety.terminal import DRIFTING, FAR, TerminalSet
-from kernelrl.systems.equilibria import equilibria
-from kernelrl.systems.intervals import switches
-from kernelrl.systems.stepping import time_scale
-from kernelrl.systems.system import System
 
 __all__ = ["Selection", "allowed_states"]
 

@@ -8,12 +8,12 @@ stand still at z = 0, so they move by at most that time times their fastest rate
 import numpy as np
 
 from kernelrl.checks import Array, Floats
+from kernelrl.models.symbolic.calculus import depends
+from kernelrl.models.symbolic.intervals import switches
 from kernelrl.safety.backups import Law
 from kernelrl.safety.bounds import Bounds
 from kernelrl.safety.domains import proved_domain
 from kernelrl.safety.terminal import CONFINED, DRIFTING, RESTING, TerminalSet
-from kernelrl.systems.calculus import depends
-from kernelrl.systems.intervals import switches
 
 __all__ = ["sticking_sets"]
 

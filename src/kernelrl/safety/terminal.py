@@ -12,13 +12,21 @@ from typing import Any, Self
 import numpy as np
 
 from kernelrl.checks import Array, Floats, as_floats
+from kernelrl.models.symbolic.calculus import degree, jacobian
+from kernelrl.models.symbolic.definition import Equations
+from kernelrl.models.symbolic.intervals import Box, Interval, enclose, every, greatest, least
+from kernelrl.models.symbolic.stepping import difference
+from kernelrl.models.symbolic.system import System
+from kernelrl.models.symbolic.terms import (
+    Term,
+    apply,
+    as_term,
+    dot,
+    in_order,
+    substitute,
+    variables,
+)
 from kernelrl.safety.enclosure import lower_bounds
-from kernelrl.systems.calculus import degree, jacobian
-from kernelrl.systems.definition import Equations
-from kernelrl.systems.intervals import Box, Interval, enclose, every, greatest, least
-from kernelrl.systems.stepping import difference
-from kernelrl.systems.system import System
-from kernelrl.systems.terms import Term, apply, as_term, dot, in_order, substitute, variables
 
 __all__ = ["CONFINED", "DRIFTING", "FAR", "RESTING", "TerminalSet", "everywhere"]
 

@@ -8,12 +8,12 @@ from states at the brink.
 import numpy as np
 
 from kernelrl.checks import Array, Floats
+from kernelrl.models.symbolic.plant import Plant
+from kernelrl.models.symbolic.system import System
 from kernelrl.safety.backups import Backup
 from kernelrl.safety.judging import TINY
 from kernelrl.safety.rollouts import Rollouts
 from kernelrl.safety.selection import allowed_states
-from kernelrl.systems.plant import Plant
-from kernelrl.systems.system import System
 
 __all__ = ["backup_limits", "tightened"]
 

@@ -4,6 +4,7 @@ import numpy as np
 
 from kernelrl.checks import Floats
 from kernelrl.compute.jit import compiled
+from kernelrl.models.symbolic.native import WIDTH
 from kernelrl.safety.judging import (
     Tables,
     add_cuts,
@@ -13,7 +14,6 @@ from kernelrl.safety.judging import (
     workspace,
 )
 from kernelrl.safety.qp import nearest_point
-from kernelrl.systems.native import WIDTH
 
 __all__ = ["feasible_widths"]
 

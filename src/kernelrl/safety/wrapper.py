@@ -10,8 +10,8 @@ from numpy.typing import ArrayLike
 
 from kernelrl.archive import PathLike
 from kernelrl.errors import InputError
+from kernelrl.models.symbolic.system import System
 from kernelrl.safety.filter import SafetyFilter
-from kernelrl.systems.system import System
 
 __all__ = ["SafetyWrapper"]
 

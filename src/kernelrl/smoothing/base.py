@@ -9,15 +9,15 @@ from sklearn.utils.validation import check_is_fitted
 
 from kernelrl.agents.policy import Policy
 from kernelrl.checks import Array, Floats, as_discount
+from kernelrl.compute.mdp import Solution
 from kernelrl.compute.threads import parallel_map
 from kernelrl.data.transitions import Transitions, as_transitions
 from kernelrl.errors import InputError
 from kernelrl.kernels import Kernel
-from kernelrl.mdp import Solution
-from kernelrl.policy.actions import MAX_SCORES, ActionSet
-from kernelrl.policy.evidence import Evidence
-from kernelrl.policy.rules import Rules, positions_of
-from kernelrl.policy.smoother import Smoother
+from kernelrl.laws.actions import MAX_SCORES, ActionSet
+from kernelrl.laws.evidence import Evidence
+from kernelrl.laws.rules import Rules, positions_of
+from kernelrl.laws.smoother import Smoother
 
 __all__ = [
     "SmoothingEstimator",

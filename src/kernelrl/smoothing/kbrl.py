@@ -8,16 +8,16 @@ import numpy as np
 from kernelrl.checks import Array, Floats, as_count, as_discount, as_positive
 from kernelrl.compute.devices import Device, engine_for
 from kernelrl.compute.engine import Engine
+from kernelrl.compute.mdp import Matrix, solve_mdp
 from kernelrl.compute.sums import normalised_weights
 from kernelrl.compute.sweeps import SparseRows
 from kernelrl.data.fingerprints import fingerprints
 from kernelrl.data.transitions import Transitions, as_transitions
 from kernelrl.errors import InputError
 from kernelrl.kernels import Kernel
-from kernelrl.mdp import Matrix, solve_mdp
-from kernelrl.policy.actions import ActionSet
-from kernelrl.policy.evidence import Evidence
-from kernelrl.policy.smoother import Smoother
+from kernelrl.laws.actions import ActionSet
+from kernelrl.laws.evidence import Evidence
+from kernelrl.laws.smoother import Smoother
 from kernelrl.smoothing.base import (
     SmoothingEstimator,
     as_kernel,

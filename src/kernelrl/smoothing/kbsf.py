@@ -11,6 +11,7 @@ from sklearn.utils.validation import check_is_fitted
 
 from kernelrl.checks import Array, Floats, as_count, as_discount, as_positive, as_rows, by_name
 from kernelrl.compute.devices import Device, engine_for
+from kernelrl.compute.mdp import Matrix, solve_mdp
 from kernelrl.compute.neighbors import Neighbors
 from kernelrl.compute.placement import far_from_all
 from kernelrl.compute.sweeps import SparseRows
@@ -18,9 +19,8 @@ from kernelrl.data.fingerprints import fingerprints
 from kernelrl.data.transitions import Transitions, as_transitions
 from kernelrl.errors import InputError
 from kernelrl.kernels import Kernel
-from kernelrl.mdp import Matrix, solve_mdp
-from kernelrl.policy.evidence import Evidence
-from kernelrl.policy.smoother import Smoother
+from kernelrl.laws.evidence import Evidence
+from kernelrl.laws.smoother import Smoother
 from kernelrl.smoothing.base import (
     SmoothingEstimator,
     as_kernel,

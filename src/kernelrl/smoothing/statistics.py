@@ -19,7 +19,7 @@ from scipy import sparse
 
 from kernelrl.checks import Array, Floats
 from kernelrl.compute.devices import Device, engine_for
-from kernelrl.compute.engine import Engine, Side, Steps
+from kernelrl.compute.engine import Engine, SampleArrays, Side
 from kernelrl.compute.sums import normalised_weights
 from kernelrl.compute.threads import parallel_map
 from kernelrl.data.transitions import Transitions
@@ -75,13 +75,13 @@ class Basis:
             return self._additive, 24 * sum(self.neighbors) + point, engine.workers
         return self._nearest, 16 + 2 * point, engine.workers
 
-    def _steps(self, data: Transitions, rows: Array) -> Steps:
+    def _steps(self, data: Transitions, rows: Array) -> SampleArrays:
         pairs = (self.kernel, data.states), (self.representative_kernel, data.next_states)
         starts, ends = (
             Side(type(kernel).formula, kernel.points(at, rows), kernel.embed(self.representatives))
             for kernel, at in pairs
         )
-        return Steps(starts, ends, data.rewards, data.terminated)
+        return SampleArrays(starts, ends, data.rewards, data.terminated)
 
     def _dense(self, engine: Engine, data: Transitions, rows: Array) -> "Sums":
         (shift, mass, reward), flow = engine.dense_flows(self._steps(data, rows))

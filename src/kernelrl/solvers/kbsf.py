@@ -13,11 +13,11 @@ import numpy as np
 
 from kernelrl.checks import Array, Floats
 from kernelrl.compute.jit import Loop
+from kernelrl.compute.mdp import solve_mdp
 from kernelrl.compute.neighbors import Neighbors
 from kernelrl.compute.sums import normalised_weights
 from kernelrl.compute.sweeps import SparseRows
 from kernelrl.kernels import Gaussian
-from kernelrl.mdp import solve_mdp
 from kernelrl.models.interface import Model
 
 __all__ = ["ValueIteration", "transition_matrix"]

@@ -25,7 +25,7 @@ from kernelrl.compute.cuda.runtime import (
     upload_rows,
 )
 from kernelrl.compute.cuda.sums import largest_exponents, shifted_sums
-from kernelrl.compute.engine import Steps
+from kernelrl.compute.engine import SampleArrays
 from kernelrl.compute.jit import Loop
 
 __all__ = ["additive_flows", "dense_flows"]
@@ -35,7 +35,7 @@ _SEGMENTS = 2 if SIMULATED else 32  # threads that share the packing of one row
 _RANGE = 2.0**62
 
 
-def dense_flows(steps: Steps) -> tuple[tuple[Floats, ...], Floats]:
+def dense_flows(steps: SampleArrays) -> tuple[tuple[Floats, ...], Floats]:
     """Return the sums as one kernel sum over the samples, whose weights are the rows (D, 1, r)."""
     starts, ends, rows = steps.starts, steps.ends, steps.starts.points.rows
     (m, d), n = ends.centres.shape, len(rows)
@@ -53,7 +53,7 @@ def dense_flows(steps: Steps) -> tuple[tuple[Floats, ...], Floats]:
 
 
 def additive_flows(
-    steps: Steps, mu: int, mu_bar: int
+    steps: SampleArrays, mu: int, mu_bar: int
 ) -> tuple[tuple[Floats, ...], tuple[Array, ...]]:
     """Return the rows (shift, Σ k, Σ k r), and Σ k D as (weights, columns, row starts)."""
     starts, ends, rows = steps.starts, steps.ends, steps.starts.points.rows

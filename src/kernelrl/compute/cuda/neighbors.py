@@ -23,8 +23,8 @@ from kernelrl.compute.cuda.runtime import (
     upload,
 )
 from kernelrl.compute.jit import Loop
-from kernelrl.compute.lanes import LANES
 from kernelrl.compute.leaves import group_boxes, split_into_leaves
+from kernelrl.compute.simd import LANES
 
 __all__ = ["scan", "search"]
 

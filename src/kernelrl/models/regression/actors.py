@@ -5,9 +5,9 @@ from scipy.linalg import null_space
 
 from kernelrl.checks import Array, Floats
 from kernelrl.kernels import Gaussian
+from kernelrl.laws.smoother import Projection, Smoother
 from kernelrl.models.regression.expansion import Expansion, products
 from kernelrl.models.regression.samples import Whitening
-from kernelrl.policy.smoother import Projection, Smoother
 
 __all__ = ["actor_basis", "as_actor", "as_scores"]
 

@@ -11,10 +11,10 @@ import numpy as np
 from scipy.linalg import cho_factor, cho_solve, eigh
 
 from kernelrl.checks import Array, Floats
+from kernelrl.laws.actions import ActionSet
 from kernelrl.models.regression.expansion import Expansion, products
 from kernelrl.models.regression.lags import DEPTHS, ages, with_lags
 from kernelrl.models.regression.samples import Samples
-from kernelrl.policy.actions import ActionSet
 
 __all__ = ["Diagnosis", "at_limits", "diagnose", "held_out_errors"]
 

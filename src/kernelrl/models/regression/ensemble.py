@@ -7,15 +7,15 @@ from dataclasses import dataclass
 import numpy as np
 
 from kernelrl.checks import Array
-from kernelrl.compute.lanes import LANES32
 from kernelrl.compute.rollouts import Trajectories, advance
+from kernelrl.compute.simd import LANES32
 from kernelrl.compute.threads import over_rows
+from kernelrl.laws.actions import ActionSet
 from kernelrl.models.regression.actors import actor_basis
 from kernelrl.models.regression.choices import Examples
 from kernelrl.models.regression.expansion import Expansion, draw, from_blocks, to_blocks
 from kernelrl.models.regression.model import Pessimism, RegressionModel
 from kernelrl.models.regression.samples import Samples
-from kernelrl.policy.actions import ActionSet
 
 __all__ = ["Actor", "Assessment", "Ensemble", "Rollouts"]
 

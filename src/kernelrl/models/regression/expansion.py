@@ -7,9 +7,9 @@ import numpy as np
 
 from kernelrl.checks import Array, Floats
 from kernelrl.compute.expansions import ExpansionArrays, evaluate_blocks, feature_blocks
-from kernelrl.compute.lanes import LANES32, aligned, packed
 from kernelrl.compute.neighbors import Neighbors
 from kernelrl.compute.placement import k_centres
+from kernelrl.compute.simd import LANES32, aligned, packed
 from kernelrl.compute.threads import over_rows
 
 __all__ = ["Expansion", "draw", "from_blocks", "metric_from", "products", "to_blocks"]

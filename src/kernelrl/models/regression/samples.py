@@ -13,8 +13,8 @@ from kernelrl.compute.rollouts import DelayLine
 from kernelrl.data.episodes import first_rows
 from kernelrl.data.transitions import Transitions
 from kernelrl.errors import InputError
-from kernelrl.policy.actions import ActionSet
-from kernelrl.policy.smoother import Projection
+from kernelrl.laws.actions import ActionSet
+from kernelrl.laws.smoother import Projection
 
 __all__ = ["Samples", "Whitening", "at_most", "check_dimensions"]
 

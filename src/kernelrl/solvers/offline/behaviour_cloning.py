@@ -11,13 +11,13 @@ import numpy as np
 
 from kernelrl.checks import Array, Floats
 from kernelrl.data.transitions import Transitions
+from kernelrl.laws.actions import ActionSet, Component
 from kernelrl.models.regression.choices import SATURATION, Examples, expected
 from kernelrl.models.regression.diagnostics import at_limits, held_out_errors
 from kernelrl.models.regression.ensemble import Ensemble
 from kernelrl.models.regression.expansion import Expansion
 from kernelrl.models.regression.ridge import least_squares
 from kernelrl.models.regression.samples import Samples, Whitening, at_most
-from kernelrl.policy.actions import ActionSet, Component
 from kernelrl.solvers.policy_search.evolution import with_gains
 from kernelrl.solvers.policy_search.policy_iteration import fit_actor, rebuilt
 

@@ -12,7 +12,7 @@ from kernelrl.data.episodes import logged_value, value_range
 from kernelrl.data.fingerprints import overlaps
 from kernelrl.data.outliers import find_outliers
 from kernelrl.data.transitions import Transitions
-from kernelrl.policy.kernel_law import KernelLaw
+from kernelrl.laws.kernel_law import KernelLaw
 from kernelrl.solvers.offline.off_policy_evaluation import Evaluator, ValueDraws
 
 __all__ = ["Estimate", "estimate_on", "estimate_value"]

@@ -12,11 +12,15 @@ from typing import NamedTuple
 import numpy as np
 
 from kernelrl.checks import Array, Floats
-from kernelrl.compute.lanes import LANES32
+from kernelrl.compute.simd import LANES32
 from kernelrl.compute.threads import parallel_map
 from kernelrl.data.episodes import first_rows, pieces
 from kernelrl.data.transitions import Transitions
 from kernelrl.kernels import Gaussian
+from kernelrl.laws.actions import ActionSet
+from kernelrl.laws.kernel_law import KernelLaw
+from kernelrl.laws.rules import Forbid, Rules
+from kernelrl.laws.smoother import Smoother
 from kernelrl.models.regression.actors import as_actor
 from kernelrl.models.regression.diagnostics import Diagnosis, diagnose
 from kernelrl.models.regression.divergence import non_divergent
@@ -27,10 +31,6 @@ from kernelrl.models.regression.model import Pessimism, RegressionModel, learn_m
 from kernelrl.models.regression.samples import Samples, Whitening, at_most
 from kernelrl.models.regression.termination import losses
 from kernelrl.models.table import TableModel
-from kernelrl.policy.actions import ActionSet
-from kernelrl.policy.kernel_law import KernelLaw
-from kernelrl.policy.rules import Forbid, Rules
-from kernelrl.policy.smoother import Smoother
 
 __all__ = ["PESSIMISM", "Evaluator", "Trial", "ValueDraws"]
 

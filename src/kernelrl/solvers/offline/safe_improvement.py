@@ -11,10 +11,10 @@ import numpy as np
 
 from kernelrl.checks import Floats
 from kernelrl.data.transitions import Transitions
+from kernelrl.laws.kernel_law import KernelLaw
 from kernelrl.models.regression.actors import as_scores
 from kernelrl.models.regression.expansion import Expansion
 from kernelrl.models.table import TableModel
-from kernelrl.policy.kernel_law import KernelLaw
 from kernelrl.solvers.offline.behaviour_cloning import EXACT, clone, unexplained
 from kernelrl.solvers.offline.off_policy_evaluation import PESSIMISM, Evaluator
 from kernelrl.solvers.policy_search.anchors import anchoring

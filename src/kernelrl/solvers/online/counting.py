@@ -12,7 +12,7 @@ import numpy as np
 
 from kernelrl.checks import Array, Floats
 from kernelrl.data.transitions import Transitions
-from kernelrl.policy.actions import ActionSet
+from kernelrl.laws.actions import ActionSet
 
 __all__ = ["CountingExplorer"]
 

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from kernelrl.checks import Floats
-from kernelrl.policy.actions import ActionSet
+from kernelrl.laws.actions import ActionSet
 
 __all__ = ["Behaviour", "Scores"]
 

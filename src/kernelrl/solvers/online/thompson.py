@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from kernelrl.checks import Floats
-from kernelrl.policy.smoother import Smoother
+from kernelrl.laws.smoother import Smoother
 
 __all__ = ["LEAST_EPISODES", "ThompsonSampling"]
 

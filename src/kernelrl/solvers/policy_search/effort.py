@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kernelrl.compute.lanes import LANES32
+from kernelrl.compute.simd import LANES32
 
 __all__ = ["Effort"]
 

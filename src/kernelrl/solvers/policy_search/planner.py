@@ -12,6 +12,11 @@ from kernelrl.checks import Array, Floats
 from kernelrl.compute.placement import mixed_centres
 from kernelrl.data.transitions import Transitions
 from kernelrl.kernels import Gaussian
+from kernelrl.laws.actions import ActionSet
+from kernelrl.laws.evidence import Evidence
+from kernelrl.laws.kernel_law import KernelLaw
+from kernelrl.laws.rules import Rules, positions_of
+from kernelrl.laws.smoother import Projection, Smoother
 from kernelrl.models.regression.actors import as_scores
 from kernelrl.models.regression.divergence import non_divergent
 from kernelrl.models.regression.ensemble import Assessment, Ensemble, Rollouts
@@ -20,11 +25,6 @@ from kernelrl.models.regression.lags import with_lags
 from kernelrl.models.regression.model import Pessimism, RegressionModel, learn_model
 from kernelrl.models.regression.relevance import without_noise
 from kernelrl.models.regression.samples import Samples, Whitening, at_most
-from kernelrl.policy.actions import ActionSet
-from kernelrl.policy.evidence import Evidence
-from kernelrl.policy.kernel_law import KernelLaw
-from kernelrl.policy.rules import Rules, positions_of
-from kernelrl.policy.smoother import Projection, Smoother
 from kernelrl.solvers.policy_search.effort import Effort
 from kernelrl.solvers.policy_search.evolution import explorers, linear_actor, tilted
 from kernelrl.solvers.policy_search.policy_iteration import improve

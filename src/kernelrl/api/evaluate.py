@@ -1,0 +1,111 @@
+"""Score a policy on fresh episodes of a simulator."""
+
+import warnings
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from scipy.special import stdtrit
+
+from kernelrl.api.acting import chooser
+from kernelrl.checks import Array, Floats, as_count
+from kernelrl.data.simulator import Simulator, opened
+
+__all__ = ["EpisodeReturns", "evaluate", "run_episodes"]
+
+
+@dataclass(frozen=True, eq=False)
+class EpisodeReturns:
+    """The undiscounted return and the length of each episode, and how many `max_steps` cut."""
+
+    returns: Floats
+    lengths: Array
+    cut: int = 0
+
+    @property
+    def mean(self) -> float:
+        return float(self.returns.mean())
+
+    @property
+    def interval(self) -> tuple[float, float]:
+        """Student's 90% interval for the mean. One episode gives just its own return."""
+        n = len(self.returns)
+        half = stdtrit(n - 1, 0.95) * self.returns.std(ddof=1) / n**0.5 if n > 1 else 0.0
+        return float(self.mean - half), float(self.mean + half)
+
+    def __repr__(self) -> str:
+        low, high = self.interval
+        return (
+            f"Mean return {self.mean:.5g} over {len(self.returns)} episodes "
+            f"(90% interval {low:.5g} to {high:.5g})"
+        )
+
+
+def evaluate(
+    policy: Any,
+    env: Any,
+    episodes: int = 100,
+    seed: int = 0,
+    *,
+    max_steps: int = 10_000,
+    progress: Callable[[float], None] | None = None,
+) -> EpisodeReturns:
+    """Run whole episodes. `env` is an id, an Env or a VectorEnv.
+
+    Each copy of a vectorised environment runs a fixed share of the episodes, since taking the
+    first to finish would favour short ones. An episode is cut at `max_steps`, with a warning.
+    """
+    result = run_episodes(policy, env, episodes, seed, max_steps, progress)
+    if result.cut:
+        warnings.warn(f"Some episodes were cut at max_steps={max_steps}.", stacklevel=2)
+    return result
+
+
+def run_episodes(
+    policy: Any,
+    env: Any,
+    episodes: int,
+    seed: int,
+    max_steps: int = 10_000,
+    progress: Callable[[float], None] | None = None,
+) -> EpisodeReturns:
+    """Do what `evaluate` does, without the warning."""
+    episodes, max_steps = as_count(episodes, "episodes"), as_count(max_steps, "max_steps")
+    results = []
+    with opened(env, as_count(seed, "seed", 0)) as simulator:
+        for result in _episodes(simulator, chooser(policy, simulator), episodes, max_steps):
+            results.append(result)
+            if progress:
+                progress(len(results) / episodes)
+    returns, lengths, cut = map(np.array, zip(*results, strict=True))
+    return EpisodeReturns(returns, lengths, int(cut.sum()))
+
+
+def _episodes(
+    simulator: Simulator, choose: Callable[[], Array], count: int, max_steps: int
+) -> Iterator[tuple[float, int, bool]]:
+    """Yield each episode's return and length, and whether it was cut.
+
+    Not every vectorised environment can reset one copy. So a copy whose episode was cut is ignored
+    until the others are cut or have done their share, and then all are reset.
+    """
+    owed = Counter(episode % simulator.count for episode in range(count))
+    running = set(owed)
+    while True:
+        simulator.step(choose(), record=False)
+        ended = {copy: (total, length, False) for copy, _, total, length in simulator.finished}
+        simulator.finished.clear()
+        for copy in sorted(running):
+            cut = simulator.lengths[copy] >= max_steps
+            if cut or copy in ended:
+                yield (simulator.returns[copy], max_steps, True) if cut else ended[copy]
+                owed[copy] -= 1
+                if cut or not owed[copy]:
+                    running.remove(copy)
+        if not running:
+            if not owed.total():
+                return
+            simulator.restart()
+            running = {copy for copy, left in owed.items() if left}

@@ -1,0 +1,1 @@
+"""Learnt feedback laws and their parts: action sets, kernel smoothers, rules and evidence."""

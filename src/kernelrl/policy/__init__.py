@@ -1,1 +1,0 @@
-"""A policy and its parts: what `train`, `fit` and the smoothing estimators return."""
