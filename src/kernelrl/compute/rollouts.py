@@ -97,7 +97,7 @@ class ModelArrays(NamedTuple):
         switches: (s, 2, d + 1) for each on-off column, the row that reads it from (state, 1), and
             the increment that turns it on.
         bounds: (b, 2, d + 1) for each end of a column's range, the row that reads how far inside
-            it a state is; then the increment by which a wall pushes it back, and 1 if it is no wall.
+            it a state is; then how a wall pushes it back, and 1 if it is no wall.
         surfaces: (s, d + 1, d + 1) quadratic forms in (state, 1) that vanish at all real states.
     """
 

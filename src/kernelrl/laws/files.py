@@ -101,4 +101,6 @@ def _migrated(info: dict[str, Any]) -> dict[str, Any]:
         info.setdefault("imitates", not info["improves_on_log"])
     if "cross_fitted" in (estimate := info.get("estimate") or {}):
         estimate["in_sample"] = estimate.pop("cross_fitted")
+        if estimate["value"] is None or estimate["value"] <= estimate["logged_value"]:
+            info["improves_on_log"] = False  # It was decided without a look at the estimate.
     return info

@@ -72,9 +72,15 @@ def on_log(
     else:
         result = estimate(policy, data, seed, progress=progress)
     verdict = _estimated(result)
+    own = data is None or _was_fitted_to(policy, data)
+    if own and policy.info.get("improves_on_log") and verdict.grade == "fair":
+        verdict.grade, verdict.headline = (
+            "good",
+            "From the same starts, it does better than the log.",
+        )
     if policy.info.get("imitates"):
         imitates = "Its log gave no evidence for anything better, so it imitates it."
-        if verdict.grade == "good" and (data is None or _was_fitted_to(policy, data)):
+        if verdict.grade == "good" and own:
             verdict.grade, verdict.headline = "fair", imitates
         else:
             verdict.how_good.append(imitates)

@@ -14,7 +14,7 @@ from scipy import ndimage
 from kernelrl.checks import Array, Floats
 from kernelrl.compute.rollouts import PROBES
 from kernelrl.models.regression.expansion import Expansion, products
-from kernelrl.models.regression.metrics import learn_metric
+from kernelrl.models.regression.metrics import Units, learn_metric
 from kernelrl.models.regression.ridge import Regression, least_squares
 from kernelrl.models.regression.samples import Samples, at_most
 
@@ -69,7 +69,7 @@ def learn_dynamics(samples: Samples, rng: np.random.Generator, draws: int = 0) -
         spread = _spread(mean, regressors, increments, rng)[0]
         emphasis = _emphasis(np.exp(spread(regressors)[:, 0].clip(*LOG_SPREADS)), samples.regimes())
         mean = found.units.restored(regression.ridge(emphasis).function())
-    spread, noise = _spread(mean, regressors, increments, rng, jumps=draws > 0)
+    spread, noise = _spread(mean, regressors, increments, rng, careful=draws > 0)
     weights = np.hstack([mean.weights, spread.weights, ridge.probes(PROBES, rng)])
     deviations = ridge.deviations(draws, ridge.errors, rng) @ found.units.scale
     return Dynamics(basis.with_weights(weights), noise, float(ridge.errors.mean()), deviations)
@@ -106,20 +106,29 @@ def _spread(
     regressors: Array,
     increments: Array,
     rng: np.random.Generator,
-    jumps: bool = False,
+    careful: bool = False,
 ) -> tuple[Expansion, Array]:
     """Return the residuals' log size as a function, and the pool of noise.
 
-    With `jumps`, a rare residual keeps its full size where the noise is largest.
+    If `careful`, the fit's penalty is chosen on held-out rows, lest a plan seek out quiet spots that
+    are accidents of the sample, and the tails are kept whole where the noise is large.
     """
     rows = at_most(2 * _NOISE_POOL, np.arange(len(regressors)), rng)
     regressors, residuals = regressors[rows], increments[rows] - mean(regressors[rows])
     sizes = np.sqrt(((residuals / (np.abs(residuals).mean(axis=0) + 1e-12)) ** 2).mean(axis=1))
     sizes = (sizes + 1e-9) / (np.quantile(sizes, 0.98) + 1e-9)
     logs = np.clip(np.log(sizes), *LOG_SPREADS)[:, None]
-    spread = least_squares(mean, regressors, logs, 0.1 / len(regressors))
+    if careful:
+        units = Units.of(logs, np.eye(1))
+        spread = units.restored(
+            Regression(mean, regressors, units.standard(logs)).ridge().function()
+        )
+    else:
+        spread = least_squares(mean, regressors, logs, 0.1 / len(regressors))
     predicted = np.exp(np.clip(spread(regressors)[:, 0], *LOG_SPREADS))
-    least = np.minimum(sizes / _LARGEST_SURPRISE, 1.0 if jumps else np.inf)
+    least = np.minimum(
+        sizes / _LARGEST_SURPRISE, np.quantile(predicted, 0.95) if careful else np.inf
+    )
     scaled = residuals / np.maximum(predicted, least)[:, None]
     pool = scaled[rng.integers(len(scaled), size=_NOISE_POOL)]
     pool = np.column_stack([pool - pool.mean(axis=0), rng.logistic(size=_NOISE_POOL)])
