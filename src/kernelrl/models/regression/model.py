@@ -32,6 +32,7 @@ __all__ = ["Pessimism", "RegressionModel", "learn_model"]
 _MOST_SAMPLES = 60_000
 _MARKDOWN = 1.0
 _POOREST = 200
+_TAIL = 0.12  # of the noise's size
 _LEVERAGE = 15.0
 _VARIANCE_MARGIN, _LEAST_DISTANCE = 6.0, 0.5
 
@@ -64,20 +65,26 @@ class RegressionModel:
     reward_deviations: Floats
 
     def draws(self) -> list["RegressionModel"]:
-        """Return the draws from the posterior, or if none was asked for, the model itself."""
-        moving = self.dynamics
-        return [
-            replace(
+        """Return the draws from the posterior, or if none was asked for, the model itself.
+
+        The chance of a costly ending hangs on the noise's far tail and on where a threshold lies in
+        its gap. No log pins either down, so the draws also run from lucky to unlucky in both.
+        """
+        dynamics, count = self.dynamics, len(self.reward_deviations)
+        lucks = np.linspace(-1, 1, count, dtype=np.float32)
+        lucks *= any(kind.costly for kind in self.terminations)
+
+        def drawn(i: int) -> RegressionModel:
+            function = dynamics.function.shifted(dynamics.deviations[i])
+            noise = dynamics.noise * (1 - _TAIL * lucks[i])
+            return replace(
                 self,
-                dynamics=moving._replace(function=moving.function.shifted(moving.deviations[i])),
+                dynamics=dynamics._replace(function=function, noise=noise),
                 reward_model=self.reward_model.shifted(self.reward_deviations[i]),
-                terminations=tuple(
-                    kind._replace(function=kind.function.shifted(kind.deviations[i]))
-                    for kind in self.terminations
-                ),
+                terminations=tuple(kind.drawn(i, lucks[i]) for kind in self.terminations),
             )
-            for i in range(len(moving.deviations))
-        ] or [self]
+
+        return list(map(drawn, range(count))) or [self]
 
     def extended(self, regressors: Array) -> Array:
         """Return the inputs of `reward_model`: the regressors, and then the mean increments."""

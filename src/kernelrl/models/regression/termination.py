@@ -20,7 +20,7 @@ from kernelrl.models.regression.hazards import hazard_posterior
 from kernelrl.models.regression.metrics import learn_metric
 from kernelrl.models.regression.ridge import Regression
 from kernelrl.models.regression.samples import Samples, at_most
-from kernelrl.models.regression.thresholds import find_thresholds
+from kernelrl.models.regression.thresholds import SHARPNESS, find_thresholds
 
 __all__ = ["Termination", "extent", "learn_switching", "learn_termination", "losses"]
 
@@ -42,13 +42,22 @@ _FEW_LOSSES, _LONGEST_AHEAD = 200, 100
 class Termination(NamedTuple):
     """`function` and `thresholds` are as in `ModelArrays`, and `seen` are their inputs.
 
-    `deviations` are posterior draws of the log-odds' weights, less those of `function`.
+    `deviations` are posterior draws of the log-odds' weights, less those of `function`. Only a
+    model with such draws tells whether its endings are `costly`.
     """
 
     function: Expansion
     thresholds: Array
     seen: Array
     deviations: Floats
+    costly: bool
+
+    def drawn(self, index: int, luck: float) -> "Termination":
+        """Return a draw. A `luck` of 1 or -1 moves costly thresholds to an end of their gaps."""
+        thresholds = self.thresholds.copy()
+        thresholds[..., -1] -= self.costly * luck * SHARPNESS / 2
+        function = self.function.shifted(self.deviations[index])
+        return self._replace(function=function, thresholds=thresholds)
 
 
 def learn_termination(
@@ -97,7 +106,7 @@ def _learn_kind(
         deviations = np.zeros((draws, len(log_odds)))
         deviations[:, 0] = rng.standard_normal(draws) / np.sqrt(1 + count)  # of a count's logarithm
     function = basis.with_weights(np.column_stack([log_odds, finals]))
-    return Termination(function, thresholds, inputs, deviations[..., None])
+    return Termination(function, thresholds, inputs, deviations[..., None], costly)
 
 
 def losses(samples: Samples) -> Array:

@@ -9,11 +9,11 @@ import numpy as np
 from kernelrl.checks import Array
 from kernelrl.models.regression.samples import Samples
 
-__all__ = ["find_thresholds"]
+__all__ = ["SHARPNESS", "find_thresholds"]
 
 _LEAST_ENDINGS, _LEAST_FOR_ONE = 10, 2
 _EXPLAINED = 0.9  # If limits explain a smaller share of the endings, they are a coincidence.
-_SHARPNESS = 6.0  # the change in log-odds across the gap
+SHARPNESS = 6.0  # the change in log-odds across the gap
 _LEAST_GAP = 0.2  # of a typical last increment, so that a near miss still counts for something
 
 
@@ -35,7 +35,7 @@ def find_thresholds(
             best = counts.argmax()
             gap = past[past[:, best] > 0, best].min()
             stride = np.median(np.abs(samples.increments[~going] @ inward[best]))
-            slope = _SHARPNESS / max(gap, _LEAST_GAP * stride)
+            slope = SHARPNESS / max(gap, _LEAST_GAP * stride)
             thresholds.append(slope * np.append(-inward[best], edges[best] - gap / 2))
             fallen |= past[:, best] > 0
     if fallen.sum() < _EXPLAINED * ended.sum():
