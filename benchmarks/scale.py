@@ -88,7 +88,7 @@ def measure(paths, scheduler=None):
     import kernelrl as krl
     from kernelrl.solvers.policy_search.planner import Planner
 
-    # A policy does not keep its models, so the study is caught as it makes the policy.
+    # A policy does not keep its models, so the planner is caught as it makes the policy.
     fit, planners, publish = krl.fit, [], Planner.policy
     Planner.policy = lambda planner, *a, **k: planners.append(planner) or publish(planner, *a, **k)
     start = time.perf_counter()
@@ -100,11 +100,12 @@ def measure(paths, scheduler=None):
     states, actions = states.reshape(-1, 6).astype(float), actions.ravel()
     truth = krl.Transitions(states, actions, 0 * actions, states + mean_move(states, actions))
     samples = whitening.samples(truth)
-    misses = [
-        (model.dynamics.function(samples.regressors())[:, :6] - samples.increments)
-        @ whitening.inverse
-        for model in planners[0].ensemble.models
-    ]
+    models, regressors = planners[0].ensemble.models, samples.regressors()
+    draws = [model.dynamics.function(regressors)[:, :6] for model in models]
+    # The second half of the draws mirrors the first about their models' means.
+    misses = (
+        np.mean(np.split(np.array(draws), 2), axis=0) - samples.increments
+    ) @ whitening.inverse
     return {
         "transitions": policy.info["transitions"],
         "seconds": seconds,
@@ -165,24 +166,22 @@ def distributed(folder, sizes):
         )
 
 
-def run_command(path, flag):
-    line = ["fit", path, "--reward", REWARD, "-o", path.with_suffix(".krl"), flag]
+def run_command(path):
+    line = ["fit", path, "--reward", REWARD, "-o", path.with_suffix(".krl")]
     start = time.perf_counter()
     subprocess.run([sys.executable, "-m", "kernelrl", *line], check=True, capture_output=True)
-    return time.perf_counter() - start, resource.getrusage(
-        resource.RUSAGE_CHILDREN
-    ).ru_maxrss / 1024
+    memory = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 1024
+    return time.perf_counter() - start, memory
 
 
 def from_csv(folder, sizes):
-    print("| Rows | File | To the saved policy | With the estimate |\n|--:|--:|--:|--:|")
+    print("| Rows | File | Time | Peak memory |\n|--:|--:|--:|--:|")
     for rows in sizes:
         path = folder / "log.csv"
         in_fresh_processes(write_shard, [path], [0], [rows])
-        flags = "--no-estimate", "--estimate"
-        runs = [in_fresh_processes(run_command, [path], [flag])[0] for flag in flags]
-        cells = " | ".join("{:.1f} s, {:.0f} MB".format(*run) for run in runs)
-        print(f"| {rows:,} | {path.stat().st_size / 2**20:.0f} MB | {cells} |", flush=True)
+        [(seconds, memory)] = in_fresh_processes(run_command, [path])
+        size = path.stat().st_size / 2**20
+        print(f"| {rows:,} | {size:.0f} MB | {seconds:.1f} s | {memory:.0f} MB |", flush=True)
 
 
 def main():

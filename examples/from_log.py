@@ -34,6 +34,7 @@ data = krl.read_transitions(
     forbid={"vent": "outside < 8"},
 )
 policy = krl.fit(data, discount=0.95)
+print(policy.info["problems"] or "No problems.")
 print(krl.estimate(policy, data))
 print(policy.explain([18.0, 10.0]))
 
