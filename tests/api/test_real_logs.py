@@ -113,9 +113,35 @@ def test_a_controller_with_memory_is_not_taken_for_copied():
     assert mentions(policy, "no memory to imitate")
 
 
+@pytest.mark.parametrize("shuffled", [False, True], ids=["interleaved", "shuffled"])
+def test_the_order_of_labelled_rows_changes_no_verdict(shuffled):
+    data = Plant([[0.9, 0.2], [0, 0.8]], [0, 0.3], linear([0.5], 0.5), seen=1).log(10, 60)
+    rows = np.arange(600).reshape(10, 60).T.ravel()
+    mixed = data[np.random.default_rng(0).permutation(rows) if shuffled else rows]
+    columns = mixed.states, mixed.actions, mixed.rewards, mixed.next_states
+    mixed = krl.Transitions(*columns, episodes=mixed.episodes)
+    policy = krl.fit(mixed, DISCOUNT)
+    assert mentions(policy, "Earlier rows predict")
+    estimate, ordered = krl.estimate(policy, mixed), krl.estimate(policy, data)
+    assert estimate.reason == ordered.reason
+    assert_allclose(estimate.logged_value, ordered.logged_value)
+
+
 def test_drift_is_reported():
     data = tank().log(20, gain=np.linspace(0.5, 1.5, 20))
     assert mentions(krl.fit(data, DISCOUNT), "changes over the log")
+
+
+def test_drift_shows_across_interleaved_episodes():
+    rng, x, steps = np.random.default_rng(0), np.zeros(10), []
+    for gain in np.linspace(0.05, 0.15, 200):
+        u = rng.normal(0, 0.3, 10)
+        after = 0.9 * x + gain * u + rng.normal(0, 0.02, 10)
+        steps.append((x, u, -(after**2), after, np.arange(10)))
+        x = after
+    *columns, episodes = np.hstack(steps)
+    policy = krl.fit(krl.Transitions(*columns, episodes=episodes), DISCOUNT)
+    assert mentions(policy, "changes over the log")
 
 
 @pytest.mark.parametrize(("column", "code"), [("states", -9999), ("actions", 32767)])

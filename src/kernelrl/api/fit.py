@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 from kernelrl.agents.policy import Policy
 from kernelrl.checks import Array, Floats, as_count, as_discount, as_rows
 from kernelrl.compute.threads import serial_blas
-from kernelrl.data.episodes import logged_value
+from kernelrl.data.episodes import in_sequence, logged_value
 from kernelrl.data.logs.options import LogOptions
 from kernelrl.data.outliers import Fence, Outliers, find_outliers
 from kernelrl.data.transitions import Transitions
@@ -84,8 +84,8 @@ def _learn(
     log: Log, discount: float, seed: int, representatives: int | Floats, progress: Progress | None
 ) -> Policy:
     long, episodes = len(log) > PILOT, log.episodes()
-    if long:  # The sample of episodes is shuffled, and drift shows only in order.
-        episodes = episodes[np.argsort(episodes.rows, kind="stable")]
+    # A long log's sample of episodes is shuffled, and drift shows only in order.
+    episodes = in_sequence(episodes, episodes.rows if long else None)
     outliers = find_outliers(episodes)
     data = episodes = outliers.removed_from(episodes)
     counts, weights, learn, summed = [len(outliers.rows)], None, None, 0.0

@@ -1,11 +1,13 @@
 """A log seen episode by episode."""
 
+from collections import Counter, defaultdict
+
 import numpy as np
 
 from kernelrl.checks import Array
 from kernelrl.data.transitions import Transitions
 
-__all__ = ["first_rows", "logged_value", "pieces", "reward_range", "value_range"]
+__all__ = ["first_rows", "in_sequence", "logged_value", "pieces", "reward_range", "value_range"]
 
 _EXTREMES = 10
 
@@ -19,6 +21,26 @@ def pieces(data: Transitions, least: int) -> list[Array]:
 def first_rows(data: Transitions) -> Array:
     """Return the row at which each episode begins, in order."""
     return np.sort(np.unique(data.episodes, return_index=True)[1])
+
+
+def in_sequence(data: Transitions, times: Array | None = None) -> Transitions:
+    """Return the episodes one after another, by the `times` of their first rows, and step by step.
+
+    Rows may be interleaved, as from several plants at once, or shuffled, as by a replay buffer.
+    """
+    _, firsts, labels = np.unique(data.episodes, return_index=True, return_inverse=True)
+    order = np.lexsort((firsts[labels], (firsts if times is None else times[firsts])[labels]))
+    within = np.diff(labels[order]) == 0
+
+    def links(rows: Array) -> int:
+        return int((data.next_states[rows[:-1]] == data.states[rows[1:]]).all(axis=1)[within].sum())
+
+    if 2 * links(order) < within.sum():
+        episodes = np.split(order, np.flatnonzero(~within) + 1)
+        by_row = np.concatenate([rows[np.argsort(data.rows[rows])] for rows in episodes])
+        chained = np.concatenate([_chained(data, rows) for rows in episodes])
+        order = max(order, by_row, chained, key=links)
+    return data if (np.diff(order) > 0).all() else data[order]
 
 
 def logged_value(data: Transitions, discount: float) -> float:
@@ -65,3 +87,24 @@ def _in_order(data: Transitions) -> tuple[Array, Array, Array]:
     order = np.argsort(data.episodes, kind="stable")
     lengths = np.unique(data.episodes, return_counts=True)[1]
     return order, np.arange(len(data)) - np.repeat(np.cumsum(lengths) - lengths, lengths), lengths
+
+
+def _chained(data: Transitions, rows: Array) -> Array:
+    """Return an episode's rows so that each begins where the last ended, if they can be so put.
+
+    States may repeat, so this is Hierholzer's search for a path that takes every step once.
+    """
+    ends = {row: () if data.terminated[row] else tuple(data.next_states[row]) for row in rows}
+    leaving = defaultdict(list)
+    for row in rows[::-1]:
+        leaving[tuple(data.states[row])].append(row)
+    starts = Counter(map(tuple, data.states[rows])) - Counter(ends.values())
+    if starts.total() > 1:
+        return rows
+    trail, path = [leaving[next(iter(starts or leaving))].pop()], []
+    while trail:
+        if onward := leaving[ends[trail[-1]]]:
+            trail.append(onward.pop())
+        else:
+            path.append(trail.pop())
+    return np.array(path[::-1]) if len(path) == len(rows) else rows

@@ -70,8 +70,9 @@ def diagnose(
     action_set: ActionSet,
     predict: Callable[[Array, Array], Array],
     rng: np.random.Generator,
+    times: Array,
 ) -> Diagnosis:
-    """Test samples in their logged order.
+    """Test samples that come episode by episode, and were logged in the order of `times`.
 
     `predict(outcomes, rows)` gives a model's guesses of those rows' increments and rewards.
     """
@@ -100,7 +101,7 @@ def diagnose(
     # Actions with a slow part of their own soak up a slow load, and leave only a trace of it.
     best *= _matters(errors[0], errors[best], outcomes, _TRACE if remembers else 1.0)
 
-    time = np.linspace(-1, 1, len(rows))[:, None]
+    time = np.linspace(-1, 1, len(rows))[times[rows].argsort().argsort(), None]
     columns = np.hstack([history[:, : counts[best]], affine * time, affine * (time**2 - 1 / 3)])
     steady, *trends = held_out_errors(columns, residuals, counts[best] + np.arange(3) * (1 + width))
     drifts = _matters(steady, trends[_simplest(np.array(trends), len(rows))], outcomes)

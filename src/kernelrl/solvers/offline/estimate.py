@@ -8,7 +8,7 @@ from scipy.special import stdtrit
 
 from kernelrl.checks import Array
 from kernelrl.compute.threads import serial_blas
-from kernelrl.data.episodes import logged_value, value_range
+from kernelrl.data.episodes import in_sequence, logged_value, value_range
 from kernelrl.data.fingerprints import overlaps
 from kernelrl.data.outliers import find_outliers
 from kernelrl.data.transitions import Transitions
@@ -61,6 +61,7 @@ def estimate_value(
 ) -> Estimate:
     """Return the estimate from a log whose states and actions are of the policy's kind."""
     in_sample = overlaps(policy.fingerprints, data)
+    data = in_sequence(data)
     data = find_outliers(data).removed_from(data)
     usable, reason = _encodable(policy, data), None
     if in_sample and policy.info.get("method") != "fit":

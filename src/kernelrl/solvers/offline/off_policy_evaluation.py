@@ -94,12 +94,16 @@ class Evaluator:
         #: A difference in value that a plan can find in the models' errors alone.
         self.resolution = _LEAST_GAIN * self.whitening.reward_unit / (1 - discount)
         self._samples = self.whitening.samples(self.data, weights)
+        rows = self.data.rows  # They tell the time across interleaved episodes, unless they repeat.
+        self._times = rows if len(np.unique(rows)) == len(rows) else np.arange(len(rows))
         #: How many episodes end in a gain.
         self.goals = int((self._samples.terminated & ~losses(self._samples)).sum())
         table = TableModel.of(self.data, action_set, discount, weights)
         if diagnosis is None:
             predict = table.mean_of if table else self._predictions
-            diagnosis = diagnose(self._samples, action_set, predict, self._rng("tests"))
+            diagnosis = diagnose(
+                self._samples, action_set, predict, self._rng("tests"), self._times
+            )
         self.diagnosis = diagnosis
         #: The log as an empirical MDP, if its states repeat and are complete.
         self.table = None if diagnosis.depth else table
@@ -149,7 +153,7 @@ class Evaluator:
 
     def _member(self, samples: Samples, index: int, drifts: bool) -> RegressionModel:
         rng, n = self._rng(f"member {index}"), len(samples)
-        own = np.array_split(np.arange(n), _MEMBERS)[index] if drifts else np.arange(n)
+        own = np.array_split(self._times.argsort(), _MEMBERS)[index] if drifts else np.arange(n)
         return learn_model(samples, rng, _DRAWS, at_most(_MOST_ROWS, own, rng))
 
     @cached_property
