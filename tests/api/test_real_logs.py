@@ -127,6 +127,22 @@ def test_the_order_of_labelled_rows_changes_no_verdict(shuffled):
     assert_allclose(estimate.logged_value, ordered.logged_value)
 
 
+def test_a_log_that_never_tried_the_policy_s_actions_gives_no_estimate():
+    policy = krl.fit(tank().log(4), DISCOUNT)
+    for dither in 0, 0.003:
+        idle = Plant([[0.95]], [0.1], linear([0], dither), start=0.5)
+        assert "never tried" in krl.estimate(policy, idle.log(4)).reason
+
+
+def test_action_columns_in_another_order_are_refused():
+    rng = np.random.default_rng(0)
+    states, actions = rng.normal(size=30), rng.normal(size=(30, 2))
+    columns = states, actions, -(states**2), states + actions[:, 0]
+    policy = krl.fit(krl.Transitions(*columns, action_names=["fuel", "air"]), 0.5)
+    with pytest.raises(krl.InputError, match="The policy's actions are"):
+        krl.estimate(policy, krl.Transitions(*columns, action_names=["air", "fuel"]))
+
+
 def test_drift_is_reported():
     data = tank().log(20, gain=np.linspace(0.5, 1.5, 20))
     assert mentions(krl.fit(data, DISCOUNT), "changes over the log")

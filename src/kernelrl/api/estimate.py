@@ -42,4 +42,7 @@ def _matching(policy: object, data: Transitions) -> tuple[Policy, Transitions]:
         raise InputError(
             f"The log's actions, such as {data.actions[0]}, are not of the policy's kind."
         )
+    mine, logged = list(policy.action_names), list(data.action_names)
+    if mine != logged and set(mine) == set(logged):
+        raise InputError(f"The policy's actions are {mine}, but the log's are {logged}.")
     return policy, data

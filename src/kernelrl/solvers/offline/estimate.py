@@ -19,6 +19,7 @@ __all__ = ["Estimate", "estimate_on", "estimate_value"]
 
 _LEAST_TRANSITIONS, _LEAST_GOALS = 200, 8
 _LEAST_COVERAGE, _COVERAGE_IF_DIVERGENT = 0.7, 0.99
+_MOST_UNTRIED, _REACH = 0.05, 2.0  # of the logged states, and times the logged actions' range
 _MODEL_ERROR = 0.01  # of the values' scale: error that all the models share
 
 
@@ -68,6 +69,8 @@ def estimate_value(
         reason = "it was learnt from these rows, and may exploit their accidents. Use another log."
     elif len(usable) < _LEAST_TRANSITIONS:
         reason = _too_few(len(usable))
+    elif (share := _untried(policy, data[usable])) > _MOST_UNTRIED:
+        reason = f"the log never tried what the policy does in {share:.0%} of its states."
     if reason:
         logged = logged_value(data, policy.discount)
         return Estimate(None, None, logged, 0.0, policy.discount, in_sample, reason)
@@ -120,6 +123,18 @@ def _interval(drawn: ValueDraws, scale: float) -> tuple[float, float, float]:
 
 def _too_few(count: int) -> str:
     return f"the log has {count} usable transitions; {_LEAST_TRANSITIONS} are needed."
+
+
+def _untried(policy: KernelLaw, data: Transitions) -> float:
+    """Return the share of the logged states in which the policy is far from every logged action.
+
+    A model drops an action that hardly varies, and so cannot tell that it has left the log.
+    """
+    action_set, states = policy.action_set, data.states[:: 1 + len(data) // 2000]
+    logged = action_set.encode(data.actions)
+    taken = action_set.encode(action_set.decode(policy.allowed_scores(states, strict=False)))
+    beyond = np.abs(taken - taken.clip(logged.min(axis=0), logged.max(axis=0)))
+    return float((beyond > _REACH * np.ptp(logged, axis=0) + 1e-6).any(axis=1).mean())
 
 
 def _encodable(policy: KernelLaw, data: Transitions) -> Array:
