@@ -1,4 +1,4 @@
-"""Choose representative points: by k-means, by k-centres, at random, or by growing a set."""
+"""Place representative points: by k-means or k-centres, at random, evenly, or by growing a set."""
 
 import numpy as np
 
@@ -8,8 +8,10 @@ from kernelrl.compute.neighbors import Neighbors
 from kernelrl.compute.simd import LANES, at_most, lesser, load, lowest_bit, packed, smallest, store
 from kernelrl.compute.sums import block_distances
 
-__all__ = ["far_from_all", "k_centres", "k_means", "mixed_centres", "random_distinct"]
+__all__ = ["even_points", "far_from_all", "k_centres", "k_means", "mixed_centres", "one_per_cell"]
+__all__ += ["random_distinct"]
 
+_ROUNDS = 12
 _SAMPLES_PER_MEAN = 100  # more than these barely move a mean
 
 
@@ -43,12 +45,12 @@ def mixed_centres(points: Array, count: int, even: int, rng: np.random.Generator
     return np.concatenate([covering, rng.integers(len(points), size=count - len(covering))])
 
 
-def k_means(points: Floats, count: int, rng: np.random.Generator, rounds: int = 12) -> Floats:
+def k_means(points: Floats, count: int, rng: np.random.Generator) -> Floats:
     """Return up to `count` different means, by Lloyd's algorithm from a random draw."""
     if len(points) > _SAMPLES_PER_MEAN * count:
         points = points[rng.choice(len(points), _SAMPLES_PER_MEAN * count, replace=False)]
     means = points[random_distinct(points, count, rng)]
-    for _ in range(rounds):
+    for _ in range(_ROUNDS):
         labels = Neighbors(means).query(points, 1)[1][:, 0]
         sizes = np.bincount(labels, minlength=len(means))[:, None]
         sums = np.column_stack([np.bincount(labels, column, len(means)) for column in points.T])
@@ -69,6 +71,26 @@ def far_from_all(points: Floats, centres: Floats, distance: float, most: int) ->
         gaps = Neighbors(points[taken[known:]]).query(points[waiting], 1)[0][:, 0]
         waiting = waiting[gaps > distance**2]
     return np.array(taken, dtype=int)
+
+
+def even_points(count: int, d: int, rng: np.random.Generator) -> Floats:
+    """Return a shifted Kronecker sequence in the unit cube, which leaves no large holes."""
+    root = 2.0
+    for _ in range(50):
+        root = (1 + root) ** (1 / (d + 1))
+    return (rng.random(d) + np.outer(np.arange(count), root ** -np.arange(1.0, d + 1))) % 1
+
+
+def one_per_cell(points: Floats, order: Array, most: int) -> Array:
+    """Keep the first in `order` from each cell, of the finest grid that keeps at most `most`."""
+    shifted, cell = points - points.min(axis=0, initial=0.0), 2e-3
+    mix = np.random.default_rng(0).integers(2**62, size=points.shape[1])
+    while True:
+        cells = (shifted[order] / cell).astype(np.int64) @ mix
+        order = order[np.sort(np.unique(cells, return_index=True)[1])]
+        if len(order) <= most:
+            return order
+        cell *= max(1.1, (len(order) / most) ** (1 / points.shape[1]))
 
 
 @compiled

@@ -9,7 +9,7 @@ from kernelrl.checks import Array, Floats
 from kernelrl.compute.jit import compiled
 from kernelrl.compute.threads import over_rows
 
-__all__ = ["LARGEST", "Points"]
+__all__ = ["LARGEST", "Points", "from_circles", "wrapped"]
 
 #: Scaled coordinates stop here, so that squared distances stay finite.
 LARGEST = 1e100
@@ -42,6 +42,19 @@ class Points(NamedTuple):
         cost = 0.25 * len(self.widths) + 10.0 * np.count_nonzero(self.periods)
         arguments = self.states, self.rows[first:], self.widths, self.periods, out
         over_rows(_embed_rows, len(out), cost, *arguments)
+
+
+def from_circles(x: Floats, periods: Floats) -> Floats:
+    """Return states (n, d), given rows with each angle as a cosine and, at their end, a sine."""
+    states, angular = x[:, : len(periods)].copy(), periods > 0
+    turns = np.arctan2(x[:, len(periods) :], states[:, angular]) / (2 * np.pi)
+    states[:, angular] = turns * periods[angular]
+    return states
+
+
+def wrapped(differences: Floats, periods: Floats) -> Floats:
+    """Return differences of states, the short way round where there is a period."""
+    return differences - periods * np.round(differences / np.where(periods > 0, periods, np.inf))
 
 
 @compiled

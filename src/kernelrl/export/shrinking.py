@@ -10,6 +10,7 @@ import numpy as np
 
 from kernelrl.checks import Array, Floats
 from kernelrl.compute.neighbors import Neighbors
+from kernelrl.compute.points import wrapped
 from kernelrl.compute.threads import serial_blas
 from kernelrl.export.budget import Budget, Shrinking, alike, rounded
 from kernelrl.export.fitting import fit_smoother
@@ -89,8 +90,7 @@ def _typical_states(policy: KernelLaw, count: int, rng: np.random.Generator) -> 
     periods, states = policy.evidence.projection.periods, draw(known, count, rng)
     frame = _standardised(periods, known)
     near = Neighbors(frame(known)).query(frame(states), _NEIGHBORS)[1]
-    gaps = known[near] - states[:, None]
-    gaps -= periods * np.round(gaps / np.where(periods > 0, periods, np.inf))
+    gaps = wrapped(known[near] - states[:, None], periods)
     states = states + np.einsum("nk,nkd->nd", rng.normal(size=near.shape), gaps) / _NEIGHBORS
     strays = rng.random((count, 1)) < _STRAYS
     states += strays * _STRAY * known.std(axis=0) * rng.normal(size=states.shape)
@@ -98,8 +98,7 @@ def _typical_states(policy: KernelLaw, count: int, rng: np.random.Generator) -> 
 
 
 def _standardised(periods: Floats, states: Floats) -> Projection:
-    inputs = len(periods) + int(np.count_nonzero(periods))
-    points = Projection(periods, np.zeros(inputs), np.eye(inputs))(states)
+    points = Projection.plain(periods)(states)
     spread = np.where(np.ptp(points, axis=0) > 0, points.std(axis=0), 1.0)
     return Projection(periods, points.mean(axis=0), np.diag(1 / spread))
 

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from kernelrl.checks import Array, Floats, as_count
+from kernelrl.compute.points import from_circles
 from kernelrl.data.transitions import Transitions
 from kernelrl.errors import InputError
 from kernelrl.laws.kernel_law import KernelLaw
@@ -147,9 +148,7 @@ def _sample(policy: KernelLaw, smoother: Smoother, centre: int) -> dict[str, Any
         alike = np.flatnonzero((projection(evidence.states) == point).all(axis=1))
         if len(alike) == 1:
             return _anchor(policy, int(alike[0]))
-    x, periods = point / np.diag(projection.matrix), projection.periods
-    state, angular = x[: len(periods)], periods > 0
-    state[angular] = np.arctan2(x[len(periods) :], state[angular]) / (2 * np.pi) * periods[angular]
+    [state] = from_circles(point[None] / np.diag(projection.matrix), projection.periods)
     return {"source": f"this action's sample {centre}", "state": state}
 
 

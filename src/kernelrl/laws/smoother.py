@@ -46,6 +46,12 @@ class Projection:
         diagonal = np.concatenate([scales, scales[periods > 0]])
         return cls(periods, np.zeros(len(diagonal)), np.diag(diagonal))
 
+    @classmethod
+    def plain(cls, periods: Floats) -> "Projection":
+        """Return the projection whose point is x itself."""
+        inputs = len(periods) + int(np.count_nonzero(periods))
+        return cls(periods, np.zeros(inputs), np.eye(inputs))
+
     def __call__(self, states: Floats) -> Floats:
         return project(states, self.periods, self.offset, self.matrix)
 

@@ -4,6 +4,7 @@ import numpy as np
 
 from kernelrl.checks import Floats
 from kernelrl.compute.placement import k_centres, k_means, random_distinct
+from kernelrl.compute.points import from_circles
 from kernelrl.errors import InputError
 from kernelrl.kernels import Kernel
 
@@ -23,9 +24,5 @@ def choose_representatives(
         raise InputError(
             f"placement must be 'k-means', 'k-centres' or 'random', not {placement!r}."
         )
-    means, d = k_means(points, count, rng), states.shape[1]
-    widths, periods = kernel.scales(d)
-    result, angular = means[:, :d] * widths, periods > 0
-    turns = np.arctan2(means[:, d:], means[:, :d][:, angular]) / (2 * np.pi)
-    result[:, angular] = turns * periods[angular]
-    return result
+    widths, periods = kernel.scales(states.shape[1])
+    return from_circles(k_means(points, count, rng), periods) * np.where(periods > 0, 1.0, widths)

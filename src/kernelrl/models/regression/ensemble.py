@@ -1,4 +1,4 @@
-"""Try policies on learnt models."""
+"""The learnt models of a task as solvers use them: rollouts, trials and the model interface."""
 
 from collections.abc import Callable, Sequence
 from copy import copy
@@ -6,18 +6,20 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from kernelrl.checks import Array
+from kernelrl.checks import Array, Floats
+from kernelrl.compute.neighbors import Neighbors
 from kernelrl.compute.rollouts import Trajectories, advance
 from kernelrl.compute.simd import LANES32
 from kernelrl.compute.threads import over_rows
 from kernelrl.laws.actions import ActionSet
+from kernelrl.models.interface import Outcomes
 from kernelrl.models.regression.actors import actor_basis
 from kernelrl.models.regression.choices import Examples
 from kernelrl.models.regression.expansion import Expansion, draw, from_blocks, to_blocks
 from kernelrl.models.regression.model import Pessimism, RegressionModel
-from kernelrl.models.regression.samples import Samples
+from kernelrl.models.regression.samples import Samples, at_most
 
-__all__ = ["Actor", "Assessment", "Ensemble", "Rollouts"]
+__all__ = ["Actor", "Assessment", "Ensemble", "LearntSteps", "Rollouts", "at_each"]
 
 #: Maps points (n, d) to action scores (n, k). An `Expansion` runs inside the compiled loop.
 Actor = Callable[[Array], Array]
@@ -27,6 +29,7 @@ _LONGEST = 1500
 _WEIGHT_OF_STARTS = 0.75
 _SHARES = 0.7, 0.2  # of the states to improve at: those that the actor visits, and starts
 _SHAKE, _SHAKE_OF_STARTS = 0.04, 0.3  # of the gap between two states, or two starts
+_MOST_LOGGED, _NEIGHBOR = 20_000, 6  # the distance from the data is to this nearest sample
 
 
 @dataclass(frozen=True, eq=False)
@@ -244,3 +247,43 @@ class Rollouts:
     def _unpack(self, blocks: Array) -> Array:
         rows = from_blocks(blocks, len(blocks) * LANES32).copy()
         return rows.reshape(self._branches, -1, rows.shape[1])[:, : self._size]
+
+
+@dataclass(frozen=True)
+class LearntSteps:
+    """The regression models behind the model interface. A step is `hold` of the task's.
+
+    If `curious`, the reward is not the task's but the distance from the data.
+    """
+
+    ensemble: Ensemble
+    hold: int
+    curious: bool = False
+
+    @property
+    def discount(self) -> float:
+        return self.ensemble.discount**self.hold
+
+    def step(self, states: Array, actions: Array) -> Outcomes:
+        ensemble = self.ensemble
+        rollouts = Rollouts(ensemble, states, held=at_each(states, actions), holds=self.hold)
+        ends = rollouts.run(ensemble.idle, self.hold).states.transpose(1, 0, 2)
+        rewards = (
+            self._distance_from_data(ends) if self.curious else rollouts.earned.T.astype(float)
+        )
+        continuation = np.minimum(rollouts.weight.T / (self.discount or 1.0), 1)
+        return Outcomes(rewards, continuation, ends[:, :, None])
+
+    def embed(self, states: Array) -> Floats:
+        return states.astype(float)  # they are whitened already
+
+    def _distance_from_data(self, states: Array) -> Floats:
+        logged = at_most(_MOST_LOGGED, self.ensemble.samples.points, self.ensemble.rng)
+        points = self.embed(states.reshape(-1, states.shape[-1]))
+        squared = Neighbors(self.embed(logged)).query(points, _NEIGHBOR)[0]
+        return np.sqrt(squared[:, -1]).reshape(states.shape[:-1])
+
+
+def at_each(states: Array, actions: Array) -> Array:
+    """Return each of the actions (A, k) at each of n states, as `Rollouts` holds them."""
+    return np.broadcast_to(actions[:, None], (len(actions), len(states), actions.shape[1]))

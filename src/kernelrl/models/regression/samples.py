@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from kernelrl.checks import Array, Floats
+from kernelrl.compute.points import from_circles
 from kernelrl.compute.rollouts import DelayLine
 from kernelrl.data.episodes import first_rows
 from kernelrl.data.transitions import Transitions
@@ -111,9 +112,8 @@ class Whitening:
     def of(cls, data: Transitions, action_set: ActionSet) -> "Whitening":
         check_dimensions(data.states.shape[1])
         action_set.check_size()
-        width = len(data.periods) + int(np.count_nonzero(data.periods))
-        x = Projection(data.periods, np.zeros(width), np.eye(width))(data.states)
-        offset, varies = x.mean(axis=0), np.ptp(x, axis=0) > 0
+        x = Projection.plain(data.periods)(data.states)
+        width, offset, varies = x.shape[1], x.mean(axis=0), np.ptp(x, axis=0) > 0
         spread = np.where(varies, x.std(axis=0), 0.0)
         scale = np.divide(1, spread, out=np.zeros(width), where=spread > 0)
         standard = (x - offset) * scale
@@ -160,10 +160,8 @@ class Whitening:
         for j in np.flatnonzero(
             (data.periods == 0) & self.inverse[:, : len(data.periods)].any(axis=0)
         ):
-            read, values = (
-                self.inverse[:, j],
-                np.append(data.states[:, j], data.next_states[:, j]),
-            )
+            read = self.inverse[:, j]
+            values = np.append(data.states[:, j], data.next_states[:, j])
             unit, stride = np.linalg.norm(read), np.abs(increments[going] @ read).max(initial=0.0)
             for side, end in (1, values.min()), (-1, values.max()):
                 wall = free[j] and _piles_up(side * (data.next_states[going, j] - end))
@@ -174,12 +172,7 @@ class Whitening:
 
     def states(self, points: Array) -> Floats:
         """Return the user's states at these points."""
-        periods = self.projection.periods
-        x = points @ self.inverse + self.projection.offset
-        states, angular = x[:, : len(periods)].copy(), periods > 0
-        turns = np.arctan2(x[:, len(periods) :], states[:, angular]) / (2 * np.pi)
-        states[:, angular] = turns * periods[angular]
-        return states
+        return from_circles(points @ self.inverse + self.projection.offset, self.projection.periods)
 
     def values(self, returns: Array, discount: float) -> Floats:
         """Return discounted returns in the user's units."""

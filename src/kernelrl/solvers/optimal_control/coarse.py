@@ -9,12 +9,13 @@ from itertools import product
 import numpy as np
 
 from kernelrl.checks import Floats
+from kernelrl.compute.placement import even_points
 from kernelrl.models.interface import Outcomes
 from kernelrl.models.symbolic.native import Native, compile_terms
 from kernelrl.models.symbolic.stepping import MOST_STEPS, advance, at, steps_needed
 from kernelrl.models.symbolic.terms import apply, as_term, dot
 from kernelrl.solvers.kbsf import ValueIteration
-from kernelrl.solvers.optimal_control.laws import LocalLaws, embed, even_points
+from kernelrl.solvers.optimal_control.laws import LocalLaws, embed
 from kernelrl.solvers.optimal_control.problem import Problem
 
 __all__ = ["CoarseSolution", "SymbolicSteps"]

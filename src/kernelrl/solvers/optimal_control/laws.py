@@ -23,7 +23,7 @@ from kernelrl.compute.neighbors import Neighbors, Tree, search
 from kernelrl.compute.threads import over_rows
 from kernelrl.models.symbolic.system import System
 
-__all__ = ["NEIGHBORS", "LocalLaws", "LocalModels", "embed", "even_points", "spread"]
+__all__ = ["NEIGHBORS", "LocalLaws", "LocalModels", "embed"]
 
 NEIGHBORS = 10
 NEAREST = 1e-9  # distances are at least this
@@ -37,26 +37,6 @@ _PERIOD, _SPAN, _LOW = range(3)  # the rows of a table of ranges
 def embed(system: System, states: Floats) -> Floats:
     """Return points whose distances are in units of the ranges; a periodic state is a circle."""
     return _embed(np.array([system.periods, system.span]), np.ascontiguousarray(states))
-
-
-def even_points(count: int, d: int, rng: np.random.Generator) -> Floats:
-    """Return a shifted Kronecker sequence in the unit cube, which leaves no large holes."""
-    root = 2.0
-    for _ in range(50):
-        root = (1 + root) ** (1 / (d + 1))
-    return (rng.random(d) + np.outer(np.arange(count), root ** -np.arange(1.0, d + 1))) % 1
-
-
-def spread(points: Floats, order: Array, most: int) -> Array:
-    """Keep the first in `order` from each cell, of the finest grid that keeps at most `most`."""
-    shifted, cell = points - points.min(axis=0, initial=0.0), 2e-3
-    mix = np.random.default_rng(0).integers(2**62, size=points.shape[1])
-    while True:
-        cells = (shifted[order] / cell).astype(np.int64) @ mix
-        order = order[np.sort(np.unique(cells, return_index=True)[1])]
-        if len(order) <= most:
-            return order
-        cell *= max(1.1, (len(order) / most) ** (1 / points.shape[1]))
 
 
 class LocalModels(NamedTuple):

@@ -3,11 +3,12 @@
 import numpy as np
 
 from kernelrl.checks import Array, Floats
+from kernelrl.compute.placement import one_per_cell
 from kernelrl.safety.judging import SIZE
 from kernelrl.solvers.optimal_control.cost import rounded_cost
 from kernelrl.solvers.optimal_control.equilibrium import states_that_matter
 from kernelrl.solvers.optimal_control.ilqr import ILQR, Plans
-from kernelrl.solvers.optimal_control.laws import LocalModels, embed, spread
+from kernelrl.solvers.optimal_control.laws import LocalModels, embed
 from kernelrl.solvers.optimal_control.problem import Problem
 
 __all__ = ["local_models"]
@@ -45,7 +46,7 @@ def local_models(ilqr: ILQR, plans: Plans, most: int) -> LocalModels:
     centres = system.wrap((states[plan, step] + states[plan, step + 1]) / 2)
     kept = ~_in_corner(problem, centres)
     plan, step, centres = plan[kept], step[kept], centres[kept]
-    chosen = spread(embed(system, centres), problem.rng.permutation(len(plan)), most)
+    chosen = one_per_cell(embed(system, centres), problem.rng.permutation(len(plan)), most)
     plan, step, centres = plan[chosen], step[chosen], centres[chosen]
     values, gradients, triangles = (
         (part[plan, step] + part[plan, step + 1]) / 2

@@ -13,13 +13,14 @@ import numpy as np
 
 from kernelrl.checks import Array, Floats
 from kernelrl.compute.neighbors import Neighbors
+from kernelrl.compute.placement import even_points
 from kernelrl.models.symbolic.calculus import jacobian
 from kernelrl.models.symbolic.equilibria import settle
 from kernelrl.models.symbolic.native import compile_terms
 from kernelrl.models.symbolic.system import System
 from kernelrl.solvers.optimal_control.cost import quadratic_cost
 from kernelrl.solvers.optimal_control.equilibrium import states_that_matter
-from kernelrl.solvers.optimal_control.laws import FARTHEST, embed, even_points
+from kernelrl.solvers.optimal_control.laws import FARTHEST, embed
 
 __all__ = ["Schedule"]
 

@@ -4,62 +4,23 @@ That looks at the whole state space at once, so it finds distant goals that loca
 misses; it blurs, so improvement still follows.
 """
 
-from dataclasses import dataclass
-
 import numpy as np
 
-from kernelrl.checks import Array, Floats
+from kernelrl.checks import Array
 from kernelrl.compute.neighbors import Neighbors
 from kernelrl.compute.placement import mixed_centres
-from kernelrl.models.interface import Outcomes
-from kernelrl.models.regression.ensemble import Assessment, Ensemble, Rollouts
+from kernelrl.models.regression.ensemble import Assessment, Ensemble, LearntSteps, Rollouts, at_each
 from kernelrl.models.regression.expansion import Expansion, draw
-from kernelrl.models.regression.samples import at_most
 from kernelrl.solvers.kbsf import ValueIteration
 from kernelrl.solvers.policy_search.policy_iteration import examples_from, fit_actor
 
-__all__ = ["LearntSteps", "kbsf_actor"]
+__all__ = ["kbsf_actor"]
 
 _NEIGHBORS = 6
 _MOST_ACTIONS = 16
-_MOST_SPREAD, _MOST_LOGGED = 3000, 20_000
+_MOST_SPREAD = 3000
 _HOLDS = 2, 8
 _GAPS_PER_HOLD = 2.0
-
-
-@dataclass(frozen=True)
-class LearntSteps:
-    """The regression models behind the model interface. A step is `hold` of the task's.
-
-    If `curious`, the reward is not the task's but the distance from the data.
-    """
-
-    ensemble: Ensemble
-    hold: int
-    curious: bool = False
-
-    @property
-    def discount(self) -> float:
-        return self.ensemble.discount**self.hold
-
-    def step(self, states: Array, actions: Array) -> Outcomes:
-        ensemble = self.ensemble
-        rollouts = Rollouts(ensemble, states, held=_at_each(states, actions), holds=self.hold)
-        ends = rollouts.run(ensemble.idle, self.hold).states.transpose(1, 0, 2)
-        rewards = (
-            self._distance_from_data(ends) if self.curious else rollouts.earned.T.astype(float)
-        )
-        continuation = np.minimum(rollouts.weight.T / (self.discount or 1.0), 1)
-        return Outcomes(rewards, continuation, ends[:, :, None])
-
-    def embed(self, states: Array) -> Floats:
-        return states.astype(float)  # they are whitened already
-
-    def _distance_from_data(self, states: Array) -> Floats:
-        logged = at_most(_MOST_LOGGED, self.ensemble.samples.points, self.ensemble.rng)
-        points = self.embed(states.reshape(-1, states.shape[-1]))
-        squared = Neighbors(self.embed(logged)).query(points, _NEIGHBORS)[0]
-        return np.sqrt(squared[:, -1]).reshape(states.shape[:-1])
 
 
 def kbsf_actor(
@@ -81,7 +42,7 @@ def kbsf_actor(
     hold = int(np.clip(round(_GAPS_PER_HOLD * gap / ensemble.pace), *_HOLDS))
     model = LearntSteps(ensemble, min(hold, 1 + ensemble.horizon // 20), curious)
     returns = ValueIteration(model, points, actions, _NEIGHBORS, tol=3e-3, max_iter=40).q_values.T
-    tried = _at_each(points, actions)
+    tried = at_each(points, actions)
     spans = ensemble.action_set.table
     if ensemble.barred is not None:
         returns[(tried * ensemble.barred(points)).any(axis=2)] = np.nan
@@ -90,10 +51,6 @@ def kbsf_actor(
     examples = ensemble.anchored(examples_from(points, tried, returns))
     actor = ensemble.blank(centres, points)
     return fit_actor(actor, spans, examples, 2) if len(examples.mass) else actor
-
-
-def _at_each(states: Array, actions: Array) -> Array:
-    return np.broadcast_to(actions[:, None], (len(actions), len(states), actions.shape[1]))
 
 
 def _actions(ensemble: Ensemble) -> Array:
