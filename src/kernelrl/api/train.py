@@ -32,6 +32,7 @@ from kernelrl.solvers.online.exploration import Behaviour, Scores
 from kernelrl.solvers.online.thompson import LEAST_EPISODES, ThompsonSampling
 from kernelrl.solvers.policy_search.effort import Effort
 from kernelrl.solvers.policy_search.planner import Planner
+from kernelrl.solvers.tabular import TablePlanner
 
 __all__ = ["Round", "train"]
 
@@ -144,7 +145,7 @@ class _Run:
             simulator.watcher = self.counter.learn
         self.selection: ThompsonSampling | None = None
         self.latest: Round | None = None
-        self.planner: Planner | TableModel | None = None
+        self.planner: Planner | TablePlanner | None = None
         self.scores: Smoother | None = None
         self.past: list[Smoother] = []
         self.baseline: list[Transitions] = []  # episodes of random actions
@@ -176,7 +177,7 @@ class _Run:
         if planned and reserve:
             self._try(planned.policy, mark, final=True)
             make = partial(replace, planned.policy)
-            planned = self.latest = self._round(self._fields(self._experience()), make)
+            planned = self.latest = self._round(self._experience(), make)
         return planned
 
     def gather(self, until: int, actor: Scores | None = None) -> None:
@@ -255,9 +256,10 @@ class _Run:
         data = self._experience()
         with serial_blas():
             tabulate = TableModel.of_labels if self.simulator.tabular else TableModel.of
-            if table := tabulate(data, self.action_set, self.discount):
+            if model := tabulate(data, self.action_set, self.discount):
+                table = TablePlanner(model)
                 self.planner, self.scores = table, table.cautious()
-                self.latest = self._round(self._fields(data), partial(table.policy, self.scores))
+                self.latest = self._round(data, partial(table.policy, self.scores))
             else:
                 self._plan_on_models(data, rounds_left)
         return self.latest if self.scores else None
@@ -277,7 +279,7 @@ class _Run:
             return
         self.scores = as_scores(actor, planner.whitening)
         self.past = [self.scores, *self.past[: _REMEMBERED - 1]]
-        self.latest = self._round(self._fields(data), partial(planner.policy, actor))
+        self.latest = self._round(data, partial(planner.policy, actor))
 
     def _best_actor(self, planner: Planner, rounds_left: int) -> Expansion:
         """Improve the best of the past plans and, unless this is the last round, of fresh ones."""
@@ -303,9 +305,7 @@ class _Run:
             self.selection = ThompsonSampling(self.past, self.simulator.count, self.rng)
             return
         # Until something has ended an episode, a goal may still be out there.
-        counting = isinstance(
-            self.planner, TableModel
-        )  # a table knows nothing of what it has not tried
+        counting = isinstance(self.planner, TablePlanner)  # It knows nothing of the untried.
         searching = rounds_left > 2 and (counting or not self.planner.data.terminated.any())
         share = _AIMLESS if self.scores is None else _SEARCHING if searching else _SETTLED
         planner, floor = self.planner, lowest_decent_reward(self.planner.data)
@@ -317,11 +317,11 @@ class _Run:
 
         self.behaviour.adopt(self.scores, explorers, share, floor)
 
-    def _fields(self, data: Transitions) -> dict[str, Any]:
-        """Return what a policy records of the run so far."""
+    def _round(self, data: Transitions, make: Callable[..., KernelLaw]) -> Round:
+        """Return the round whose policy `make` builds, with a record of the run so far."""
         before: Any = self.earlier.info if self.earlier else {"steps": 0, "episodes": []}
         episodes = [[before["steps"] + end, total] for _, end, total, _ in self.simulator.finished]
-        info = {
+        info: dict[str, Any] = {
             "method": "train",
             "env": getattr(self.simulator.env.spec, "id", None),
             "seed": self.seed,
@@ -330,16 +330,9 @@ class _Run:
             "trial": self.trial,
             "problems": reward_problems(data) or self.problems,
         }
-        structured = self.simulator.structure
-        fields: dict[str, Any] = {"info": info, "layout": structured, "experience": data}
-        return fields | {"fingerprints": fingerprints(data)}
-
-    @staticmethod
-    def _round(fields: dict[str, Any], make: Callable[..., KernelLaw]) -> Round:
-        info = fields["info"]
-        return Round(
-            info["steps"], [total for _, total in info["episodes"]], partial(make, **fields)
-        )
+        record = {"info": info, "layout": self.simulator.structure, "experience": data}
+        make = partial(make, fingerprints=fingerprints(data), **record)
+        return Round(info["steps"], [total for _, total in info["episodes"]], make)
 
     def _failure(self, error: Exception) -> SimulatorError:
         cause = error if isinstance(error, InputError) else f"It raised {error!r}."

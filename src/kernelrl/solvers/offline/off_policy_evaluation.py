@@ -31,6 +31,7 @@ from kernelrl.models.regression.model import Pessimism, RegressionModel, learn_m
 from kernelrl.models.regression.samples import Samples, Whitening, at_most
 from kernelrl.models.regression.termination import losses
 from kernelrl.models.table import TableModel
+from kernelrl.solvers.tabular import TablePlanner
 
 __all__ = ["PESSIMISM", "Evaluator", "Trial", "ValueDraws"]
 
@@ -105,8 +106,8 @@ class Evaluator:
                 self._samples, action_set, predict, self._rng("tests"), self._times
             )
         self.diagnosis = diagnosis
-        #: The log as an empirical MDP, if its states repeat and are complete.
-        self.table = None if diagnosis.depth else table
+        #: Evaluates on the log as an empirical MDP, if its states repeat and are complete.
+        self.table = TablePlanner(table) if table and not diagnosis.depth else None
 
     def evaluate(self, policy: KernelLaw, in_sample: bool) -> ValueDraws:
         """Run the policy from the log's starts. `in_sample` says that it was fitted to this log."""

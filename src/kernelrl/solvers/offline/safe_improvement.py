@@ -21,6 +21,7 @@ from kernelrl.solvers.policy_search.anchors import anchoring
 from kernelrl.solvers.policy_search.effort import Effort
 from kernelrl.solvers.policy_search.evolution import linear_actor
 from kernelrl.solvers.policy_search.planner import Learn, Planner
+from kernelrl.solvers.tabular import TablePlanner
 
 __all__ = ["Choice", "cautious_policy"]
 
@@ -51,7 +52,7 @@ def cautious_policy(
     """
     action_set, discount, diagnosis = evaluator.action_set, evaluator.discount, evaluator.diagnosis
     if evaluator.table:
-        table = TableModel(data, action_set, discount, weights)
+        table = TablePlanner(TableModel(data, action_set, discount, weights))
         scores = table.cautious()
         return Choice(table.policy(scores), not table.departs(scores))
     effort = Effort.for_log(len(data))
