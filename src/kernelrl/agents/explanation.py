@@ -5,13 +5,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from kernelrl.checks import Floats
+from kernelrl.laws.explanation import THIN_SUPPORT
 from kernelrl.laws.step import Step
 from kernelrl.models.symbolic.system import System
 from kernelrl.safety.filter import SafetyFilter
 
 __all__ = ["ControlExplanation", "tightest_constraint"]
-
-_THIN_SUPPORT = 0.5
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -34,7 +33,7 @@ class ControlExplanation:
 
     def __repr__(self) -> str:
         control, status, margin = self.step
-        far = ": far from where the solve looked" if self.support < _THIN_SUPPORT else ""
+        far = ": far from where the solve looked" if self.support < THIN_SUPPORT else ""
         lines = [
             f"At {self.system.describe(self.state)} the controller applies {self._named(control)} "
             f"and expects a cost of {self.cost_to_go:.4g}. Its support is {self.support:.2f}{far}."

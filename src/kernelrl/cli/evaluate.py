@@ -56,19 +56,11 @@ def evaluate(
     policy = krl.load(file)
     if policy.kind == "controller" and not (against and is_id(against[0])):
         system = against[0] if against else None
-        evaluate_controller(
-            policy,
-            system,
-            starts=starts,
-            episodes=episodes,
-            duration=duration,
-            seed=seed,
-            as_json=as_json,
-        )
+        evaluate_controller(policy, system, starts, episodes, duration, seed, as_json)
     elif starts or duration is not None:
         raise InputError("--from and --duration are for controllers that run on a system.")
     elif logs := logs_among(against, log_options):
-        data = read_log(logs, log_options, like=policy.info.get("reading") or None)
+        data = read_log(logs, log_options, policy)
         with working("Estimating") as progress:
             estimate = krl.estimate(policy, data, seed, progress=progress)
         finish(asdict(estimate), str(estimate), as_json)

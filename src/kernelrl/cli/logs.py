@@ -1,7 +1,7 @@
 """The options that describe a log, declared once for every command that reads one."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import wraps
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -90,16 +90,11 @@ def open_logs(logs: list[str], log_options: LogOptions, **how: Any) -> "Log":
         return open_log(logs, verbose=False, progress=progress, **how, **log_options)
 
 
-def read_log(
-    logs: list[str],
-    log_options: LogOptions,
-    *,
-    like: Mapping[str, Any] | None = None,
-) -> "Transitions":
-    """Return the logs' transitions or, if they are too many to hold, a sample of whole episodes."""
+def read_log(logs: list[str], log_options: LogOptions, policy: Any) -> "Transitions":
+    """Read logs as the policy's own was. If they are too long to hold, sample whole episodes."""
     from kernelrl.data.logs.summary import describe
 
-    log = open_logs(logs, log_options, like=like)
+    log = open_logs(logs, log_options, like=policy.info.get("reading") or None)
     note(describe(log.head))
     if log.stream is None:
         return log.head

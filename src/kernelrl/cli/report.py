@@ -46,8 +46,7 @@ def report(
     source: Any = against[0] if against else None
     if policy.kind == "policy" and (logs := logs_among(against, log_options)):
         check_output(output, "report", force, expand(logs))
-        like = policy.info.get("reading") or None
-        source = read_log(logs, log_options, like=like)
+        source = read_log(logs, log_options, policy)
     elif against and len(against) > 1:
         raise InputError(f"A controller is run on one system file, not on {len(against)}.")
     with working("Reporting") as progress:

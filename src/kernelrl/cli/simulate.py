@@ -1,6 +1,5 @@
 """`kernelrl evaluate CONTROLLER SYSTEM`: run a controller on a system, and report on it."""
 
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -32,13 +31,12 @@ Duration = Annotated[
 
 def evaluate_controller(
     controller: "Controller",
-    source: str | Path | None,
-    *,
-    starts: list[str] | None = None,
-    episodes: int = 100,
-    duration: float | None = None,
-    seed: int = 0,
-    as_json: bool = False,
+    source: str | None,
+    starts: list[str] | None,
+    episodes: int,
+    duration: float | None,
+    seed: int,
+    as_json: bool,
 ) -> None:
     """Simulate on the system in a file, which may differ from the controller's own, or on that."""
     import numpy as np

@@ -54,12 +54,7 @@ class Export:
 
 
 def export(
-    agent: Any,
-    path: PathLike,
-    precision: str = "double",
-    max_bytes: int | None = None,
-    seed: int = 0,
-    force: bool = False,
+    agent: Any, path: PathLike, precision: str, max_bytes: int | None, seed: int, force: bool
 ) -> Export:
     """Write an agent to `path` and to the header beside it."""
     source, seed = _checked(path), as_count(seed, "seed", 0)

@@ -56,7 +56,7 @@ def _origin(subject: Subject) -> str:
 
 
 def _logs(subject: Subject) -> dict[str, str]:
-    """Return each log's name without the folders, which a page's readers have no need to know."""
+    """Return each log's name without its folders, which policies of format 1 still hold."""
     reading = subject.source.info.get("reading") or {}
     paths = {source["name"]: Path(source["name"]) for source in reading.get("sources", [])}
     depth = 1 if len({path.name for path in paths.values()}) == len(paths) else 2

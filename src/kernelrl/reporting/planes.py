@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from kernelrl.checks import Floats, as_floats
+from kernelrl.data.episodes import first_rows
 from kernelrl.data.transitions import Transitions
 from kernelrl.errors import InputError
 from kernelrl.laws.explanation import shown
@@ -119,8 +120,7 @@ def as_runs(subject: Subject, source: Any, most: int = _MOST_RUNS) -> list[Run]:
     if found != wanted:
         raise InputError(f"The runs have {found} states and actions, but {wanted} are needed.")
     if isinstance(source, Transitions):
-        firsts = np.sort(np.unique(source.episodes, return_index=True)[1])[:most]
-        return [_episode(subject, source, first) for first in firsts]
+        return [_episode(subject, source, first) for first in first_rows(source)[:most]]
     runs = []
     for states, controls in zip(source.states[:most], source.controls, strict=False):
         ended = np.flatnonzero(subject.system.at_goal(states) if subject.system else False)

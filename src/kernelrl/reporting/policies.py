@@ -74,10 +74,8 @@ def on_log(
     verdict = _estimated(result)
     own = data is None or _was_fitted_to(policy, data)
     if own and policy.info.get("improves_on_log") and verdict.grade == "fair":
-        verdict.grade, verdict.headline = (
-            "good",
-            "From the same starts, it does better than the log.",
-        )
+        verdict.grade = "good"
+        verdict.headline = "From the same starts, it does better than the log."
     if policy.info.get("imitates"):
         imitates = "Its log gave no evidence for anything better, so it imitates it."
         if verdict.grade == "good" and own:
@@ -190,10 +188,8 @@ def _estimated(result: Estimate) -> Judgement:
     elif result.interval[1] >= result.logged_value:
         grade, headline = "fair", "The estimate's interval holds the value of what the log did."
     elif result.value and result.logged_value - result.value <= WORSE * abs(result.logged_value):
-        grade, headline = (
-            "fair",
-            "By an estimate from the log, it does a little worse than the log.",
-        )
+        grade = "fair"
+        headline = "By an estimate from the log, it does a little worse than the log."
     else:
         grade, headline = "poor", "By an estimate from the log, it does worse than the log did."
     good = f"Its value is about {shown(result.value)}, at discount {result.discount:g}."

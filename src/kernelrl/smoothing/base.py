@@ -116,11 +116,8 @@ def by_action(actions: Array) -> tuple[Array, list[Array]]:
 
     def rows_of(action: Array) -> Array:
         def matches(piece: Array) -> Array:
-            return (
-                piece == action
-                if axis is None
-                else (piece == action).reshape(len(piece), -1).all(1)
-            )
+            same = piece == action
+            return same if axis is None else same.reshape(len(piece), -1).all(1)
 
         return _positions(matches, actions)
 

@@ -90,11 +90,8 @@ class Reach(NamedTuple):
         if ends.lengths is not None and layout.options.get("time_limit") != 0:
             needed.append(furthest(starts, (ends.terminated | ends.truncated) & ~ends.left_out))
         if ends.counted is not None and not layout.findings["in phase"]:
-            needed.append(
-                furthest(
-                    at[first_rows(ends.episode | (ahead(ends.counted, 0) > 1))], ~ends.left_out
-                )
-            )
+            counting = ends.episode | (ahead(ends.counted, 0) > 1)
+            needed.append(furthest(at[first_rows(counting)], ~ends.left_out))
         return cls(max(needed), furthest(starts, ~ends.left_out))
 
 

@@ -93,10 +93,8 @@ def find_endings(chain: Chain, layout: Layout) -> Endings:
     """Apply the flags to the chain, and report those that cannot be read."""
     flags, formulas, has_ids = _Flags(chain, layout), layout.formulas, bool(layout.marks["episode"])
     run = chain.run & ~ahead(flags("start"))
-    blank, holed = (
-        chain.rows.missing(layout.action.values()),
-        chain.rows.holed(layout.state.values()),
-    )
+    blank = chain.rows.missing(layout.action.values())
+    holed = chain.rows.holed(layout.state.values())
     dropout = blank & holed & run & ~behind(flags.any(flags.bare))  # The episode goes on past it.
     blank &= ~dropout
     closing = blank | flags.any(["closing", *flags.arriving])

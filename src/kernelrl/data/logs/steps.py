@@ -55,7 +55,7 @@ def pair(chain: Chain, ends: Endings, layout: Layout) -> tuple[Transitions | Non
     history = max((lag for _, lag in layout.lags.values()), default=0)
     early = count_along(np.ones(len(rows), dtype=bool), ends.linked & ends.episode) < history
     complete = acting & (follows | ends.terminated) & _has_next_row(chain, ends, follows, layout)
-    lost = complete & ~early & _lacks_a_reading(chain, ends, follows, layout)
+    lost = complete & ~early & _lacks_a_reading(chain, follows, layout)
     keep = complete & ~early & ~lost
     unused = {
         "closing": ends.closing,
@@ -130,7 +130,7 @@ def _same_step_resets(chain: Chain, ends: Endings, acting: Array, layout: Layout
     return opens | (last & flagged) if layout.settle("same step", bool(found)) else none
 
 
-def _lacks_a_reading(chain: Chain, ends: Endings, follows: Array, layout: Layout) -> Array:
+def _lacks_a_reading(chain: Chain, follows: Array, layout: Layout) -> Array:
     """Mark the steps that need a sensor's reading, now, after or as a lag, where it is blank."""
     rows, reward = chain.rows, layout.formulas["reward"]
     holed = rows.holed(layout.state.values())

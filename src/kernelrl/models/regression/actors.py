@@ -39,10 +39,8 @@ def as_scores(actor: Expansion, whitening: Whitening) -> Smoother:
     constant, linear, quadratic, table = np.split(actor.weights.copy("C"), np.cumsum(counts))
     linear, quadratic = _substituted(linear, quadratic, np.linalg.pinv(metric))
     offset = own.offset + actor.offset @ whitening.inverse
-    projection, centres = (
-        Projection(own.periods, offset, own.matrix @ metric),
-        actor.centres / actor.widths[0],
-    )
+    projection = Projection(own.periods, offset, own.matrix @ metric)
+    centres = actor.centres / actor.widths[0]
     terms = {"linear": linear, "quadratic": quadratic if len(quadratic) else None}
     return Smoother(Gaussian, projection, centres, table + constant, neighbors=None, **terms)
 
@@ -57,10 +55,8 @@ def as_actor(scores: Smoother, whitening: Whitening) -> Expansion:
     )
     # Directions that the scores ignore get a faint length, or `as_scores` would lose weights there.
     unseen = _FAINT * np.linalg.norm(metric, 2) * null_space(metric.T)
-    metric, centres = (
-        np.hstack([metric, unseen]),
-        np.pad(scores.centres, [(0, 0), (0, unseen.shape[1])]),
-    )
+    metric = np.hstack([metric, unseen])
+    centres = np.pad(scores.centres, [(0, 0), (0, unseen.shape[1])])
     table, odd = scores.table, len(centres) % 2
     if odd:  # The compiled loop takes centres in pairs. This one is too far away to weigh.
         centres, table = np.vstack([centres, centres[:1] + 1e4]), np.vstack([table, table[:1]])

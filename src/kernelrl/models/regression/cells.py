@@ -136,10 +136,8 @@ class Cells:
 
 def _residuals(models: Sequence[RegressionModel], samples: Samples) -> Array:
     """Return each sample's residuals (n, models, d + 1)."""
-    regressors, outcomes = (
-        samples.regressors(),
-        np.column_stack([samples.increments, samples.rewards]),
-    )
+    regressors = samples.regressors()
+    outcomes = np.column_stack([samples.increments, samples.rewards])
     return np.stack([outcomes - model.expected(regressors) for model in models], axis=1)
 
 

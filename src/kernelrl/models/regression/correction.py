@@ -52,14 +52,13 @@ def corrected_models(
     def corrected(i: int) -> RegressionModel:
         model, residuals, units = models[i], means.residuals[i], cells.units[i]
         moving, paying, variances = model.dynamics.function, model.reward_model, means.variances[i]
+        extended = model.dynamics.extended
         # For increments, noisier cells count for less. For rewards that would hide rare losses.
         noisiness = np.minimum(variances / (np.median(variances) + 1e-3), 100)
         steady = means.counts / (1 + _ROBUSTNESS * noisiness)
         fit = partial(_correction, means=means, anchors=anchors, trust=trust)
         move = fit(moving, moving.features, residuals[:, :-1], steady) * units[:-1]
-        pay = fit(
-            paying, lambda x: paying.features(model.extended(x)), residuals[:, -1:], means.counts
-        )
+        pay = fit(paying, lambda x: paying.features(extended(x)), residuals[:, -1:], means.counts)
         dynamics = model.dynamics._replace(function=moving.shifted(move))
         return replace(model, dynamics=dynamics, reward_model=paying.shifted(pay * units[-1]))
 

@@ -27,9 +27,7 @@ _OF_RESIDUALS, _OF_INCREMENTS = 0.003, 0.005
 _TRACE = 0.2
 _BY_CHANCE = 8.0  # over the number of rows
 _LEAST_EXCITATION = 10.0  # rows' worth of actions that are independent of what went before
-_LEAST_NOISE = (
-    1e-3  # of the increments' variance: a model's own error, where the plant has no noise
-)
+_LEAST_NOISE = 1e-3  # of the increments' variance: a model's own error, on a plant without noise
 _LIMIT_HITS = 3
 _CENTRES = 64
 

@@ -14,10 +14,8 @@ from kernelrl.data.transitions import Transitions
 __all__ = ["lowest_decent_reward", "non_divergent"]
 
 _REACH = 1.5  # times the range of the states with a decent reward
-_FAR, _JUMP = (
-    3.0,
-    0.7,
-)  # times the reach: an excursion's furthest point, and its step across the edge
+_FAR = 3.0  # times the reach: an excursion's furthest point
+_JUMP = 0.7  # times the reach: its step across the edge
 
 
 def lowest_decent_reward(data: Transitions) -> float:

@@ -49,6 +49,10 @@ class Dynamics(NamedTuple):
             regressors
         )
 
+    def extended(self, regressors: Array) -> Array:
+        """Return the inputs of the reward's model: the regressors, and then the mean increments."""
+        return np.hstack([regressors, self.increments(regressors)])
+
     def variances(self, regressors: Array) -> Array:
         """Return the posterior variance of the increments (n,), against their own."""
         return (self.function(regressors)[:, -PROBES:] ** 2).sum(axis=1)
@@ -110,8 +114,8 @@ def _spread(
 ) -> tuple[Expansion, Array]:
     """Return the residuals' log size as a function, and the pool of noise.
 
-    If `careful`, the fit's penalty is chosen on held-out rows, lest a plan seek out quiet spots that
-    are accidents of the sample, and the tails are kept whole where the noise is large.
+    If `careful`, the fit's penalty is chosen on held-out rows, lest a plan seek out quiet spots
+    that are accidents of the sample, and the tails are kept whole where the noise is large.
     """
     rows = at_most(2 * _NOISE_POOL, np.arange(len(regressors)), rng)
     regressors, residuals = regressors[rows], increments[rows] - mean(regressors[rows])

@@ -76,10 +76,8 @@ class Expansion:
         drawn = draw(points, _CANDIDATES_PER_CENTRE * count, rng, chances)
         offset = drawn.mean(axis=0, dtype=float)
         candidates = (drawn - offset) @ metric
-        even, dense = (
-            k_centres(candidates, count // 2),
-            k_centres(candidates[::-11].copy(), count // 2),
-        )
+        even = k_centres(candidates, count // 2)
+        dense = k_centres(candidates[::-11].copy(), count // 2)
         chosen = np.unique(np.concatenate([even, len(candidates) - 1 - 11 * dense]))
         centres = candidates[np.resize(chosen, max(2, len(chosen) // 2 * 2))]
         gaps = np.sqrt(Neighbors(centres).query(centres, 5)[0][:, 1:].mean(axis=1))

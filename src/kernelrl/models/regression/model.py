@@ -86,13 +86,9 @@ class RegressionModel:
 
         return list(map(drawn, range(count))) or [self]
 
-    def extended(self, regressors: Array) -> Array:
-        """Return the inputs of `reward_model`: the regressors, and then the mean increments."""
-        return np.hstack([regressors, self.dynamics.increments(regressors)])
-
     def expected(self, regressors: Array) -> Array:
         """Return the mean increment and the mean reward (n, d + 1)."""
-        inputs = self.extended(regressors)
+        inputs = self.dynamics.extended(regressors)
         return np.hstack([inputs[:, regressors.shape[1] :], self.reward_model(inputs)[:, :1]])
 
     def arrays(self, discount: float, pessimism: Pessimism) -> ModelArrays:
@@ -143,16 +139,13 @@ def learn_model(
     seen = np.vstack([kind.seen for kind in terminations])
     covered = extent(seen, d, rng)
     some = draw(regressors, 4096, rng)
-    variances, probes = (
-        dynamics.variances(some),
-        reward_model(np.hstack([some, dynamics.increments(some)]))[:, 1:],
-    )
+    variances, probes = dynamics.variances(some), reward_model(dynamics.extended(some))[:, 1:]
 
     rewards = samples.rewards[going]
     reward_limits, worst = (rewards.min(), rewards.max()), np.quantile(rewards, 0.05)
     if draws:  # Getting lost must be no way out of any state, since no later step will tell.
         poorest = samples[going[np.argsort(rewards)[:_POOREST]]].regressors()
-        expected = reward_model(np.hstack([poorest, dynamics.increments(poorest)]))[:, 0]
+        expected = reward_model(dynamics.extended(poorest))[:, 0]
         reward_limits, worst = reward_range(rewards), np.clip(expected.min(), rewards.min(), worst)
 
     limits = (

@@ -103,10 +103,8 @@ def actions_for(data: Transitions) -> ActionSet:
 
 def _is_unstable(samples: Samples) -> bool:
     """Return whether a linear fit of the plant, left alone, grows."""
-    d, inputs = (
-        samples.increments.shape[1],
-        np.column_stack([samples.inputs, np.ones(len(samples))]),
-    )
+    d = samples.increments.shape[1]
+    inputs = np.column_stack([samples.inputs, np.ones(len(samples))])
     slopes = np.linalg.lstsq(inputs, samples.increments, rcond=1e-6)[0][:d]
     return bool(np.abs(np.linalg.eigvals(np.eye(d) + slopes)).max() > 1)
 

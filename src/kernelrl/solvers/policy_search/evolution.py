@@ -13,7 +13,7 @@ from kernelrl.solvers.policy_search.regulators import regulators
 
 __all__ = ["explorers", "linear_actor", "tilted", "with_gains"]
 
-_POPULATION = 64
+_POPULATION, _EXPLORERS = 64, 16
 _STARTS = 8
 _GENERATIONS = 6
 _TILT, _TILTING_EFFORT = 0.2, 2.0  # the first is against the spread of the actor's scores
@@ -39,8 +39,8 @@ def tilted(ensemble: Ensemble, known: Assessment) -> Expansion:
     return with_gains(actor, _evolved(ensemble, actor, gains, spread, _TILTING_EFFORT))
 
 
-def explorers(ensemble: Ensemble, count: int = 16) -> Floats:
-    """Return the random linear policies (count, k, d + 1) that go furthest beyond the data.
+def explorers(ensemble: Ensemble) -> Floats:
+    """Return the random linear policies (n, k, d + 1) that go furthest beyond the data.
 
     Feedback, unlike random actions, can pump energy into a system or hold it far from rest.
     """
@@ -49,7 +49,7 @@ def explorers(ensemble: Ensemble, count: int = 16) -> Floats:
         ensemble.with_pessimism(_EXPLORING_PESSIMISM), population, ensemble.trials[:2]
     )
     lost = rollouts.run(ensemble.idle, ensemble.span // 2).lost.reshape(2, -1).mean(axis=0)
-    return population[np.argsort(-lost, kind="stable")[:count]]
+    return population[np.argsort(-lost, kind="stable")[:_EXPLORERS]]
 
 
 def _evolved(

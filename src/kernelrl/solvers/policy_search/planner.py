@@ -66,10 +66,8 @@ class Planner:
     ) -> None:
         data = data if learn else data[non_divergent(data)]
         whitening = Whitening.of(data, action_set)  # With lags, a direction may matter only later.
-        self.data, self.whitening = (
-            data,
-            whitening if depth else without_noise(whitening, data, rng),
-        )
+        self.data = data
+        self.whitening = whitening if depth else without_noise(whitening, data, rng)
         self.forbid = positions_of(data.forbid, action_set)
         rules = Rules(self.forbid, data.names, action_set.width)
         barred = (lambda points: rules.mask(self.whitening.states(points))) if self.forbid else None
@@ -151,10 +149,8 @@ class Planner:
 
     def _critique(self, actor: Expansion, points: Array) -> Array:
         """Return the value at each point, and the gain of each value of each action component."""
-        ensemble, action_set = (
-            self.ensemble.with_pessimism(Pessimism(0.0)),
-            self.whitening.action_set,
-        )
+        ensemble = self.ensemble.with_pessimism(Pessimism(0.0))
+        action_set = self.whitening.action_set
         scores = actor(points)
         if ensemble.barred is not None:
             scores = np.where(ensemble.barred(points), -np.inf, scores)
