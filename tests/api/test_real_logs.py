@@ -143,6 +143,18 @@ def test_action_columns_in_another_order_are_refused():
         krl.estimate(policy, krl.Transitions(*columns, action_names=["air", "fuel"]))
 
 
+def test_costly_surges_are_not_passed_off_as_faults_of_a_sensor():
+    rng = np.random.default_rng(0)
+    pushes = rng.normal(0.45, 0.3, 1500).clip(0, 1.5)
+    surges = rng.random(1500) < 0.1 * (pushes - 0.5)  # Any push over 0.5 loses on average.
+    readings = np.append(10, np.where(surges, rng.uniform(60, 90, 1500), rng.normal(10, 0.5, 1500)))
+    data = krl.Transitions(readings[:-1], pushes, pushes - 100 * surges, readings[1:])
+    with pytest.warns(UserWarning, match="set aside"):
+        policy = krl.fit(data, 0.9)
+    assert mentions(policy, "may be real") and policy([10.0]) < 0.55
+    assert krl.estimate(policy, data).value is None
+
+
 def test_drift_is_reported():
     data = tank().log(20, gain=np.linspace(0.5, 1.5, 20))
     assert mentions(krl.fit(data, DISCOUNT), "changes over the log")

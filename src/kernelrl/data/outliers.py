@@ -20,18 +20,21 @@ __all__ = ["Fence", "Outliers", "find_outliers"]
 _GAP = 3.0  # times the distance from its near side to the far quartile
 _SPIKE, _ENORMOUS = 3.0, 100.0  # times the range of the values on the near side
 _LEAST_ROWS = 20
+_SURGES, _FELT = 3, 0.25  # different heights, and the share of their steps with an unusual reward
 _CODE = re.compile(r"9{3,}\.?9*|3276[78]|6553[56]|214748364[78]|429496729[56]|.*e\+([2-9]\d|\d{3})")
 
 
 class Outliers(NamedTuple):
     """The rows to set aside, and for each column that has wild values, where the first one is.
 
-    `losses` says that some have nothing wrong but a reward far below the others.
+    `losses` says that some have nothing wrong but a reward far below the others. `surging`
+    names a state whose spikes come at different heights and show in the rewards, as real ones do.
     """
 
     rows: Array
     examples: list[str]
     losses: bool
+    surging: str | None
 
     def removed_from(self, data: Transitions) -> Transitions:
         """Return the other transitions."""
@@ -66,10 +69,14 @@ def find_outliers(data: Transitions) -> Outliers:
     """
     n, going = len(data), ~data.terminated
     found: list[tuple[str, Floats, Array]] = []
+    surging = None
     for name, before, after in zip(data.names, data.states.T, data.next_states.T, strict=True):
         values = np.append(before, np.where(going, after, before))
         wild = _wild(values, _ENORMOUS)
-        wild |= np.isin(values, _spikes(values, wild))
+        spikes = np.isin(values, _spikes(values, wild)) & ~wild
+        wild |= spikes
+        if len(np.unique(values[spikes])) >= _SURGES and _are_felt(spikes, wild, data.rewards):
+            surging = name
         found += [(name, before, wild[:n]), (name, after, wild[n:])]
     if data.actions.dtype.kind != "U":
         for name, values in zip(data.action_names, data.actions.reshape(n, -1).T, strict=True):
@@ -84,7 +91,7 @@ def find_outliers(data: Transitions) -> Outliers:
         if wild.any():
             row = wild.argmax()
             examples.setdefault(name, f"{name} is {values[row]:g} at {data.locate(row)}")
-    return Outliers(np.flatnonzero(aside | coded), list(examples.values()), losses)
+    return Outliers(np.flatnonzero(aside | coded), list(examples.values()), losses, surging)
 
 
 def _columns(data: Transitions) -> Floats:
@@ -118,6 +125,13 @@ def _spikes(values: Floats, wild: Array) -> Floats:
         if _SPIKE < gap < np.inf and crossings and stays.sum() <= crossings:
             spikes.append(values[beyond])
     return np.concatenate(spikes)
+
+
+def _are_felt(spikes: Array, wild: Array, rewards: Floats) -> bool:
+    """Return whether the steps into and out of spikes often pay what no calm step does."""
+    met, calm = rewards[spikes.reshape(2, -1).any(0)], rewards[~wild.reshape(2, -1).any(0)]
+    unusual = (met < calm.min(initial=np.inf)) | (met > calm.max(initial=-np.inf))
+    return bool(unusual.mean() > _FELT)
 
 
 def _gaps(values: Floats) -> Iterator[tuple[Array, float]]:

@@ -40,12 +40,14 @@ class Diagnosis(NamedTuple):
         drifts: the plant changes over the log.
         unexcited: the positions of the action's components whose effect is not identified.
         remembers: the log's own actions depend on earlier rows, as a PI controller's do.
+        surging: a state whose spikes were set aside, though they may be real.
     """
 
     depth: int = 0
     drifts: bool = False
     unexcited: tuple[int, ...] = ()
     remembers: bool = False
+    surging: str | None = None
 
     def findings(self, action_names: Sequence[str]) -> list[str]:
         """Say why no model of this log can be relied on. Each sentence begins in lower case."""
@@ -59,6 +61,9 @@ class Diagnosis(NamedTuple):
             "an earlier reading or the action before.": self.depth,
             "the plant changes over the log. Fit its latest part, or add what changes to the "
             "state.": self.drifts,
+            f"the spikes of {self.surging} were set aside, but they show in the rewards and may be "
+            "real. If they are faults, remove those rows. If not, the policy knows nothing of "
+            "them, and may be much worse than the log.": self.surging,
         }
         return [text for text, failed in found.items() if failed]
 

@@ -63,7 +63,8 @@ def estimate_value(
     """Return the estimate from a log whose states and actions are of the policy's kind."""
     in_sample = overlaps(policy.fingerprints, data)
     data = in_sequence(data)
-    data = find_outliers(data).removed_from(data)
+    outliers = find_outliers(data)
+    data = outliers.removed_from(data)
     usable, reason = _encodable(policy, data), None
     if in_sample and policy.info.get("method") != "fit":
         reason = "it was learnt from these rows, and may exploit their accidents. Use another log."
@@ -76,6 +77,7 @@ def estimate_value(
         return Estimate(None, None, logged, 0.0, policy.discount, in_sample, reason)
     with serial_blas():
         evaluator = Evaluator(data[usable], policy.action_set, policy.discount, seed)
+        evaluator.diagnosis = evaluator.diagnosis._replace(surging=outliers.surging)
         if progress:
             progress(0.3)
         return estimate_on(evaluator, policy, data, in_sample)

@@ -60,7 +60,7 @@ def cautious_policy(
     planner = Planner(data, action_set, discount, PESSIMISM, effort, rng, **how)
     progress(0.3)
     copy = clone(planner.ensemble, effort.centres)
-    if not diagnosis.unexcited:
+    if not (diagnosis.unexcited or diagnosis.surging):
         plans = _plans(planner, copy, evaluator.diverges, progress)
         if plan := _winner(planner, plans, copy, evaluator, logged):
             return Choice(planner.policy(plan), False)
