@@ -17,6 +17,7 @@ that. A resting state moves by a multiple of r in each sample, and so by that ov
 """
 
 from functools import partial
+from collections.abc import Sequence
 from itertools import islice, product
 from typing import NamedTuple
 
@@ -62,14 +63,16 @@ class _Proof(NamedTuple):
 
 
 @np.errstate(all="ignore")
-def level_sets(bounds: Bounds, law: Law, points: Floats) -> list[TerminalSet]:
-    """Return terminal sets about the equilibria that Newton's method finds from these points."""
+def level_sets(
+    bounds: Bounds, law: Law, points: Floats, known: Sequence[TerminalSet] = ()
+) -> list[TerminalSet]:
+    """Return new terminal sets, about the equilibria that Newton's method finds from points."""
     system, found = bounds.system, list[TerminalSet]()
     pushes = bounds.disturbance * system.sample_time / system.span
     points = _polished(bounds, law, points)
     points = points[(bounds.barriers(np.array([points, points])) > -FAR).all(axis=1)]
     rates, open_loop, gains = _linearised(bounds, law, points)
-    seen: list[tuple[Array, Floats]] = []
+    seen = [(np.array(terminal.kinds), terminal.home) for terminal in known]
     for point, rate, J, K in zip(points, rates, open_loop, gains, strict=True):
         d, moving = len(point), bounds.free | ~(np.abs(rate) < _STILL)
         loop = np.abs(J[:, :d] + J[:, d:] @ K) > 1e2 * _STILL

@@ -29,6 +29,7 @@ _STATES = 320
 _MOST_BACKUPS, _MOST_SETS = 4, 6
 _WORTHWHILE = 0.02  # what a further backup must add to the states that are safe already
 _LONGER = 3  # by how much rollouts may grow, if that spares every step the test of a set
+_ESCAPE = 0.9  # the worth of a state that is saved only by motion that never stops
 _FIRST_RUN = 8  # samples
 _SCOUTING, _SEEDS = 64, 24  # samples that a law without a home runs first, and the ends that count
 _WORK = 6e10  # operations on single states in all rollouts, after which they are cut ever shorter
@@ -49,7 +50,7 @@ class _Trial:
     """One law's rollouts from some states, under each corner of the disturbance."""
 
     def __init__(self, rollouts: Rollouts, law: Law, states: Floats) -> None:
-        self.rollouts, self.law, self.states = rollouts, law, states
+        self.rollouts, self.law, self.states, self.widened = rollouts, law, states, False
         self.restart(None)
 
     def restart(self, terminals: list[TerminalSet] | None) -> None:
@@ -74,7 +75,9 @@ class _Trial:
         length = (
             self.lengths[:, new].mean() if new.any() and not self.law.brakes else _FIRST_RUN - 1
         )
-        return new.sum() * length**-0.01
+        escapes = [set(terminal.kinds) == {DRIFTING} for terminal in self.terminals or ()]
+        worth = np.where([*escapes, False], _ESCAPE, 1.0)[self.endings[:, new]].min(axis=0)
+        return worth.sum() * length**-0.01
 
     def run(self, samples: int) -> None:
         """Take the rollouts that are still running to this many samples."""
@@ -181,6 +184,12 @@ class Selection:
             else:
                 ends = self.rollouts.system.wrap(trial.record.x[:_SEEDS])
                 trial.restart(self._proved(law, ends, trial.states))
+        elif law.gain.any() and trial.samples >= 4 * _SCOUTING and not trial.widened:
+            trial.widened = True  # the rest may be at other equilibria, such as the next valley
+            ends = trial.record.x[: _SEEDS // 4]
+            more = level_sets(self.bounds[law.centred], law, ends, trial.terminals)
+            if more:
+                trial.restart([*trial.terminals, *more])
         if not trial.terminals or trial.samples >= patience:
             return trial.give_up()
         return trial.run_on(patience)
