@@ -51,7 +51,9 @@ def charts(system: System, disturbance: Floats) -> list[Chart]:
         if j is None or swinging[j] or e.periodic[i]:
             continue
         terms = [e.rates[j], *along(speeds, e.x, e.rates), *e.u, as_term(1)]
-        if switches(along(terms[:1], e.x, e.rates)):  # the identity needs analytic formulas
+        if switches(
+            [terms[0], *along(terms[:1], e.x, e.rates)]
+        ):  # the identity needs analytic formulas
             continue
         values = compile_terms([*e.x, *e.u], terms)(
             system.sample(256), system.sample_controls(256, 1)
