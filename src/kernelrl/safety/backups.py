@@ -203,7 +203,8 @@ def rest_points(chart: Chart, sizes: Floats, best: Floats) -> tuple[Floats, bool
 def _steered(chart: Chart) -> tuple[Array, Array]:
     """Return the states that a regulator should hold, and those of them that their rates feel."""
     system, e = chart.system, chart.system.equations
-    moved = [len(system.derivatives(x)) > 1 for x in e.x]
+    driven = np.array([any(depends([rate], e.u)) for rate in e.rates])
+    moved = [(system.affecting([x]) & driven).any() for x in e.x]
     relevant = system.affecting(e.barriers) & ~chart.free & moved
     return relevant, relevant & depends([e.rates[i] for i in np.flatnonzero(relevant)], e.x)
 

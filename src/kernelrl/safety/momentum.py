@@ -41,8 +41,8 @@ def charts(system: System, disturbance: Floats) -> list[Chart]:
     e, d = system.equations, len(system.low)
     own = Chart(system, e.x, np.zeros(d, bool), disturbance)
     angles = {part.arguments[0] for part in in_order(e.rates) if part.operation in ("sin", "cos")}
-    waves = [apply(name, a) for a in e.x if a in angles for name in ("sin", "cos")]
-    waves = [wave for wave in waves if len(system.derivatives(wave)) == 3]
+    swung = [a for a, rate in zip(e.x, e.rates, strict=True) if a in angles and rate in e.x]
+    waves = [apply(name, a) for a in swung for name in ("sin", "cos")]
     speeds = along(waves, e.x, e.rates)
     swinging = np.array(depends([*waves, *speeds], e.x))
     coordinates, rates, back = list(e.x), list(e.rates), {}
