@@ -16,8 +16,8 @@ If ρ < 1, then r never passes max(r, ε / (1 - ρ)); the S-procedure often give
 that. A resting state moves by a multiple of r in each sample, and so by that over 1 - ρ in all.
 """
 
-from functools import partial
 from collections.abc import Sequence
+from functools import partial
 from itertools import islice, product
 from typing import NamedTuple
 
