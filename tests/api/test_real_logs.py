@@ -196,6 +196,35 @@ def test_a_wild_reading_outside_a_long_log_s_sample_is_counted():
     assert policy([[-1.0], [1.0]]).tolist() == [1, -1]
 
 
+def test_an_action_is_not_credited_with_what_it_paid_only_in_other_states():
+    """A store is sold from only when the price spikes, which shows as 90 but pays 500."""
+    rng = np.random.default_rng(1)
+
+    def run(policy, episodes):
+        states, steps = np.column_stack([rng.random(episodes), np.full(episodes, 50.0)]), []
+        for _ in range(60):
+            actions, (stock, price) = policy(states), states.T
+            bought = np.clip(stock + actions / 2, 0, 1) - stock
+            rewards = -bought * np.where(price == 90, 500, price) - 10 * bought**2
+            price = np.where(rng.random(episodes) < 0.03, 90, rng.normal(50, 5, episodes))
+            steps.append(
+                (states, actions, rewards, states := np.column_stack([stock + bought, price]))
+            )
+        return [np.stack(column, 1) for column in zip(*steps, strict=True)]
+
+    def logged(states):
+        return np.clip(
+            np.where(states[:, 1] > 80, -1, 0.5) + rng.normal(0, 0.3, len(states)), -1, 1
+        )
+
+    for _ in range(3):
+        policy = krl.fit(krl.Transitions(*map(np.concatenate, run(logged, 30))), 0.95)
+        ours, theirs = (
+            run(act, 500)[2].mean(axis=0) @ 0.95 ** np.arange(60) for act in (policy, logged)
+        )
+        assert ours > 0.8 * theirs
+
+
 def test_a_few_catastrophes_are_not_steered_around_one_by_one():
     """Pressing pays 1 + u, and ends in a loss of 600 with chance 0.006 u³. The log has a few."""
     rng, n = np.random.default_rng(0), 6000

@@ -79,7 +79,7 @@ def test_a_goal_that_was_seldom_reached_gets_no_estimate():
     log = krl.collect("Pendulum-v1", steps=1000)
     ended = np.arange(1000) == 199
     data = krl.Transitions(log.states, log.actions, log.rewards, log.next_states, ended)
-    with pytest.warns(krl.ProblemWarning, match="reach a goal, too few"):
+    with pytest.warns(krl.ProblemWarning, match="too few episodes reach a goal"):
         assert krl.estimate(krl.fit(data, 0.9), data).value is None
 
 

@@ -37,6 +37,7 @@ def test_the_steps_into_and_out_of_a_wild_reading_are_found(readings, rows, valu
 
 REAL = {
     "a breakdown": planted(CALM, range(500, 520), 0),
+    "a switch of 16 bits": planted(0 * CALM, range(0, 1000, 5), 65535),
     "a rare flag": planted(0 * CALM, [10, 500], 1),
     "rain": RNG.exponential(size=1001) ** 3 * (RNG.random(1001) < 0.1),
     "a runaway": 1.02 ** np.arange(1001),
@@ -48,6 +49,10 @@ REAL = {
 @pytest.mark.parametrize("values", REAL.values(), ids=REAL)
 def test_real_extremes_stay(values):
     assert not len(found(values, values[1:], values[1:]).rows)
+
+
+def test_a_lone_windfall_is_wild():
+    assert found(CALM, rewards=planted(CALM[1:], [3], 1e6)).rows.tolist() == [3]
 
 
 def test_a_rare_loss_stays_unless_it_is_a_code():

@@ -19,6 +19,7 @@ __all__ = ["Fence", "Outliers", "find_outliers"]
 
 _GAP = 3.0  # times the distance from its near side to the far quartile
 _SPIKE, _ENORMOUS = 3.0, 100.0  # times the range of the values on the near side
+_WINDFALL = 1e4  # the same, for one or two rewards far above the others
 _LEAST_ROWS = 20
 _SURGES, _FELT = 3, 0.25  # different heights, and the share of their steps with an unusual reward
 _CODE = re.compile(r"9{3,}\.?9*|3276[78]|6553[56]|214748364[78]|429496729[56]|.*e\+([2-9]\d|\d{3})")
@@ -83,7 +84,8 @@ def find_outliers(data: Transitions) -> Outliers:
             found.append((name, values, _wild(values.astype(float), _ENORMOUS)))
     rewards = np.where(going, data.rewards, np.median(data.rewards))
     aside = np.any([wild for *_, wild in found], axis=0)
-    coded = _wild(rewards, np.inf) & ~aside
+    windfalls = _wild(rewards, _WINDFALL) & (rewards > np.median(rewards))
+    coded = (_wild(rewards, np.inf) | (windfalls & (windfalls.sum() < _SURGES))) & ~aside
     found.append(("reward", rewards, coded))
     losses = bool((rewards[coded] < np.median(rewards)).any())
     examples: dict[str, str] = {}
@@ -103,7 +105,8 @@ def _wild(values: Floats, enormous: float) -> Array:
     """Return which isolated values are codes, or lie beyond a gap of this relative size."""
     wild = np.zeros(len(values), dtype=bool)
     for beyond, gap in _gaps(values):
-        codes = _codes(values[beyond])
+        # Beside a single other value, 65535 is more likely "on" than a fault.
+        codes = _codes(values[beyond]) if np.ptp(values[~beyond]) else []
         wild |= beyond if enormous < gap < np.inf else np.isin(values, codes)
     return wild
 

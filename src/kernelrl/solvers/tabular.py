@@ -31,18 +31,21 @@ class TablePlanner:
 
     def cautious(self) -> Smoother:
         """Return the action values of the policy that is best if each pair is a little unlucky."""
-        choices = self._cautious_choices(self.model.counted, self.model.weights)
+        return self._taking(self._cautious_choices(self.model.counted, self.model.weights))
+
+    def commonest(self) -> Smoother:
+        """Return the action values of the policy that takes each state's commonest action."""
+        return self._taking(self._commonest())
+
+    def _commonest(self) -> Array:
+        return np.where(self.model.barred, -1, self.model.counted.counts).argmax(axis=1)
+
+    def _taking(self, choices: Array) -> Smoother:
         q_values = self._evaluate(self.model.counted, choices, self._worst)
         chosen = np.take_along_axis(q_values, choices[:, None], axis=1)
         q_values = np.minimum(q_values, chosen - 4 * np.spacing(np.abs(chosen) + 1))
         np.put_along_axis(q_values, choices[:, None], chosen, axis=1)
         return self._scores(q_values)
-
-    def departs(self, scores: Smoother) -> bool:
-        """Return whether a policy departs from the log's commonest action in any state."""
-        counts = self.model.counted.counts
-        taken = counts[np.arange(len(counts)), scores.table.argmax(axis=1)]
-        return bool((taken < 0.9 * counts.sum(axis=1)).any())
 
     def explorers(self) -> list[Callable[[Floats], Floats]]:
         """Return a policy that seeks what has seldom been tried."""
@@ -77,7 +80,8 @@ class TablePlanner:
         """Return the fields of `ValueDraws`, by resampling the groups of rows.
 
         A policy that was fitted to these rows has picked their lucky actions. How much that
-        flatters it is measured by fitting one to each resample, and taken off (Efron's optimism).
+        flatters it is measured by fitting one to each resample and trying it on the rows left out,
+        and taken off, as in the .632 bootstrap.
         """
         choices = policy.allowed_scores(self.model.states, strict=False).argmax(axis=1)
         firsts = self._scores(np.zeros((len(self.model.states), 1))).weights(starts)[1][:, 0]
@@ -88,18 +92,21 @@ class TablePlanner:
             floors = self._evaluate(counted, choices, self._worst)[at]
             return (floors - lost * self._worst) / max(1 - lost.mean(), 1e-9), floors, lost
 
+        picked = in_sample and (choices != self._commonest()).any()
         model, results, optimism = self.model, [], np.zeros(_RESAMPLES)
         for i in range(_RESAMPLES):
             rows = np.concatenate([groups[g] for g in rng.integers(len(groups), size=len(groups))])
             weights = model.weights * np.bincount(rows, minlength=len(self.data))
             counted = model.count(weights)
             results.append(values(counted, choices))
-            if in_sample:
+            if picked:
                 own = self._cautious_choices(counted, weights)
-                optimism[i] = (values(counted, own)[0] - values(model.counted, own)[0]).mean()
+                # A pair that no row left out has tried keeps the whole log's figures.
+                others = model.count(model.weights * np.where(weights > 0, 1e-6, 1.0))
+                optimism[i] = (values(counted, own)[0] - values(others, own)[0]).mean()
         means, floors, lost = np.swapaxes(results, 0, 1)
-        bias = max(optimism.mean(), 0.0)
-        means, floors = means - bias, floors - bias
+        gap = max(optimism.mean(), 0.0)
+        means, floors = means - 0.632 * gap, floors - gap
         return means.mean(axis=1), means.mean(axis=0), float(floors.mean()), float(lost.mean())
 
     def _cautious_choices(self, counted: Counted, weights: Floats) -> Array:

@@ -20,7 +20,7 @@ __all__ = ["Estimate", "estimate_on", "estimate_value"]
 _LEAST_TRANSITIONS, _LEAST_GOALS = 200, 8
 _LEAST_COVERAGE, _COVERAGE_IF_DIVERGENT = 0.7, 0.99
 _MOST_UNTRIED, _REACH = 0.05, 2.0  # of the logged states, and times the logged actions' range
-_MODEL_ERROR = 0.01  # of the values' scale: error that all the models share
+_MODEL_ERROR = 0.02  # of the values' scale: error that all the models share
 
 
 @dataclass(frozen=True)
@@ -97,7 +97,7 @@ def estimate_on(
     if findings := evaluator.diagnosis.findings(data.action_names):
         return declined(findings[0])
     if 0 < evaluator.goals < _LEAST_GOALS and not evaluator.table:
-        return declined(f"only {evaluator.goals} episodes reach a goal, too few to tell its shape.")
+        return declined(f"too few episodes reach a goal to tell its shape: {evaluator.goals}.")
     drawn = evaluator.evaluate(policy, in_sample)
     coverage = 1 - drawn.lost
     # What divergence costs is not in the models, so then next to nothing may be uncovered.

@@ -12,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from kernelrl.checks import Array, Floats
+from kernelrl.compute.neighbors import Neighbors
 from kernelrl.compute.simd import LANES32
 from kernelrl.compute.threads import parallel_map
 from kernelrl.data.episodes import first_rows, pieces
@@ -33,12 +34,13 @@ from kernelrl.models.regression.termination import losses
 from kernelrl.models.table import TableModel
 from kernelrl.solvers.tabular import TablePlanner
 
-__all__ = ["PESSIMISM", "Evaluator", "Trial", "ValueDraws"]
+__all__ = ["MEMBERS", "PESSIMISM", "Evaluator", "Trial", "ValueDraws"]
 
 PESSIMISM = Pessimism(0.02, harmless_variance=0.02)
 _LEAST_GAIN = 0.01  # of a typical reward, each step
-_MEMBERS, _DRAWS = 4, 4
-_MODELS = _MEMBERS * _DRAWS
+_WITNESSES, _LOOKS = 24, 12  # logged steps near a state, and steps of a run that are checked
+MEMBERS, _DRAWS = 4, 4
+_MODELS = MEMBERS * _DRAWS
 _MOST_ROWS = 10_000  # for the increments of one member
 
 
@@ -48,7 +50,7 @@ class ValueDraws(NamedTuple):
     Attributes:
         values: on each model, if that is believed everywhere.
         by_start: from each start that was tried, over all the models.
-        floor: if it earns the worst from the moment that it gets lost.
+        floor: if it earns the worst once it gets lost, and no pay that the log never saw.
         lost: the discounted share of its trajectories that get lost.
     """
 
@@ -64,7 +66,7 @@ class Trial(NamedTuple):
     Attributes:
         value: from the log's starts, if the models are believed everywhere.
         scores: the same from all the trials, on each model.
-        floor: the mean score if it earns the worst from the moment that it gets lost.
+        floor: the mean score if it earns the worst once lost, and no pay that the log never saw.
     """
 
     value: float
@@ -127,6 +129,7 @@ class Evaluator:
         )
         by_start = np.bincount(order, values)[np.unique(order)] / np.unique_counts(order).counts
         floor = floors.mean() + values.mean() - values[: len(floors)].mean()
+        floor -= self._unwitnessed(actor)
         return ValueDraws(_by_model(values), by_start, float(floor), float(wary.lost.mean()))
 
     def trial(self, scores: Smoother, forbid: Forbid) -> Trial:
@@ -144,7 +147,32 @@ class Evaluator:
                 wary * ensemble.shares,
             )
         )
-        return Trial(float(value.mean()), trusting, float(wary.mean()))
+        return Trial(float(value.mean()), trusting, float(wary.mean()) - self._unwitnessed(actor))
+
+    def _unwitnessed(self, actor: Actor) -> float:
+        """Return how much of an actor's value is pay beyond any that the log saw in such states.
+
+        Where an action was only ever taken in other states, every smooth model may credit it here
+        with what it paid there.
+        """
+        ensemble, (index, rewards) = self._ensemble, self._witnesses
+        rollouts, total = Rollouts(ensemble, np.split(ensemble.trials, 2)[0], seed=0), 0.0
+        for gap in np.diff(np.geomspace(1, ensemble.horizon + 1, _LOOKS).astype(int)):
+            if gap:
+                states, earned, weight = (
+                    a[0] for a in (rollouts.states, rollouts.earned, rollouts.weight)
+                )
+                best = rewards[index.query(states.astype(float), _WITNESSES)[1]].max(axis=1)
+                excess = rollouts.run(actor, 1).earned[0] - earned - weight * best
+                going = rollouts.weight[0] > 0.999 * self.discount * weight
+                total += (going * excess.clip(0)).mean() * (self.discount ** np.arange(gap)).sum()
+                rollouts.run(actor, gap - 1)
+        return total * self.whitening.reward_unit
+
+    @cached_property
+    def _witnesses(self) -> tuple[Neighbors, Array]:
+        rows = at_most(_MOST_ROWS, np.arange(len(self._samples)), self._rng("witnesses"))
+        return Neighbors(self._samples.points[rows].astype(float)), self._samples.rewards[rows]
 
     def _rng(self, purpose: str) -> np.random.Generator:
         return np.random.default_rng([self._seed, *purpose.encode()])
@@ -154,7 +182,7 @@ class Evaluator:
 
     def _member(self, samples: Samples, index: int, drifts: bool) -> RegressionModel:
         rng, n = self._rng(f"member {index}"), len(samples)
-        own = np.array_split(self._times.argsort(), _MEMBERS)[index] if drifts else np.arange(n)
+        own = np.array_split(self._times.argsort(), MEMBERS)[index] if drifts else np.arange(n)
         return learn_model(samples, rng, _DRAWS, at_most(_MOST_ROWS, own, rng))
 
     @cached_property
@@ -167,7 +195,7 @@ class Evaluator:
         samples, members = with_lags(self._samples, depth), []
         if not (depth or drifts):
             members.append(self._first_member)
-        others = range(len(members), _MEMBERS)
+        others = range(len(members), MEMBERS)
         members += parallel_map(lambda index: self._member(samples, index, drifts), others)
         models = [model for member in members for model in member.draws()]
         task = self.action_set, self.discount, Pessimism(0.0), self._rng("trials")

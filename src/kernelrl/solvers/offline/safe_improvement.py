@@ -16,7 +16,7 @@ from kernelrl.models.regression.actors import as_scores
 from kernelrl.models.regression.expansion import Expansion
 from kernelrl.models.table import TableModel
 from kernelrl.solvers.offline.behaviour_cloning import EXACT, clone, unexplained
-from kernelrl.solvers.offline.off_policy_evaluation import PESSIMISM, Evaluator
+from kernelrl.solvers.offline.off_policy_evaluation import MEMBERS, PESSIMISM, Evaluator
 from kernelrl.solvers.policy_search.anchors import anchoring
 from kernelrl.solvers.policy_search.effort import Effort
 from kernelrl.solvers.policy_search.evolution import linear_actor
@@ -27,7 +27,7 @@ __all__ = ["Choice", "cautious_policy"]
 
 _MOST_LOSSES = 0.1  # the share of the models on which a plan may lose
 _FAIR = 0.5  # the share of the actions' variance that a fair clone may miss
-_SHORTFALL = 0.1  # of the log's value
+_SHORTFALL, _POOR = 0.1, 0.5  # of the log's value; a poor law is nothing to keep to
 
 
 class Choice(NamedTuple):
@@ -53,33 +53,42 @@ def cautious_policy(
     action_set, discount, diagnosis = evaluator.action_set, evaluator.discount, evaluator.diagnosis
     if evaluator.table:
         table = TablePlanner(TableModel(data, action_set, discount, weights))
-        scores = table.cautious()
-        return Choice(table.policy(scores), not table.departs(scores))
+        planned, copied = table.policy(table.cautious()), table.policy(table.commonest())
+        imitates = (
+            evaluator.evaluate(planned, True).floor <= evaluator.evaluate(copied, False).floor
+        )
+        return Choice(copied if imitates else planned, imitates)
     effort = Effort.for_log(len(data))
     how: dict[str, Any] = {"learn": learn, "weights": weights, "depth": diagnosis.depth}
     planner = Planner(data, action_set, discount, PESSIMISM, effort, rng, **how)
     progress(0.3)
     copy = clone(planner.ensemble, effort.centres)
     if not (diagnosis.unexcited or diagnosis.surging):
-        plans = _plans(planner, copy, evaluator.diverges, progress)
+        plans = _plans(planner, copy, evaluator, logged, progress)
         if plan := _winner(planner, plans, copy, evaluator, logged):
             return Choice(planner.policy(plan), False)
     return Choice(planner.policy(copy), True)
 
 
 def _plans(
-    planner: Planner, copy: Expansion, diverges: bool, progress: Callable[[float], None]
+    planner: Planner,
+    copy: Expansion,
+    evaluator: Evaluator,
+    logged: float,
+    progress: Callable[[float], None],
 ) -> list[Expansion]:
     """Return the best linear actor, and the best of any kind."""
     ensemble, effort = planner.ensemble, planner.effort
-    if diverges:  # Then no good policy goes where the log went, and those costs would dominate.
+    if evaluator.diverges:  # No good policy goes where such a log went; those costs would dominate.
         ensemble.trials = np.tile(np.split(ensemble.trials, 2)[0], (2, 1))
     linear = linear_actor(ensemble, effort.centres, effort.search)
     laws = [ensemble.assess(actor) for actor in (copy, linear)]
     law = max(laws, key=lambda assessment: assessment.score)
     running = ensemble.samples.rewards[~ensemble.samples.terminated]
     # In a race to a goal, no step pays more than a lost one, so the beyond is nothing to fear.
-    if (running > ensemble.models[0].worst_reward).any():
+    feared = (running > ensemble.models[0].worst_reward).any()
+    value = evaluator.trial(as_scores(law.actor, planner.whitening), planner.forbid).value
+    if feared and value > logged - _POOR * abs(logged):
         ensemble.anchored = anchoring(ensemble, law.actor, effort.states // 2)
     starts = planner.proposals(laws, search=False)[:2]
     progress(0.5)
@@ -105,9 +114,12 @@ def _winner(
         return None
     # Actions that follow something which the state lacks may be confounded with it.
     confounded = diagnosis.depth and diagnosis.remembers
+    # A drift may go on, and take a narrow lead with it.
+    least = max(evaluator.resolution, diagnosis.drifts * (logged - bar))
     for trial, plan in sorted(zip(trials, plans, strict=True), key=lambda pair: -pair[0].value):
         leads = trial.scores - baseline.scores
-        wins = np.quantile(leads, _MOST_LOSSES) > 0 and leads.mean() > evaluator.resolution
+        gains = leads.reshape(MEMBERS if diagnosis.drifts else 1, -1).mean(axis=1)
+        wins = np.quantile(leads, _MOST_LOSSES) > 0 and gains.min() > least
         credible = trial.floor > baseline.floor and not (fair and trial.value < bar)
         if credible and (falls_short or (wins and not confounded)):
             return plan
