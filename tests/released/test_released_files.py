@@ -40,3 +40,9 @@ def test_a_released_file_answers_as_it_did(path, tmp_path):
 def test_a_released_run_can_be_resumed():
     policy = krl.train("Pendulum-v1", 100, resume=FOLDER / "1" / "trained.krl")
     assert len(policy.experience) == policy.info["steps"] == 400
+
+
+def test_a_released_verdict_is_given_today_s_names():
+    info = krl.load(FOLDER / "1" / "fitted.krl").info
+    assert info["imitates"] == (not info["improves_on_log"])
+    assert "cross_fitted" not in (info.get("estimate") or {})

@@ -18,10 +18,10 @@ from kernelrl.safety.backups import Law
 from kernelrl.safety.enclosure import lower_bounds
 from kernelrl.safety.momentum import Chart
 
-__all__ = ["Bounds", "Expansion", "Feedback"]
+__all__ = ["Bounds", "Feedback", "MeanValueForm"]
 
 
-class Expansion(NamedTuple):
+class MeanValueForm(NamedTuple):
     """The mean value form f(x, u) ∈ residual + slopes ((x, u) - anchor), over a region."""
 
     residual: Floats  # (2, n, d), without the disturbance; it includes any jump in the region
@@ -65,13 +65,13 @@ class Bounds:
         """Return lower bounds (n, barriers)."""
         return self._barriers(*states)
 
-    def expansion(self, region: Sequence[Floats], anchor: Sequence[Floats]) -> Expansion:
+    def expansion(self, region: Sequence[Floats], anchor: Sequence[Floats]) -> MeanValueForm:
         """Expand about any point of an anchor. It and the region are boxes (states, controls)."""
         out = self._expansion(*(end for box in (*region, *anchor) for end in box))
         bounds, d = _ends(out[:, :-3]), len(self.terms)
         slopes = bounds[:, :, d:].reshape(2, len(out), d, -1)
         slopes[:, out[:, -1] != 0] = np.nan
-        return Expansion(bounds[:, :, :d], slopes, out[:, -3:].sum(axis=1) == 0)
+        return MeanValueForm(bounds[:, :, :d], slopes, out[:, -3:].sum(axis=1) == 0)
 
     def feedback(self, law: Law, states: Floats, axes: Floats | None = None) -> Feedback:
         """Return bounds on a law over boxes, each widened by the ellipsoid with some `axes`."""

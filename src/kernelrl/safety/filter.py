@@ -19,7 +19,7 @@ from kernelrl.models.symbolic.system import System, as_system
 from kernelrl.safety.backups import Backup, Law
 from kernelrl.safety.correction import correct_many, correct_one
 from kernelrl.safety.judging import CLEARANCE, FULL, ROOMS, SIZE, TINY, Tables
-from kernelrl.safety.rollouts import Rollouts
+from kernelrl.safety.rollouts import BackupRollouts
 from kernelrl.safety.selection import Selection, allowed_states
 from kernelrl.safety.tightening import backup_limits, tightened
 from kernelrl.safety.widths import feasible_widths
@@ -59,7 +59,7 @@ class SafetyFilter:
         if not system.constraints:
             self._adopt(system, bounds, [], np.empty((ROOMS, 0)))
             return
-        self.rollouts = Rollouts(system, backup_limits(system), bounds)
+        self.rollouts = BackupRollouts(system, backup_limits(system), bounds)
         self._adopt(system, bounds, *tightened(self.rollouts, self._selection.backups()))
         states = allowed_states(system, 256, seed=3)
         share = self.certifies(states).mean() if len(states) else 0.0
@@ -212,7 +212,7 @@ class SafetyFilter:
             raise ValueError("the safety filter does not fit its system")
         guard = cls.__new__(cls)
         if backups:
-            guard.rollouts = Rollouts(system, backup_limits(system), bounds)
+            guard.rollouts = BackupRollouts(system, backup_limits(system), bounds)
             if any(backup.law.centred >= len(guard.rollouts.charts) for backup in backups):
                 raise ValueError("a backup policy does not fit its system")
         guard._adopt(system, bounds, backups, barriers)

@@ -27,7 +27,7 @@ from kernelrl.safety.enclosure import Enclosure, enclosed_step
 from kernelrl.safety.momentum import charts
 from kernelrl.safety.terminal import TerminalSet
 
-__all__ = ["ARRIVED", "CLOCKS", "OUTCOME", "SAMPLES", "STOP", "Record", "Rollouts"]
+__all__ = ["ARRIVED", "CLOCKS", "OUTCOME", "SAMPLES", "STOP", "BackupRollouts", "Record"]
 
 #: Where some of a record's single numbers are, from the first of them, and how many it has.
 SAMPLES, OUTCOME, STOP, CLOCKS = 3, 4, 5, 6
@@ -68,7 +68,7 @@ class Record(NamedTuple):
 _CARRIED = Record._fields.index("stop") + 1
 
 
-class Rollouts:
+class BackupRollouts:
     """The programs that start and continue rollouts. Backups keep controls within `limits`.
 
     Attributes:

@@ -19,7 +19,7 @@ from kernelrl.safety.backups import MOST_SAMPLES, Backup, Law, regulators, rest_
 from kernelrl.safety.bounds import Bounds
 from kernelrl.safety.boxes import invariant_boxes
 from kernelrl.safety.level_sets import level_sets
-from kernelrl.safety.rollouts import Record, Rollouts
+from kernelrl.safety.rollouts import BackupRollouts, Record
 from kernelrl.safety.sticking import sticking_sets
 from kernelrl.safety.terminal import DRIFTING, FAR, TerminalSet
 
@@ -49,7 +49,7 @@ def allowed_states(system: System, count: int, seed: int | np.random.Generator =
 class _Trial:
     """One law's rollouts from some states, under each corner of the disturbance."""
 
-    def __init__(self, rollouts: Rollouts, law: Law, states: Floats) -> None:
+    def __init__(self, rollouts: BackupRollouts, law: Law, states: Floats) -> None:
         self.rollouts, self.law, self.states, self.widened = rollouts, law, states, False
         self.restart(None)
 
@@ -122,7 +122,7 @@ class Selection:
 
     @serial_blas()
     @np.errstate(all="ignore")
-    def __init__(self, rollouts: Rollouts) -> None:
+    def __init__(self, rollouts: BackupRollouts) -> None:
         self.rollouts, system = rollouts, rollouts.system
         self.best = equilibria(system, system.equations.cost)[:1]
         slowest = time_scale(system)[1] / system.sample_time

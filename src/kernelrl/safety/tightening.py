@@ -12,7 +12,7 @@ from kernelrl.models.symbolic.plant import Plant
 from kernelrl.models.symbolic.system import System
 from kernelrl.safety.backups import Backup
 from kernelrl.safety.judging import TINY
-from kernelrl.safety.rollouts import Rollouts
+from kernelrl.safety.rollouts import BackupRollouts
 from kernelrl.safety.selection import allowed_states
 
 __all__ = ["backup_limits", "tightened"]
@@ -33,7 +33,7 @@ def backup_limits(system: System) -> Floats:
     return np.array([low + reserve * (low != 0), high - reserve * (high != 0)])  # off stays off
 
 
-def tightened(rollouts: Rollouts, backups: list[Backup]) -> tuple[list[Backup], Floats]:
+def tightened(rollouts: BackupRollouts, backups: list[Backup]) -> tuple[list[Backup], Floats]:
     """Return the backups with their rooms, and rows of the barriers' sizes and clearances."""
     sizes, rng = rollouts.sizes, np.random.default_rng(2)
     states = allowed_states(rollouts.system, _STATES, rng)
@@ -49,7 +49,9 @@ def tightened(rollouts: Rollouts, backups: list[Backup]) -> tuple[list[Backup], 
     return roomy, np.array([sizes, clearance])
 
 
-def _losses(rollouts: Rollouts, backup: Backup, states: Floats, rng: np.random.Generator) -> Floats:
+def _losses(
+    rollouts: BackupRollouts, backup: Backup, states: Floats, rng: np.random.Generator
+) -> Floats:
     """Return the sum of the losses."""
     system, law, pushes = rollouts.system, rollouts.law(backup.law), rollouts.pushes
     total = np.zeros(len(rollouts.sizes))
@@ -95,7 +97,7 @@ def _losses(rollouts: Rollouts, backup: Backup, states: Floats, rng: np.random.G
 
 
 def _errors(
-    rollouts: Rollouts, backup: Backup, states: Floats, rng: np.random.Generator
+    rollouts: BackupRollouts, backup: Backup, states: Floats, rng: np.random.Generator
 ) -> tuple[Floats, Floats]:
     """Return the ends of rollouts' first samples and of those that meet a jump, with errors."""
     law, found, last = rollouts.law(backup.law), [], np.full(len(states), -1.0)
@@ -109,7 +111,7 @@ def _errors(
 
 
 def _brinks(
-    rollouts: Rollouts, backup: Backup, states: Floats, count: int, rng: np.random.Generator
+    rollouts: BackupRollouts, backup: Backup, states: Floats, count: int, rng: np.random.Generator
 ) -> Floats:
     """Return up to `count` states that the backup only just saves, found by bisection."""
     system, law = rollouts.system, rollouts.law(backup.law)

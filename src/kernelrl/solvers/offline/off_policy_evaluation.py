@@ -164,7 +164,7 @@ class Evaluator:
                 )
                 best = rewards[index.query(states.astype(float), _WITNESSES)[1]].max(axis=1)
                 excess = rollouts.run(actor, 1).earned[0] - earned - weight * best
-                going = rollouts.weight[0] > 0.999 * self.discount * weight
+                going = rollouts.weight[0] >= 0.999 * self.discount * weight
                 total += (going * excess.clip(0)).mean() * (self.discount ** np.arange(gap)).sum()
                 rollouts.run(actor, gap - 1)
         return total * self.whitening.reward_unit
