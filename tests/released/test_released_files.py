@@ -42,7 +42,12 @@ def test_a_released_run_can_be_resumed():
     assert len(policy.experience) == policy.info["steps"] == 400
 
 
-def test_a_released_verdict_is_given_today_s_names():
-    info = krl.load(FOLDER / "1" / "fitted.krl").info
-    assert info["imitates"] == (not info["improves_on_log"])
-    assert "cross_fitted" not in (info.get("estimate") or {})
+def test_a_released_verdict_is_migrated(tmp_path):
+    policy = krl.load(FOLDER / "1" / "fitted.krl")
+    assert policy.info["improves_on_log"] and policy.info["imitates"] is False
+    # The command of that release added an estimate, which could be below the log's own value.
+    policy.info["estimate"] = {"value": -2.0, "logged_value": -1.0, "cross_fitted": True}
+    policy.save(tmp_path / "p.krl")
+    info = krl.load(tmp_path / "p.krl").info
+    assert info["estimate"] == {"value": -2.0, "logged_value": -1.0, "in_sample": True}
+    assert not info["improves_on_log"]
