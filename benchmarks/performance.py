@@ -73,7 +73,7 @@ def command(arguments):
     line = [sys.executable, "-c", COMMAND, *map(str, arguments)]
     cases = {"PYTHONPATH": str(Path(__file__).parent)}  # a command may name their environments
     done = subprocess.run(line, capture_output=True, text=True, env=os.environ | cases)
-    if done.returncode:
+    if done.returncode > 1 or "Traceback" in done.stderr:  # 1 alone is a verdict of problems
         raise RuntimeError(f"kernelrl {arguments[0]} failed:\n{done.stderr}")
     return done.stderr, "Compiling" in done.stderr
 

@@ -153,7 +153,7 @@ CASES = [
     ("`kernelrl train`", "steps", 4000, lambda n, at: ["train", ENV, "--steps", n, "-o", at / "p.krl"]),
     ("`fit`", "rows", 10_000, lambda n, _: partial(krl.fit, log(n))),
     ("`fit`, a long Parquet log", "rows", 300_000, lambda n, at: partial(krl.fit, log_file(n, at, ".parquet"), verbose=False)),
-    ("`kernelrl fit`, with the estimate", "rows", 10_000, lambda n, at: ["fit", log_file(n, at), "-o", at / "p.krl"]),
+    ("`kernelrl fit`", "rows", 10_000, lambda n, at: ["fit", log_file(n, at), "-o", at / "p.krl"]),
     ("`estimate`", "rows", 10_000, lambda n, _: partial(krl.estimate, policy(), log(n, 1))),
     ("`kernelrl evaluate` on a log", "rows", 10_000, lambda n, at: ["evaluate", policy_file(at), log_file(n, at, seed=1)]),
     ("`evaluate`", "episodes", 100, lambda n, _: partial(krl.evaluate, policy(), ENV, n)),

@@ -22,7 +22,7 @@ def cases(folder):
         krl.write_transitions(krl.collect("Pendulum-v1", steps=5000, seed=seed), folder / name)
     policy = krl.fit(krl.read_transitions(folder / "own.csv"))
     yield "Another log of 5,000 rows", policy, [folder / "other.csv"]
-    yield "Its own log, cross-fitted", policy, [folder / "own.csv"]
+    yield "Its own log", policy, [folder / "own.csv"]
     yield "docking.toml, 2 states", krl.solve("examples/systems/docking.toml"), []
     yield "quadrotor.toml, 6 states", krl.solve("examples/systems/quadrotor.toml"), []
 

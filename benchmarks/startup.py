@@ -18,7 +18,9 @@ import kernelrl as krl
 def seconds(*arguments, **environment):
     started = time.perf_counter()
     command = [sys.executable, "-m", "kernelrl", *arguments]
-    subprocess.run(command, check=True, capture_output=True, env=os.environ | environment)
+    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | environment)
+    if done.returncode > 1 or "Traceback" in done.stderr:  # 1 alone is a verdict of problems
+        raise RuntimeError(done.stderr)
     return time.perf_counter() - started
 
 
