@@ -45,7 +45,7 @@ def main():
     with tempfile.TemporaryDirectory() as name:
         saved, page = Path(name, "policy.krl"), Path(name, "report.html")
         for title, policy, logs in cases(Path(name)):
-            policy.save(saved)
+            policy.save(saved, force=True)
             krl.report(saved, *logs)
             command = [sys.executable, "-m", "kernelrl", "report", saved, *logs, "-o", page]
             seconds = timed(subprocess.run, command, check=True, capture_output=True)
