@@ -94,8 +94,7 @@ def _learn(
         outliers = find_outliers(pilot)
         data, weights = outliers.removed_from(pilot), np.delete(weights, outliers.rows)
     action_set = actions_for(data)
-    evaluator = Evaluator(episodes, action_set, discount, seed)
-    evaluator.diagnosis = evaluator.diagnosis._replace(surging=outliers.surging)
+    evaluator = Evaluator(episodes, action_set, discount, seed, surging=outliers.surging)
     if long and evaluator.diagnosis.depth:  # Lags need rows that follow one another.
         data, weights = episodes, None
     elif long:

@@ -76,8 +76,9 @@ def estimate_value(
         logged = logged_value(data, policy.discount)
         return Estimate(None, None, logged, 0.0, policy.discount, in_sample, reason)
     with serial_blas():
-        evaluator = Evaluator(data[usable], policy.action_set, policy.discount, seed)
-        evaluator.diagnosis = evaluator.diagnosis._replace(surging=outliers.surging)
+        evaluator = Evaluator(
+            data[usable], policy.action_set, policy.discount, seed, surging=outliers.surging
+        )
         if progress:
             progress(0.3)
         return estimate_on(evaluator, policy, data, in_sample)
@@ -116,11 +117,11 @@ def _interval(drawn: ValueDraws, scale: float) -> tuple[float, float, float]:
     """
     values, starts = drawn.values, drawn.by_start
     value, n = float(values.mean()), len(starts)
-    variance = max(value - drawn.floor, 0.0)
+    at_risk = max(value - drawn.floor, 0.0)
     of_models = stdtrit(len(values) - 1, 0.95) * values.std(ddof=1)
     of_starts = stdtrit(n - 1, 0.95) * starts.std(ddof=1) / n**0.5 if n > 1 else 0.0
     half = float(np.linalg.norm([of_models, of_starts, _MODEL_ERROR * max(scale, abs(value))]))
-    return value - half - variance, value, value + half + variance / 2
+    return value - half - at_risk, value, value + half + at_risk / 2
 
 
 def _too_few(count: int) -> str:

@@ -78,6 +78,7 @@ class Evaluator:
     """The tests and the models of one log. The same seed gives the same of both.
 
     `weights` are for a sample of a long log; its rows are not in order, so it needs a `diagnosis`.
+    `surging` is as in `data.outliers.Outliers`, for the rows that were set aside.
     """
 
     def __init__(
@@ -88,6 +89,8 @@ class Evaluator:
         seed: int,
         weights: Floats | None = None,
         diagnosis: Diagnosis | None = None,
+        *,
+        surging: str | None = None,
     ) -> None:
         self.action_set, self.discount, self._seed = action_set, discount, seed
         self._starts = data.states[first_rows(data)]
@@ -106,7 +109,7 @@ class Evaluator:
             predict = table.mean_of if table else self._predictions
             diagnosis = diagnose(
                 self._samples, action_set, predict, self._rng("tests"), self._times
-            )
+            )._replace(surging=surging)
         self.diagnosis = diagnosis
         #: Evaluates on the log as an empirical MDP, if its states repeat and are complete.
         self.table = TablePlanner(table) if table and not diagnosis.depth else None

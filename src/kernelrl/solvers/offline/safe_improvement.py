@@ -5,6 +5,7 @@ behaviour only if it wins on nearly all of those, or if the clone itself falls s
 """
 
 from collections.abc import Callable
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,7 +17,7 @@ from kernelrl.models.regression.actors import as_scores
 from kernelrl.models.regression.expansion import Expansion
 from kernelrl.models.table import TableModel
 from kernelrl.solvers.offline.behaviour_cloning import EXACT, clone, unexplained
-from kernelrl.solvers.offline.off_policy_evaluation import MEMBERS, PESSIMISM, Evaluator
+from kernelrl.solvers.offline.off_policy_evaluation import MEMBERS, PESSIMISM, Evaluator, Trial
 from kernelrl.solvers.policy_search.anchors import anchoring
 from kernelrl.solvers.policy_search.effort import Effort
 from kernelrl.solvers.policy_search.evolution import linear_actor
@@ -63,9 +64,14 @@ def cautious_policy(
     planner = Planner(data, action_set, discount, PESSIMISM, effort, rng, **how)
     progress(0.3)
     copy = clone(planner.ensemble, effort.centres)
+
+    @cache
+    def judge(actor: Expansion) -> Trial:
+        return evaluator.trial(as_scores(actor, planner.whitening), planner.forbid)
+
     if not (diagnosis.unexcited or diagnosis.surging):
-        plans = _plans(planner, copy, evaluator, logged, progress)
-        if plan := _winner(planner, plans, copy, evaluator, logged):
+        plans = _plans(planner, copy, judge, evaluator.diverges, logged, progress)
+        if plan := _winner(planner, plans, copy, judge, evaluator, logged):
             return Choice(planner.policy(plan), False)
     return Choice(planner.policy(copy), True)
 
@@ -73,13 +79,14 @@ def cautious_policy(
 def _plans(
     planner: Planner,
     copy: Expansion,
-    evaluator: Evaluator,
+    judge: Callable[[Expansion], Trial],
+    diverges: bool,
     logged: float,
     progress: Callable[[float], None],
 ) -> list[Expansion]:
     """Return the best linear actor, and the best of any kind."""
     ensemble, effort = planner.ensemble, planner.effort
-    if evaluator.diverges:  # No good policy goes where such a log went; those costs would dominate.
+    if diverges:  # No good policy goes where such a log went; those costs would dominate.
         ensemble.trials = np.tile(np.split(ensemble.trials, 2)[0], (2, 1))
     linear = linear_actor(ensemble, effort.centres, effort.search)
     laws = [ensemble.assess(actor) for actor in (copy, linear)]
@@ -87,8 +94,7 @@ def _plans(
     running = ensemble.samples.rewards[~ensemble.samples.terminated]
     # In a race to a goal, no step pays more than a lost one, so the beyond is nothing to fear.
     feared = (running > ensemble.models[0].worst_reward).any()
-    value = evaluator.trial(as_scores(law.actor, planner.whitening), planner.forbid).value
-    if feared and value > logged - _POOR * abs(logged):
+    if feared and judge(law.actor).value > logged - _POOR * abs(logged):
         ensemble.anchored = anchoring(ensemble, law.actor, effort.states // 2)
     starts = planner.proposals(laws, search=False)[:2]
     progress(0.5)
@@ -96,13 +102,15 @@ def _plans(
 
 
 def _winner(
-    planner: Planner, plans: list[Expansion], copy: Expansion, evaluator: Evaluator, logged: float
+    planner: Planner,
+    plans: list[Expansion],
+    copy: Expansion,
+    judge: Callable[[Expansion], Trial],
+    evaluator: Evaluator,
+    logged: float,
 ) -> Expansion | None:
     """Return the best plan that is to be trusted over the clone, if any is."""
-    baseline, *trials = (
-        evaluator.trial(as_scores(actor, planner.whitening), planner.forbid)
-        for actor in (copy, *plans)
-    )
+    baseline = judge(copy)
     diagnosis, bar = evaluator.diagnosis, logged - _SHORTFALL * abs(logged)
     misses = unexplained(copy, planner.ensemble.samples, evaluator.action_set).max()
     # A clone of a law without memory has the benefit of the models' disagreement.
@@ -116,7 +124,8 @@ def _winner(
     confounded = diagnosis.depth and diagnosis.remembers
     # A drift may go on, and take a narrow lead with it.
     least = max(evaluator.resolution, diagnosis.drifts * (logged - bar))
-    for trial, plan in sorted(zip(trials, plans, strict=True), key=lambda pair: -pair[0].value):
+    for plan in sorted(plans, key=lambda actor: -judge(actor).value):
+        trial = judge(plan)
         leads = trial.scores - baseline.scores
         gains = leads.reshape(MEMBERS if diagnosis.drifts else 1, -1).mean(axis=1)
         wins = np.quantile(leads, _MOST_LOSSES) > 0 and gains.min() > least
