@@ -52,6 +52,7 @@ _OPERATORS: dict[type, str] = {
     ast.NotEq: "not_equal",
 }
 _TOKEN = re.compile(r"""'[^']*'|"[^"]*"|`(?P<quoted>[^`]+)`|(?P<word>\b[^\W\d]\w*)|\s""")
+_SHIFTS = ("next", "previous")
 _SYNTAX = {"and", "or", "not", "if", "else", "for", "in", "is", "True", "False"}
 _RESERVED = set(keyword.kwlist) - _SYNTAX
 _INSTEAD: dict[type, str] = {ast.BitXor: "**", ast.BitAnd: "and", ast.BitOr: "or"}
@@ -76,7 +77,10 @@ NUMPY: dict[str, Callable[..., Any]] = {
 
 @dataclass(frozen=True)
 class Node:
-    """An operation on `arguments`, or a leaf: "number", "text", "name" or "next" with a `value`."""
+    """An operation on `arguments`, or a leaf with a `value`.
+
+    The leaves are "number", "text", "name", "next" and "previous".
+    """
 
     operation: str
     arguments: tuple["Node", ...] = ()
@@ -111,12 +115,12 @@ class Expression:
         self.root = self._convert(tree.body, 0)
         for node in (Node("", (self.root,)), *self.root.walk()):
             kinds = {argument.operation for argument in node.arguments}
-            compares = node.operation in ("equal", "not_equal") and kinds & {"name", "next"}
+            compares = node.operation in ("equal", "not_equal") and kinds & {"name", *_SHIFTS}
             if "text" in kinds and not compares:
                 raise self.error("text can only be compared with a column, by == or !=.")
 
     def names(self, kind: str = "name") -> list[str]:
-        """Return the bare names in order of first use, or with "next" those inside `next()`."""
+        """Return the bare names in order of first use, or those inside "next" or "previous"."""
         return list(dict.fromkeys(n.value for n in self.root.walk() if n.operation == kind))
 
     def evaluate(
@@ -124,6 +128,7 @@ class Expression:
         values: Mapping[str, Any],
         next_values: Mapping[str, Any] | None = None,
         operations: Mapping[str, Callable[..., Any]] = NUMPY,
+        previous_values: Mapping[str, Any] | None = None,
     ) -> Any:
         """Return the expression's value. A name in `values` hides a constant of that name."""
 
@@ -132,10 +137,11 @@ class Expression:
                 return operations[node.operation](node.value)
             if node.operation == "name":
                 return look_up(node.value, values)
-            if node.operation == "next":
-                if next_values is None:
-                    raise self.error("next() has no meaning here.")
-                return look_up(node.value, next_values)
+            if node.operation in _SHIFTS:
+                shifted = next_values if node.operation == "next" else previous_values
+                if shifted is None:
+                    raise self.error(f"{node.operation}() has no meaning here.")
+                return look_up(node.value, shifted)
             arguments = list(map(visit, node.arguments))
             try:
                 return operations[node.operation](*arguments)
@@ -213,10 +219,10 @@ class Expression:
         return _OPERATORS[kind]
 
     def _call(self, name: str, arguments: tuple[Node, ...]) -> Node:
-        if name == "next":
+        if name in _SHIFTS:
             if [argument.operation for argument in arguments] != ["name"]:
-                raise self.error("next() takes one column name.")
-            return Node("next", value=arguments[0].value)
+                raise self.error(f"{name}() takes one name.")
+            return Node(name, value=arguments[0].value)
         if name not in FUNCTIONS:
             raise self.error(f"the function {name!r} is unknown.{suggestion(name, FUNCTIONS)}")
         if name in ("min", "max") and len(arguments) > 2:
