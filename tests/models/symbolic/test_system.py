@@ -98,18 +98,6 @@ def test_cost_and_constraints_see_a_periodic_state_within_its_range():
             "states.speed.range: inf holds a constant that is infinite",
         ),
         ("controls.force.range", 3, "controls.force.range must be a pair"),
-        (
-            "states.speed.rate",
-            "speed + 2*force**3",
-            "affine in the controls, but it has the term 2*force**2*force",
-        ),
-        ("states.speed.rate", "1 - tanh(force)", "it has the term tanh(force)"),
-        (
-            "cost",
-            "speed**2 + abs(force)",
-            "quadratic in the controls, but it has the term abs(force)",
-        ),
-        ("cost", "speed**2 - force**2", "cost must be convex"),
         ("cost", "9**9**9**9", "cost: '9**9**9**9' holds a constant that is infinite"),
         ("cost", "'text'", "cost: in \"'text'\", text can only be compared"),
         (

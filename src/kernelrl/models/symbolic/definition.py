@@ -1,37 +1,62 @@
-"""Check the tables that describe a system, and reduce them to its `Equations`."""
+"""`Equations`: a system as terms, which is what solvers read and what is saved."""
 
 import math
-from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
-from functools import reduce
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Self
 
 import numpy as np
 
 from kernelrl.checks import Floats, as_floats
-from kernelrl.errors import InputError, suggestion
-from kernelrl.models.symbolic.calculus import degree
-from kernelrl.models.symbolic.entries import Scope, margins
-from kernelrl.models.symbolic.program import Program, as_text
-from kernelrl.models.symbolic.terms import (
-    OPERATIONS,
-    Term,
-    apply,
-    as_term,
-    rewrite,
-    substitute,
-    variables,
-)
+from kernelrl.models.symbolic.program import Program
+from kernelrl.models.symbolic.terms import Term, apply, as_term, rewrite, substitute, variables
 
-__all__ = ["Equations", "check_keys", "define"]
+__all__ = ["Actuator", "Equations", "Sensor"]
 
 MAX_STATES, MAX_CONTROLS, MAX_BARRIERS, MAX_PROCESSES = 24, 7, 64, 48
+MAX_SIGNALS, MAX_UNKNOWNS, MAX_SENSORS, MAX_VALUES = 16, 12, 32, 16
+MAX_DELAY, MAX_DWELL, MAX_HORIZON = 250, 10_000, 100_000  # samples
+
+
+@dataclass(frozen=True, eq=False)
+class Sensor:
+    """A measurement: `reading`, plus white Gaussian noise with the standard deviation `noise`."""
+
+    name: str
+    reading: Term
+    noise: float = 0.0
+
+
+@dataclass(frozen=True)
+class Actuator:
+    """How a command becomes the control that acts on the plant.
+
+    Attributes:
+        slew: the largest change in a unit of time.
+        delay: the samples that pass before a command acts.
+        values: in ascending order, all that it can take; or none if it is continuous.
+        dwell: the fewest samples between two switches.
+    """
+
+    slew: float = math.inf
+    delay: int = 0
+    values: tuple[float, ...] = ()
+    dwell: int = 0
+
+
+def _no_ranges() -> Floats:
+    return np.empty((0, 2))
 
 
 @dataclass(frozen=True, eq=False)
 class Equations:
-    """A system as terms in the variables x (states) and u (controls)."""
+    """A system as terms in its `variables`; x are the states and u the controls.
+
+    Any term may use the states, the signals, the unknowns and the time. Only the rates and the
+    cost use the controls, and only the cost uses `previous`. If the system is `discrete`, `rates`
+    are the next states, `noise` is the factor of one step's covariance, and the cost rate is held
+    for the sample.
+    """
 
     x: list[Term]
     u: list[Term]
@@ -45,189 +70,167 @@ class Equations:
     goal: list[Term]  # none, or one that is at least 0 at the goal
     discount_rate: float
     sample_time: float
+    signals: list[Term] = field(default_factory=list)
+    signal_ranges: Floats = field(default_factory=_no_ranges)
+    unknowns: list[Term] = field(default_factory=list)
+    unknown_ranges: Floats = field(default_factory=_no_ranges)
+    sensors: list[Sensor] = field(default_factory=list)  # none if every state is read exactly
+    actuators: list[Actuator] = field(default_factory=list)  # one a control; ideal if left out
+    previous: list[Term] = field(default_factory=list)  # each control's value a sample earlier
+    time: Term = field(default_factory=lambda: variables(["time"])[0])
+    horizon: float = math.inf
+    final_cost: Term = field(default_factory=lambda: as_term(0))
+    discrete: bool = False
+
+    def __post_init__(self) -> None:
+        if not self.actuators:
+            object.__setattr__(self, "actuators", [Actuator()] * len(self.u))
+        if not self.previous:
+            object.__setattr__(self, "previous", variables(f"previous({u.value})" for u in self.u))
+
+    @property
+    def variables(self) -> list[Term]:
+        """The states, controls, signals, unknowns, previous controls and time, in that order."""
+        return [*self.x, *self.u, *self.signals, *self.unknowns, *self.previous, self.time]
+
+    @property
+    def box(self) -> Floats:
+        """The range of each of the `variables`. That of the time is [0, 0] without a horizon."""
+        times = [[0.0, self.horizon if self.horizon < math.inf else 0.0]]
+        controls = self.ranges[len(self.x) :]
+        return np.vstack([self.ranges, self.signal_ranges, self.unknown_ranges, controls, times])
+
+    def draw(self, count: int, seed: int | np.random.Generator = 0) -> Floats:
+        """Return values of the `variables`, (count, variables), uniform on what each may take."""
+        rng, order = np.random.default_rng(seed), self.variables
+        points = rng.uniform(*self.box.T, (count, len(order)))
+        for control, before, actuator in zip(self.u, self.previous, self.actuators, strict=True):
+            for column, variable in enumerate(order):
+                if actuator.values and (variable is control or variable is before):
+                    points[:, column] = rng.choice(actuator.values, count)
+        return points
 
     def with_floored_roots(self) -> Self:
         """Count the root of a negative number as 0: a step may overshoot as a tank runs dry."""
         table = {"sqrt": lambda a: apply("max", 0, a) ** 0.5}
-        groups = self.rates, [self.cost], *self.noise
-        rates, [cost], *noise = (rewrite(group, table) for group in groups)
-        return replace(self, rates=rates, cost=cost, noise=noise)
+        floored = self._with_groups([rewrite(group, table) for group in self._groups()])
+        return replace(floored, barriers=self.barriers, goal=self.goal)
+
+    def substituted(self, replacements: Mapping[Term, Any]) -> Self:
+        """Return the equations with some variables replaced in every term."""
+        return self._with_groups([substitute(group, replacements) for group in self._groups()])
+
+    def _groups(self) -> list[list[Term]]:
+        readings = [sensor.reading for sensor in self.sensors]
+        costs = [self.cost, self.final_cost]
+        return [self.rates, costs, self.barriers, self.goal, readings, *self.noise]
+
+    def _with_groups(self, groups: list[list[Term]]) -> Self:
+        rates, [cost, final_cost], barriers, goal, readings, *noise = groups
+        sensors = [replace(s, reading=y) for s, y in zip(self.sensors, readings, strict=True)]
+        task: dict[str, Any] = {"cost": cost, "final_cost": final_cost, "goal": goal}
+        return replace(self, rates=rates, noise=noise, barriers=barriers, sensors=sensors, **task)
 
     def to_json(self) -> dict[str, Any]:
-        """Return plain data, with the terms as programs in (x, u)."""
-        groups = [self.rates, [self.cost], self.barriers, self.goal, *self.noise]
+        """Return plain data, with the terms as programs in the `variables`."""
         return {
             "states": [variable.value for variable in self.x],
             "controls": [variable.value for variable in self.u],
-            "ranges": self.ranges.tolist(),
-            "periodic": self.periodic,
+            "signals": [variable.value for variable in self.signals],
+            "unknowns": [variable.value for variable in self.unknowns],
+            "ranges": np.vstack([self.ranges, self.signal_ranges, self.unknown_ranges]).tolist(),
+            "periodic": [bool(flag) for flag in self.periodic],
             "labels": self.labels,
-            "discount_rate": self.discount_rate,
-            "sample_time": self.sample_time,
-            "programs": [asdict(Program.of([*self.x, *self.u], group)) for group in groups],
+            "sensors": [{"name": s.name, "noise": float(s.noise)} for s in self.sensors],
+            "actuators": [_actuator_to_json(actuator) for actuator in self.actuators],
+            "discount_rate": float(self.discount_rate),
+            "sample_time": float(self.sample_time),
+            "horizon": _null_if_infinite(self.horizon),
+            "discrete": bool(self.discrete),
+            "programs": [asdict(Program.of(self.variables, group)) for group in self._groups()],
         }
 
     @classmethod
     def from_json(cls, saved: Mapping[str, Any]) -> Self:
-        """Undo `to_json`. Anything inconsistent raises ValueError."""
-        x, u = (variables(map(str, saved[key])) for key in ("states", "controls"))
-        rates, [cost], barriers, goal, *noise = (
-            Program.from_json(program, len(x) + len(u))(*x, *u) for program in saved["programs"]
+        """Undo `to_json`, or read the first format. Anything inconsistent raises ValueError."""
+        kinds = "states", "controls", "signals", "unknowns"
+        x, u, signals, unknowns = (variables(map(str, saved.get(kind, []))) for kind in kinds)
+        ends = np.cumsum([len(x) + len(u), len(signals), len(unknowns)])
+        ranges = np.split(as_floats(saved["ranges"], "ranges").reshape(ends[-1], 2), ends[:-1])
+        zero, sensors = as_term(0), saved.get("sensors", [])
+        blank = cls(
+            x=x,
+            u=u,
+            ranges=ranges[0],
+            periodic=list(map(bool, saved["periodic"])),
+            rates=[],
+            noise=[],
+            cost=zero,
+            barriers=[],
+            labels=list(map(str, saved["labels"])),
+            goal=[],
+            discount_rate=float(saved["discount_rate"]),
+            sample_time=float(saved["sample_time"]),
+            signals=signals,
+            signal_ranges=ranges[1],
+            unknowns=unknowns,
+            unknown_ranges=ranges[2],
+            sensors=[Sensor(str(s["name"]), zero, float(s["noise"])) for s in sensors],
+            actuators=list(map(_actuator_from_json, saved.get("actuators", []))),
+            horizon=_infinite_if_null(saved.get("horizon")),
+            discrete=bool(saved.get("discrete")),
         )
-        ranges = as_floats(saved["ranges"], "ranges").reshape(len(x) + len(u), 2)
-        periodic, labels = list(map(bool, saved["periodic"])), list(map(str, saved["labels"]))
-        rate, step = float(saved["discount_rate"]), float(saved["sample_time"])
-        fits = len(x) == len(rates) == len(noise) == len(periodic) and len(labels) == len(barriers)
-        bounded = 0 < len(x) <= MAX_STATES and 0 < len(u) <= MAX_CONTROLS and len(goal) < 2
-        ordered = (np.diff(ranges) > 0).all() and 0 <= rate < math.inf and 0 < step < math.inf
-        if not (fits and bounded and ordered and len(set(map(len, noise))) == 1):
+        first_format = "signals" not in saved
+        inputs = [*x, *u] if first_format else blank.variables
+        groups = [Program.from_json(given, len(inputs))(*inputs) for given in saved["programs"]]
+        if first_format:
+            rates, costs, barriers, goal, *noise = groups
+            groups = [rates, [*costs, zero], barriers, goal, [], *noise]
+        equations = blank._with_groups(groups)
+        if not _consistent(equations):
             raise ValueError("the system's parts do not fit together")
-        return cls(x, u, ranges, periodic, rates, noise, cost, barriers, labels, goal, rate, step)
+        return equations
 
 
-def check_keys(table: Any, place: str, required: Sequence[str], optional: Sequence[str]) -> None:
-    """Refuse a table that has an unknown key or lacks a required one."""
-    known = [*required, *optional]
-    for key in _table(table, place):
-        if key not in known:
-            hint = suggestion(str(key), known) or f" The keys are {', '.join(known)}."
-            raise InputError(f"{place}: the key {key!r} is unknown.{hint}")
-    for key in required:
-        if key not in table:
-            raise InputError(f"{place}: the key {key!r} is missing.")
+def _null_if_infinite(number: float) -> float | None:
+    return float(number) if number < math.inf else None
 
 
-def define(given: Mapping[str, Any]) -> Equations:
-    """Return the equations that the arguments of `System` describe."""
-    states = _variables(given["states"], "states", MAX_STATES)
-    controls = _variables(given["controls"], "controls", MAX_CONTROLS)
-    parameters = _table(given["parameters"], "parameters")
-    names = Counter([*states, *controls, *parameters])
-    if twice := [name for name, count in names.items() if count > 1]:
-        raise InputError(f"{twice[0]!r} names more than one state, control or parameter.")
-    rate_key = [] if given["dynamics"] else ["rate"]
-    for name, table in states.items():
-        check_keys(table, f"states.{name}", ["range", *rate_key], ["periodic", "noise"])
-    for name, table in controls.items():
-        check_keys(table, f"controls.{name}", ["range"], [])
-
-    x, u = variables(states), variables(controls)
-    scope = Scope(x, u)
-    for name, entry in parameters.items():
-        scope.names[name] = scope.term(entry, f"parameters.{name}")
-    ranges = [_range(scope, table, f"states.{name}") for name, table in states.items()]
-    ranges += [_range(scope, table, f"controls.{name}") for name, table in controls.items()]
-    periodic = [_periodic(table, f"states.{name}") for name, table in states.items()]
-    rates, noise = _rates(scope, states, given["dynamics"], u), _noise(scope, states, u)
-    cost = _polynomial(scope.term(given["cost"], "cost"), "cost", u, 2)
-    barriers, labels = _barriers(scope, given["constraints"], u)
-    goal = []
-    if given["goal"] is not None:
-        condition = _polynomial(scope.term(given["goal"], "goal"), "goal", u, 0)
-        goal.append(reduce(OPERATIONS["min"], margins(condition, "goal")))
-    rate, step = (scope.number(given[key], key) for key in ("discount_rate", "sample_time"))
-    if rate < 0:
-        raise InputError(f"discount_rate must be at least 0, not {rate:g}.")
-    if step <= 0:
-        raise InputError(f"sample_time must be above 0, not {step:g}.")
-    # Formulas such as theta**2 or theta <= 1 speak of the angle within its range.
-    cycles = [(v, a, b) for v, (a, b), flag in zip(x, ranges, periodic, strict=False) if flag]
-    wrapped = {v: v - (b - a) * apply("floor", (v - a) / (b - a)) for v, a, b in cycles}
-    [cost], barriers, goal = (substitute(terms, wrapped) for terms in ([cost], barriers, goal))
-    parts = rates, noise, cost, barriers, labels, goal
-    return Equations(x, u, np.array(ranges), periodic, *parts, rate, step)
+def _infinite_if_null(number: Any) -> float:
+    return math.inf if number is None else float(number)
 
 
-def _table(table: Any, place: str) -> Mapping[str, Any]:
-    if not isinstance(table, Mapping):
-        raise InputError(f"{place} must be a table of names and values, not {table!r}.")
-    return table
-
-
-def _variables(tables: Any, place: str, most: int) -> dict[str, Any]:
-    """Return the tables by name. A bare pair stands for a table that has only a range."""
-    if not 0 < len(_table(tables, place)) <= most:
-        remedy = " Reduce the model, or split it into parts." if tables else ""
-        raise InputError(f"{place}: there must be between 1 and {most}, not {len(tables)}.{remedy}")
+def _actuator_to_json(actuator: Actuator) -> dict[str, Any]:
     return {
-        str(name): {"range": table} if isinstance(table, list | tuple | np.ndarray) else table
-        for name, table in tables.items()
+        "slew": _null_if_infinite(actuator.slew),
+        "delay": int(actuator.delay),
+        "values": list(map(float, actuator.values)),
+        "dwell": int(actuator.dwell),
     }
 
 
-def _range(scope: Scope, table: Mapping[str, Any], owner: str) -> list[float]:
-    ends, place = table["range"], f"{owner}.range"
-    if not isinstance(ends, list | tuple | np.ndarray) or len(ends) != 2:
-        raise InputError(f"{place} must be a pair such as [-1, 1], not {ends!r}.")
-    low, high = (scope.number(end, place) for end in ends)
-    if not 0 < high - low < math.inf:
-        raise InputError(f"{place}: [{low:g}, {high:g}] is empty; put the lower end first.")
-    return [low, high]
+def _actuator_from_json(saved: Mapping[str, Any]) -> Actuator:
+    delay, dwell, values = saved["delay"], saved["dwell"], tuple(map(float, saved["values"]))
+    slew, whole = _infinite_if_null(saved["slew"]), type(delay) is type(dwell) is int
+    if not (whole and 0 <= delay <= MAX_DELAY and 0 <= dwell <= MAX_DWELL and slew > 0):
+        raise ValueError("an actuator's slew, delay or dwell is out of range")
+    if len(values) > MAX_VALUES or not (np.diff(as_floats(values, "values")) > 0).all():
+        raise ValueError("an actuator's values are too many or out of order")
+    return Actuator(slew, delay, values, dwell)
 
 
-def _periodic(table: Mapping[str, Any], owner: str) -> bool:
-    if not isinstance(flag := table.get("periodic", False), bool):
-        raise InputError(f"{owner}.periodic must be true or false, not {flag!r}.")
-    return flag
-
-
-def _rates(scope: Scope, states: Mapping[str, Any], dynamics: Any, u: list[Term]) -> list[Term]:
-    if dynamics is None:
-        entries = {f"states.{name}.rate": table["rate"] for name, table in states.items()}
-    else:
-        traced = np.ravel(np.array(scope.trace(dynamics, "dynamics", vectors=True), object))
-        if len(traced) != len(states):
-            raise InputError(f"dynamics returns {len(traced)} rates for {len(states)} states.")
-        entries = {f"dynamics, rate of {n}": rate for n, rate in zip(states, traced, strict=True)}
-    return [_polynomial(scope.term(entry, place), place, u, 1) for place, entry in entries.items()]
-
-
-def _noise(scope: Scope, states: Mapping[str, Any], u: list[Term]) -> list[list[Term]]:
-    """A single coefficient has a Wiener process of its own; lists of them share processes."""
-    columns: dict[Any, list[Term]] = {}
-    for i, (name, table) in enumerate(states.items()):
-        given, place = table.get("noise", 0), f"states.{name}.noise"
-        for key, entry in enumerate(given) if isinstance(given, list | tuple) else [(name, given)]:
-            term = _polynomial(scope.term(entry, place), place, u, 0)
-            if not term.equals(0):
-                columns.setdefault(key, [as_term(0)] * len(states))[i] = term
-    if len(columns) > MAX_PROCESSES:
-        raise InputError(
-            f"The noise may have at most {MAX_PROCESSES} Wiener processes. A factor of its "
-            "covariance needs only one for each state."
-        )
-    return [[column[i] for column in columns.values()] for i in range(len(states))]
-
-
-def _barriers(scope: Scope, constraints: Any, u: list[Term]) -> tuple[list[Term], list[str]]:
-    if not isinstance(constraints, list | tuple):
-        raise InputError(f'constraints must be a list such as ["x <= 1"], not {constraints!r}.')
-    barriers, labels = [], []
-    for i, entry in enumerate(constraints):
-        condition = scope.term(entry, f"constraints[{i}]")
-        label = entry if isinstance(entry, str) else as_text(condition)
-        place = f"constraints[{i}] ({label!r})"
-        found = margins(condition, place)
-        barriers += [_polynomial(barrier, place, u, 0) for barrier in found]
-        labels += [label] * len(found)
-    if len(barriers) > MAX_BARRIERS:
-        raise InputError(
-            f"constraints: there may be at most {MAX_BARRIERS} inequalities. Leave out those that "
-            "others imply, or merge several with min()."
-        )
-    return barriers, labels
-
-
-def _polynomial(term: Term, place: str, u: Collection[Term], most: int) -> Term:
-    """Return the term if its degree in the controls is at most `most`; else name the culprit."""
-    if degree(term, u) <= most:
-        return term
-    culprit = term
-    while culprit.operation in ("add", "subtract", "negative"):
-        culprit = next(part for part in culprit.arguments if degree(part, u) > most)
-    rule = ["may not use the controls", "must be affine in the controls"]
-    rule.append("must be at most quadratic in the controls")
-    raise InputError(
-        f"{place} {rule[most]}, but it has the term {as_text(culprit)}. Limit a control by its "
-        "range; or make it a state, with a new control as its rate."
-    )
+def _consistent(e: Equations) -> bool:
+    sizes = [
+        0 < len(e.x) == len(e.rates) == len(e.noise) == len(e.periodic) <= MAX_STATES,
+        0 < len(e.u) == len(e.actuators) <= MAX_CONTROLS,
+        len(e.labels) == len(e.barriers) <= MAX_BARRIERS,
+        len(e.signals) <= MAX_SIGNALS and len(e.unknowns) <= MAX_UNKNOWNS,
+        len(e.sensors) <= MAX_SENSORS and len(e.goal) < 2 and len(set(map(len, e.noise))) == 1,
+    ]
+    numbers = [
+        (np.diff(e.box[:-1]) > 0).all(),
+        0 <= e.discount_rate < math.inf and 0 < e.sample_time < math.inf,
+        e.horizon == math.inf or 0 < e.horizon < (MAX_HORIZON + 1) * e.sample_time,
+        all(0 <= sensor.noise < math.inf for sensor in e.sensors),
+    ]
+    return all(sizes) and all(numbers)

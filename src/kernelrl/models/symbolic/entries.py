@@ -15,7 +15,7 @@ import numpy as np
 
 from kernelrl.errors import InputError, suggestion
 from kernelrl.expressions import Expression
-from kernelrl.models.symbolic.terms import OPERATIONS, Term, apply, as_term, in_order
+from kernelrl.models.symbolic.terms import OPERATIONS, Term, apply, as_term, in_order, variables
 
 __all__ = ["Scope", "margins"]
 
@@ -26,13 +26,20 @@ _SYMPY_NAMES |= {"GreaterThan": "greater_equal", "StrictGreaterThan": "greater"}
 
 
 class Scope:
-    """The names that entries may use: the states, the controls, and parameters as they come."""
+    """The names that entries may use: the variables, and parameters as they come.
 
-    def __init__(self, states: Sequence[Term], controls: Sequence[Term]) -> None:
+    `time` is among them if the task is `timed`, unless something else has that name.
+    """
+
+    def __init__(
+        self, states: Sequence[Term], controls: Sequence[Term], others: Sequence[Term], timed: bool
+    ) -> None:
         self.vectors = [[variable.value for variable in group] for group in (states, controls)]
-        self.names: dict[str, Term] = {
-            variable.value: variable for variable in [*states, *controls]
-        }
+        self.controls, [self.time] = list(controls), variables(["time"])
+        earlier = variables(f"previous({name})" for name in self.vectors[1])
+        self.previous = dict(zip(self.vectors[1], earlier, strict=True))
+        self.names: dict[str, Term] = {"time": self.time} if timed else {}
+        self.names |= {variable.value: variable for variable in [*states, *controls, *others]}
         self._checked: set[Term] = set()
 
     def term(self, entry: Any, place: str) -> Term:
@@ -41,7 +48,7 @@ class Scope:
             entry = self.trace(entry, place)
         try:
             if isinstance(entry, str):
-                term = Expression(entry, place).evaluate(self.names, operations=OPERATIONS)
+                term = self._from_text(Expression(entry, place))
             elif hasattr(entry, "free_symbols"):
                 term = self._from_sympy(entry, place)
             else:
@@ -61,15 +68,35 @@ class Scope:
             )
         return term
 
+    def without_previous(self, entry: Any, place: str) -> Term:
+        """Return an entry that may use anything but the controls' previous values."""
+        term = self.term(entry, place)
+        if not set(in_order([term])).isdisjoint(self.previous.values()):
+            raise InputError(
+                f"{place} may not use previous(), which only the cost can. For a dead time, give "
+                "the control a delay."
+            )
+        return term
+
+    def without_controls(self, entry: Any, place: str) -> Term:
+        """Return an entry that may use anything but the controls."""
+        term = self.without_previous(entry, place)
+        for control in filter(set(in_order([term])).__contains__, self.controls):
+            raise InputError(
+                f"{place} may not use the controls, but it has {control.value}. Limit a control by "
+                "its range and slew; or make it a state, with a new control as its rate."
+            )
+        return term
+
     def number(self, entry: Any, place: str) -> float:
-        """Return an entry that may use parameters, but no state or control."""
+        """Return an entry that may use parameters, but no variable."""
         term = self.term(entry, place)
         if term.operation != "number" or isinstance(entry, bool):
             raise InputError(f"{place} must be a constant number, not {entry!r}.")
         return term.value
 
     def trace(self, function: Callable[..., Any], place: str, vectors: bool = False) -> Any:
-        """Call a function with symbols: those that its arguments name, or else the vectors x, u."""
+        """Call a function with the symbols that its arguments name; the first two may be x, u."""
         failures: list[Exception] = []
         for symbols in self._symbol_tables():
             for arguments in self._argument_lists(function, symbols, vectors):
@@ -83,7 +110,16 @@ class Scope:
     def _symbol_tables(self) -> list[Mapping[str, Any]]:
         """Return our symbols and, if the caller has imported SymPy, its kind too."""
         sympy = sys.modules.get("sympy")
-        return [self.names, *([{n: sympy.Symbol(n) for n in self.names}] if sympy else [])]
+        tables: list[Mapping[str, Any]] = [{"previous": self._before, **self.names}]
+        if sympy:
+            symbols = {name: sympy.Symbol(name) for name in self.names}
+            tables.append({"previous": sympy.Function("previous"), **symbols})
+        return tables
+
+    def _before(self, control: Term) -> Term:
+        if not any(control is known for known in self.controls):
+            raise TypeError("previous() takes a control")
+        return self.previous[control.value]
 
     def _argument_lists(
         self, function: Callable[..., Any], symbols: Mapping[str, Any], vectors: bool
@@ -91,9 +127,18 @@ class Scope:
         parameters = inspect.signature(function).parameters.values()
         wanted = [p.name for p in parameters if p.default is p.empty]
         arrays = [np.array([symbols[name] for name in names], object) for names in self.vectors]
+        positional = [*arrays[: len(wanted)], *(symbols[n] for n in wanted[2:] if n in symbols)]
         if vectors or not set(wanted) <= symbols.keys():
-            return [arrays[: len(wanted)]]
-        return [[symbols[name] for name in wanted], arrays[: len(wanted)]]
+            return [positional]
+        return [[symbols[name] for name in wanted], positional]
+
+    def _from_text(self, text: Expression) -> Term:
+        if "time" in text.names() and "time" not in self.names:
+            raise text.error("the name 'time' is unknown, since the task has no horizon.")
+        for name in text.names("previous"):
+            if name not in self.previous:
+                raise text.error(f"previous() takes a control, which {name!r} is not.")
+        return text.evaluate(self.names, operations=OPERATIONS, previous_values=self.previous)
 
     def _from_sympy(self, node: Any, place: str) -> Term:
         if node.is_Symbol:
@@ -105,10 +150,10 @@ class Scope:
             return as_term(float(node))
         kind = type(node).__name__
         operation = _SYMPY_NAMES.get(kind, kind.lower())
-        if operation not in OPERATIONS:
+        function = self._before if operation == "previous" else OPERATIONS.get(operation)
+        if function is None:
             raise InputError(f"{place}: the function {kind!r} is unknown.")
         arguments = [self._from_sympy(argument, place) for argument in node.args]
-        function = OPERATIONS[operation]
         return reduce(function, arguments) if len(arguments) > 1 else function(*arguments)
 
 

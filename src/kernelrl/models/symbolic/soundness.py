@@ -25,39 +25,36 @@ Draft = Any  # a `System`, whose constructor calls on this module
 
 
 def check_soundness(system: Draft) -> None:
-    """Refuse a model that is undefined, not periodic or not convex where it will be used."""
+    """Refuse a model that is undefined or not periodic where it will be used."""
     e, rng = system.equations, np.random.default_rng(0)
     formulas, physical = _formulas(e), len(e.rates) * (1 + len(e.noise[0]))
-    evaluate = compile_terms([*e.x, *e.u], [term for _, term in formulas])
-    states = system.sample(_CHECKED_STATES, rng)
-    controls = system.sample_controls(_CHECKED_STATES, rng)
-    values = evaluate(states, controls)
+    evaluate = compile_terms(e.variables, [term for _, term in formulas])
+    points = e.draw(_CHECKED_STATES, rng)
+    values = evaluate(points)
     for i, j in np.argwhere(~np.isfinite(values))[:1]:
-        raise InputError(
-            f"{formulas[j][0]} is not a finite number at {system.describe(states[i])}. {_REMEDY}"
-        )
-    for fault in _singularities(system, states, rng):
+        place, term = formulas[j]
+        raise InputError(f"{place} is not a finite number at {_at(e, term, points[i])}. {_REMEDY}")
+    for fault in _singularities(e.with_floored_roots(), points, rng):
         raise InputError(f"{fault}. {_REMEDY}")
     for k in np.flatnonzero(system.periods):
-        turned = evaluate(states + np.diag(system.periods)[k], controls)[:, :physical]
+        turned = evaluate(points + system.periods[k] * np.eye(points.shape[1])[k])[:, :physical]
         change = np.abs(turned - values[:, :physical]).max(axis=0)
         for j in np.flatnonzero(~(change <= 1e-2 * np.abs(turned).max(axis=0)))[:1]:
             raise InputError(
                 f"{formulas[j][0]} does not repeat over the range of {system.state_names[k]}, "
                 'which is periodic. Make that range one whole period, such as ["-pi", "pi"].'
             )
-    curvature = np.linalg.eigvalsh(system.cost_terms(states)[2])
-    if (curvature < -1e-9 * np.abs(curvature).max()).any():
-        raise InputError("cost must be convex in the controls; check its quadratic terms' signs.")
-    if e.barriers and not (
-        system.allows(states).any() or system.allows(system.sample(2**18)).any()
-    ):
-        raise InputError("constraints: no state within the ranges meets them all.")
+    if e.barriers:
+        barriers = compile_terms(e.variables, e.barriers)
+        if not any((barriers(e.draw(n)) >= 0).all(axis=1).any() for n in (len(points), 2**18)):
+            raise InputError("constraints: no state within the ranges meets them all.")
 
 
 def undefined_at(system: Draft, states: Floats) -> str | None:
-    """Name a formula that is undefined at one of these states, if any is."""
-    return _fault(system.equations, states, {}, np.ones(len(states), bool))
+    """Name a formula that is undefined at one of these states, with all else at mid-range."""
+    points = np.tile(system.equations.box.mean(axis=1), (len(states), 1))
+    points[:, : states.shape[1]] = states
+    return _fault(system.equations, points, {}, np.ones((2, len(states)), bool))
 
 
 def _formulas(e: Equations) -> list[tuple[str, Term]]:
@@ -65,18 +62,23 @@ def _formulas(e: Equations) -> list[tuple[str, Term]]:
     formulas = [(f"states.{x.value}.rate", rate) for x, rate in zip(e.x, e.rates, strict=True)]
     for x, row in zip(e.x, e.noise, strict=True):
         formulas += [(f"states.{x.value}.noise", term) for term in row]
-    formulas += [("cost", e.cost), *(("goal", term) for term in e.goal)]
+    formulas += [(f"sensors.{sensor.name}.reading", sensor.reading) for sensor in e.sensors]
+    formulas += [("cost", e.cost), ("final_cost", e.final_cost), *(("goal", g) for g in e.goal)]
     return formulas + [(f"constraint {c!r}", h) for c, h in zip(e.labels, e.barriers, strict=True)]
 
 
-def _singularities(system: Draft, states: Floats, rng: np.random.Generator) -> Iterator[str]:
+def _at(e: Equations, term: Term, point: Floats) -> str:
+    """Return the values at a point of the variables that a term uses."""
+    used = zip(e.variables, point, depends([term], e.variables), strict=True)
+    return ", ".join(f"{x.value} = {value:.4g}" for x, value, named in used if named)
+
+
+def _singularities(e: Equations, points: Floats, rng: np.random.Generator) -> Iterator[str]:
     """Yield faults that samples miss: on the ranges' faces, and where a denominator is 0.
 
-    A state that a constraint forbids, or at which the goal has ended the task, does not count.
+    A point that a constraint forbids does not count, and at the goal only the final cost does.
     """
-    e = system.equations.with_floored_roots()
-    side = rng.integers(3, size=states.shape)
-    faces = np.choose(side, [system.low, system.high, states])
+    faces = np.choose(rng.integers(3, size=points.shape), [*e.box.T, points])
     searches: list[tuple[Floats, dict[Term, float]]] = [(faces, {})]
     poles: dict[Term, dict[Term, float]] = {}  # what vanishes, and the values that follow from it
     for term in in_order([term for _, term in _formulas(e)]):
@@ -86,49 +88,60 @@ def _singularities(system: Draft, states: Floats, rng: np.random.Generator) -> I
         elif term.operation == "tan":
             poles.setdefault(apply("cos", *term.arguments), {})[term] = np.inf
     for vanishing, known in poles.items():
-        if any(depends([vanishing], e.x)):
-            searches.append((_zeros(system, vanishing, states[:_SEARCHES]), known))
-    for points, known in searches:
-        if len(points):
-            reachable = ~(system.barriers(points) < 0).any(axis=1) & ~system.at_goal(points)
-            yield from filter(None, [_fault(e, points, known, reachable)])
+        if vanishing.operation != "number":
+            searches.append((_zeros(e, vanishing, points[:_SEARCHES]), known))
+    limits = compile_terms(e.variables, [*e.barriers, *(e.goal or [-1.0])])
+    for found, known in searches:
+        if len(found):
+            margins = limits(found)
+            allowed, ended = ~(margins[:, :-1] < 0).any(axis=1), margins[:, -1] >= 0
+            last = ended | (found[:, -1] == e.horizon)
+            yield from filter(None, [_fault(e, found, known, [allowed & ~ended, allowed & last])])
 
 
 @np.errstate(all="ignore")
-def _zeros(system: Draft, term: Term, states: Floats) -> Floats:
-    """Return states within the ranges at which a term is 0 but for rounding, by Newton's method."""
-    x = system.equations.x
-    expand = compile_terms(x, [term, *jacobian([term], x)[0]])
+def _zeros(e: Equations, term: Term, points: Floats) -> Floats:
+    """Return points within the ranges at which a term is 0 but for rounding, by Newton's method.
+
+    A control that takes only certain values keeps the one that it has.
+    """
+    (low, high), order = e.box.T, e.variables
+    pairs = zip(e.u, e.previous, e.actuators, strict=True)
+    switched = {variable for *both, actuator in pairs if actuator.values for variable in both}
+    span = (high - low) * [variable not in switched for variable in order]
+    expand = compile_terms(order, [term, *jacobian([term], order)[0]])
     for _ in range(_NEWTON_STEPS):
-        value, slopes = np.hsplit(expand(states), [1])
-        slopes = slopes * system.span
+        value, slopes = np.hsplit(expand(points), [1])
+        slopes = slopes * span
         move = np.nan_to_num(value * slopes / (slopes**2).sum(axis=1, keepdims=True), posinf=0)
-        states = (states - system.span * move.clip(-1, 1)).clip(system.low, system.high)
-        states = np.where(np.abs(states) < 1e-13 * system.span, 0.0, states)
-    states = states.clip(system.low, system.high)
-    value, slopes = np.hsplit(expand(states), [1])
-    return states[np.abs(value[:, 0]) <= _ROUNDING * np.nansum(np.abs(slopes * states), axis=1)]
+        points = (points - span * move.clip(-1, 1)).clip(low, high)
+        points = np.where(np.abs(points) < 1e-13 * span, 0.0, points)
+    points = points.clip(low, high)
+    value, slopes = np.hsplit(expand(points), [1])
+    return points[np.abs(value[:, 0]) <= _ROUNDING * np.nansum(np.abs(slopes * points), axis=1)]
 
 
 @np.errstate(all="ignore")
-def _fault(e: Equations, states: Floats, known: Mapping[Term, float], counted: Any) -> str | None:
-    """Name the part at which a formula stops being finite, taking some terms' values as `known`."""
-    formulas, idle = _formulas(e), e.ranges[len(e.x) :].mean(axis=1)
-    values: dict[Term, Any] = dict(zip([*e.x, *e.u], [*states.T, *idle], strict=True)) | dict(known)
+def _fault(e: Equations, points: Floats, known: Mapping[Term, float], counted: Any) -> str | None:
+    """Name the part at which a formula stops being finite, taking some terms' values as `known`.
+
+    `counted` marks the points that count on the way, and those that count for the final cost.
+    """
+    formulas = _formulas(e)
+    values: dict[Term, Any] = dict(zip(e.variables, points.T, strict=True)) | dict(known)
     for term in in_order([term for _, term in formulas]):
         if term not in values:
             given = [np.asarray(values[argument], float) for argument in term.arguments]
             values[term] = NUMPY[term.operation](*given) if given else term.value
 
     def broken(term: Term) -> Any:
-        return ~np.isfinite(values[term]) & counted
+        return np.broadcast_to(~np.isfinite(values[term]), len(points))
 
     for place, part in formulas:
-        for i in np.flatnonzero(broken(part))[:1]:
+        for i in np.flatnonzero(broken(part) & counted[int(place == "final_cost")])[:1]:
             while below := [argument for argument in part.arguments if broken(argument)[i]]:
                 part = below[0]
             cause = part.arguments[-1] if part.operation == "divide" else part
-            used = zip(e.x, states[i], depends([cause], e.x), strict=True)
-            where = ", ".join(f"{x.value} = {value:.4g}" for x, value, named in used if named)
+            where = _at(e, cause, points[i])
             return f"{place}: {as_text(part).replace(' / ', '/')} is undefined at {where}"
     return None

@@ -42,13 +42,19 @@ def advance(
 ) -> tuple[list[Term], Term]:
     """Return the state and the discounted cost after some classical Runge-Kutta steps.
 
-    `push` is added to the rates.
+    `push` is added to the rates. The other variables stay as they are, and `time` is the start's.
+    A discrete system takes one step of its own, whatever the duration.
     """
     e, h = system.equations, as_term(duration) / steps
     added = [*(push or [0] * len(x)), 0]
+    if e.discrete:
+        *moved, cost = at(system, [*e.rates, e.cost], x, u)
+        pushed = [y + e.sample_time * extra for y, extra in zip(moved, added, strict=False)]
+        return pushed, e.sample_time * cost
 
     def slopes(y: list[Term], time: Term) -> list[Term]:
-        *rates, cost = at(system, [*e.rates, e.cost], y[:-1], u)
+        now = dict(zip([*e.x, *e.u, e.time], [*y[:-1], *u, e.time + time], strict=True))
+        *rates, cost = substitute([*e.rates, e.cost], now)
         weighted = cost * apply("exp", -e.discount_rate * time)
         return [rate + extra for rate, extra in zip([*rates, weighted], added, strict=True)]
 
@@ -79,13 +85,17 @@ def steps_needed(system: System, duration: float, tolerance: float, least: int =
     It is above MOST_STEPS only if that many are not enough.
     """
     e, [length] = system.equations, variables(1)
-    step = compile_terms([*e.x, *e.u, length], advance(system, e.x, e.u, length)[0])
+    if e.discrete:
+        return 1
+    step = compile_terms([*e.variables, length], advance(system, e.x, e.u, length)[0])
     starts, controls = system.sample(128), system.sample_controls(128, seed=1)
+    others = e.draw(128, seed=2)[:, len(e.ranges) :]
 
     def ends(steps: int) -> Any:
-        states = starts
+        states, rest, h = starts, others.copy(), np.full((len(starts), 1), duration / steps)
         for _ in range(steps):
-            states = step(states, controls, np.full((len(starts), 1), duration / steps))
+            states = step(states, controls, rest, h)
+            rest[:, -1:] += h  # the time
         return states
 
     steps = least
@@ -104,7 +114,10 @@ def time_scale(system: System, controls: Floats | None = None) -> tuple[float, f
     `controls` are typical ones; by default they are drawn from their ranges.
     """
     controls = system.sample_controls(512, seed=1) if controls is None else controls
-    speeds = np.abs(system.rates(system.sample(len(controls)), controls))
+    e, states = system.equations, system.sample(len(controls))
+    others = e.draw(len(controls), seed=2)[:, len(e.ranges) :]
+    rates = compile_terms(e.variables, e.rates)(states, controls, others)
+    speeds = np.abs((rates - states) / e.sample_time if e.discrete else rates)
     typical = np.quantile(speeds, 0.75, axis=0)
     times = system.span[typical > 0] / typical[typical > 0]
     return (times.min(), times.max()) if len(times) else (system.sample_time,) * 2

@@ -1,13 +1,17 @@
 """A controlled stochastic differential equation with a cost and limits.
 
-    dx = (f(x) + g(x) u) dt + η(x) dw          cost rate = Q(x) + r(x)·u + u·M(x) u / 2
+    dx = f(x, u, s, θ, t) dt + η dw          y = c(x, s, θ, t) + noise
 
-The task is to minimise the expected integral of exp(-discount_rate t) times the cost rate, up to
-the goal if there is one, with every barrier h_j(x) >= 0 and u within its range.
+The signals s are given at run time, and the unknowns θ are not. The task is to minimise the
+expected integral of exp(-discount_rate t) times the cost rate, up to the goal or the horizon and
+with a final cost there, with every barrier h_j >= 0 and u within its actuator's limits. In a
+`plain` system f = f(x) + g(x) u, and the cost rate is Q(x) + r(x)·u + u·M(x) u / 2.
 """
 
+import math
 import tomllib
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
@@ -17,14 +21,16 @@ from numpy.typing import ArrayLike
 
 from kernelrl.archive import PathLike
 from kernelrl.checks import Array, Floats, as_floats, as_queries, same_length
-from kernelrl.errors import InputError
+from kernelrl.errors import InputError, suggestion
 from kernelrl.models.symbolic.calculus import along, degree, depends, jacobian
-from kernelrl.models.symbolic.definition import Equations, check_keys, define
+from kernelrl.models.symbolic.definition import Equations
 from kernelrl.models.symbolic.native import Native, compile_terms
+from kernelrl.models.symbolic.parsing import define
 from kernelrl.models.symbolic.soundness import check_soundness
+from kernelrl.models.symbolic.tables import check_keys
 from kernelrl.models.symbolic.terms import Term, dot, substitute
 
-__all__ = ["System", "as_system", "read_system"]
+__all__ = ["System", "as_plain_system", "as_system", "read_system"]
 
 MAX_FILE = 1_000_000
 
@@ -34,18 +40,27 @@ class System:
 
     Args:
         states: for each name, a table with `range`, `rate` and optionally `periodic` and `noise`.
-        controls: for each name, a table with `range`. A bare pair stands for such a table.
-        cost: the cost rate.
+        controls: for each name, a table with `range`, or with `values` and optionally `dwell`; and
+            optionally `slew` and `delay`. A bare pair stands for a table with only a range.
+        cost: the cost rate. It may use `previous(control)`.
         sample_time: how long each control is held.
         discount_rate: how fast, per unit of time, future costs lose weight.
-        constraints: inequalities in the states.
+        constraints: inequalities in anything but the controls.
         parameters: named constants or formulas, each of which may use those before it.
         goal: a condition that ends the task.
-        dynamics: a function (x, u) -> rates, in place of every state's `rate`.
+        dynamics: a function (x, u) -> rates, in place of every state's `rate`. Further arguments
+            are taken by name.
+        signals: for each quantity that is given at run time, its `range`.
+        unknowns: for each constant that is not measured, its `range`.
+        sensors: for each name, a table with `reading` and optionally `noise`. Without any, every
+            state is read exactly.
+        horizon: when the task ends. Formulas may then use `time`.
+        final_cost: what is paid at the horizon or the goal.
 
     A formula is a number, text, a SymPy expression, or a function that uses NumPy. A function's
-    arguments are either names of states, controls and parameters, or the two vectors x and u.
-    Methods take one state (d,) or many (n, d), and answer in kind.
+    arguments are either names that a formula may use, or the two vectors x and u.
+    Methods take one state (d,) or many (n, d), and answer in kind. If a formula needs more than
+    states and controls, `fixed` supplies the rest.
     """
 
     def __init__(
@@ -60,12 +75,17 @@ class System:
         parameters: Mapping[str, Any] | None = None,
         goal: Any = None,
         dynamics: Callable[..., Any] | None = None,
+        signals: Mapping[str, Any] | None = None,
+        unknowns: Mapping[str, Any] | None = None,
+        sensors: Mapping[str, Any] | None = None,
+        horizon: float | str | None = None,
+        final_cost: Any = None,
     ) -> None:
-        tables = {"states": states, "controls": controls}
-        tables["parameters"] = {} if parameters is None else parameters
-        task = {"cost": cost, "constraints": constraints, "goal": goal, "dynamics": dynamics}
-        times = {"sample_time": sample_time, "discount_rate": discount_rate}
-        self._adopt(define({**tables, **task, **times}))
+        given = {"states": states, "controls": controls, "signals": signals, "unknowns": unknowns}
+        model = {"parameters": parameters, "dynamics": dynamics, "sensors": sensors}
+        task = {"cost": cost, "final_cost": final_cost, "constraints": constraints, "goal": goal}
+        times = {"sample_time": sample_time, "discount_rate": discount_rate, "horizon": horizon}
+        self._adopt(define({**given, **model, **task, **times}))
         check_soundness(self)
         self._adopt(self.equations.with_floored_roots())
 
@@ -73,12 +93,18 @@ class System:
         self.equations, d = equations, len(equations.x)
         self.state_names: list[str] = [variable.value for variable in equations.x]
         self.control_names: list[str] = [variable.value for variable in equations.u]
+        self.signal_names: list[str] = [variable.value for variable in equations.signals]
+        self.unknown_names: list[str] = [variable.value for variable in equations.unknowns]
+        self.sensor_names: list[str] = [sensor.name for sensor in equations.sensors]
+        #: What a controller is given: the sensors, or else the states; then the signals.
+        self.reading_names = [*(self.sensor_names or self.state_names), *self.signal_names]
         self.low, self.high = equations.ranges[:d].T.copy()
         self.control_low, self.control_high = equations.ranges[d:].T.copy()
         self.span, self.control_span = self.high - self.low, self.control_high - self.control_low
         #: The period of each state, or 0 where it has none.
         self.periods: Floats = self.span * equations.periodic
         self.discount_rate, self.sample_time = equations.discount_rate, equations.sample_time
+        self.horizon = equations.horizon
         #: The constraint behind each barrier; `a <= x <= b` gives two.
         self.constraints = equations.labels
         self.noisy, self.has_goal = bool(equations.noise[0]), bool(equations.goal)
@@ -106,17 +132,82 @@ class System:
     def __repr__(self) -> str:
         return f"System(states={self.state_names}, controls={self.control_names})"
 
+    @property
+    def extensions(self) -> list[str]:
+        """What keeps the system from being `plain`, in words."""
+        e = self.equations
+        found = {
+            "signals": e.signals,
+            "unknowns": e.unknowns,
+            "sensors": e.sensors,
+            "a slew limit": any(actuator.slew < math.inf for actuator in e.actuators),
+            "a delay": any(actuator.delay for actuator in e.actuators),
+            "a control with values": any(actuator.values for actuator in e.actuators),
+            "a horizon": e.horizon < math.inf,
+            "a final cost": not e.final_cost.equals(0),
+            "steps in discrete time": e.discrete,
+            "a cost on previous()": any(depends([e.cost], e.previous)),
+            "rates that are not affine in the controls": not self._affine(),
+            "a cost that is not convex and quadratic in the controls": not self._convex(),
+        }
+        return [name for name, present in found.items() if present]
+
+    @cached_property
+    def plain(self) -> bool:
+        """Whether the control-affine solvers and `SafetyFilter` serve it as it is."""
+        return not self.extensions
+
+    def _affine(self) -> bool:
+        return all(degree(rate, self.equations.u) <= 1 for rate in self.equations.rates)
+
+    def _convex(self) -> bool:
+        e = self.equations
+        if degree(e.cost, e.u) > 2:
+            return False
+        hessian = [term for row in jacobian(jacobian([e.cost], e.u)[0], e.u) for term in row]
+        values = compile_terms(e.variables, hessian)(e.draw(512))
+        curvature = np.linalg.eigvalsh(np.nan_to_num(values).reshape(-1, len(e.u), len(e.u)))
+        return not (curvature < -1e-9 * np.abs(curvature).max()).any()
+
+    def fixed(self, values: Mapping[str, float]) -> Self:
+        """Return the system in which some signals or unknowns are these constants.
+
+        The names "time" and "previous(CONTROL)" may be given too.
+        """
+        e = self.equations
+        known = {v.value: v for v in [e.time, *e.previous, *e.signals, *e.unknowns]}
+        constants = {}
+        for name, value in values.items():
+            if name not in known:
+                raise InputError(f"{name!r} is no signal or unknown.{suggestion(name, known)}")
+            if (number := as_floats(value, name)).ndim:
+                raise InputError(f"{name} must be one number, not {value!r}.")
+            constants[known[name]] = float(number)
+        signals, unknowns = (
+            [i for i, variable in enumerate(group) if variable not in constants]
+            for group in (e.signals, e.unknowns)
+        )
+        return self.of(
+            replace(
+                e.substituted(constants),
+                signals=[e.signals[i] for i in signals],
+                signal_ranges=e.signal_ranges[signals],
+                unknowns=[e.unknowns[i] for i in unknowns],
+                unknown_ranges=e.unknown_ranges[unknowns],
+            )
+        )
+
     def rates(self, states: ArrayLike, controls: ArrayLike) -> Floats:
-        """Return f + g u, (n, d)."""
+        """Return the time derivatives, or for a discrete system the next states, (n, d)."""
         return self._evaluate("rates", lambda e: e.rates, states, controls)
 
     def drift(self, states: ArrayLike) -> Floats:
         """Return f, (n, d)."""
-        return self._evaluate("f", lambda e: self._unforced(e.rates), states)
+        return self._evaluate("f", lambda _: self._unforced(self._affine_rates()), states)
 
     def control_matrix(self, states: ArrayLike) -> Floats:
         """Return g, (n, d, m)."""
-        return self._evaluate("g", lambda e: jacobian(e.rates, e.u), states)
+        return self._evaluate("g", lambda e: jacobian(self._affine_rates(), e.u), states)
 
     def diffusion(self, states: ArrayLike) -> Floats:
         """Return η, (n, d, Wiener processes)."""
@@ -134,6 +225,8 @@ class System:
 
     def cost_terms(self, states: ArrayLike) -> tuple[Floats, Floats, Floats]:
         """Return Q (n,), r (n, m) and M (n, m, m)."""
+        if "Q" not in self._compiled and degree(self.equations.cost, self.equations.u) > 2:
+            raise InputError("The cost is not quadratic in the controls, so it has no Q, r and M.")
         return (
             self._evaluate("Q", lambda e: self._unforced([e.cost])[0], states),
             self._evaluate("r", lambda e: self._unforced(jacobian([e.cost], e.u)[0]), states),
@@ -212,13 +305,22 @@ class System:
         return np.random.default_rng(seed).uniform(self.low, self.high, (count, len(self.low)))
 
     def sample_controls(self, count: int, seed: int | np.random.Generator = 0) -> Floats:
-        """Return controls drawn uniformly from the ranges."""
-        shape = count, len(self.control_low)
-        return np.random.default_rng(seed).uniform(self.control_low, self.control_high, shape)
+        """Return controls drawn uniformly from their ranges or values."""
+        rng, shape = np.random.default_rng(seed), (count, len(self.control_low))
+        controls = rng.uniform(self.control_low, self.control_high, shape)
+        for j, actuator in enumerate(self.equations.actuators):
+            if actuator.values:
+                controls[:, j] = rng.choice(actuator.values, count)
+        return controls
 
     def describe(self, state: Floats) -> str:
         """Return a state as text with its names."""
         return ", ".join(f"{n} = {x:.4g}" for n, x in zip(self.state_names, state, strict=True))
+
+    def _affine_rates(self) -> list[Term]:
+        if not self._affine():
+            raise InputError("The rates are not affine in the controls, so they have no f and g.")
+        return self.equations.rates
 
     def _unforced(self, terms: list[Term]) -> list[Term]:
         return substitute(terms, dict.fromkeys(self.equations.u, 0))
@@ -239,6 +341,13 @@ class System:
         if name not in self._compiled:
             terms = np.array(build(e), object)
             inputs = e.x if controls is None else [*e.x, *e.u]
+            others = e.variables[len(inputs) :]
+            used = depends(list(terms.flat), others)
+            if needed := [v.value for v, flag in zip(others, used, strict=True) if flag]:
+                raise InputError(
+                    f"This formula needs the value of {' and '.join(needed)}. Use the system that "
+                    f"fixed({{{needed[0]!r}: ...}}) returns."
+                )
             self._compiled[name] = compile_terms(inputs, list(terms.flat)), terms.shape
         native, shape = self._compiled[name]
         values = native(*blocks).reshape(len(rows), *shape)
@@ -261,7 +370,8 @@ def read_system(path: PathLike) -> System:
             "For a log of decisions, use fit."
         )
     required = ["states", "controls", "cost", "sample_time"]
-    check_keys(tables, str(path), required, ["discount_rate", "constraints", "parameters", "goal"])
+    optional = ["discount_rate", "constraints", "parameters", "goal", "horizon", "final_cost"]
+    check_keys(tables, str(path), required, [*optional, "signals", "unknowns", "sensors"])
     try:
         return System(**tables)
     except InputError as error:
@@ -275,3 +385,14 @@ def as_system(source: System | PathLike) -> System:
     if not isinstance(source, str | Path):
         raise InputError(f"A System or the path of a system file is needed, not {source!r}.")
     return read_system(source)
+
+
+def as_plain_system(source: System | PathLike, user: str) -> System:
+    """Return a system as `as_system` does, but refuse in `user`'s name one that is not plain."""
+    system = as_system(source)
+    if not system.plain:
+        raise InputError(
+            f"{user} cannot serve a system that has {', '.join(system.extensions)}. solve can; "
+            "and system.fixed(...) makes signals and unknowns constant."
+        )
+    return system
