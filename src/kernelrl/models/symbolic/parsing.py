@@ -20,7 +20,7 @@ from kernelrl.models.symbolic.tables import (
     read_range,
     whole_samples,
 )
-from kernelrl.models.symbolic.terms import OPERATIONS, Term, apply, as_term, substitute, variables
+from kernelrl.models.symbolic.terms import OPERATIONS, Term, as_term, substitute, variables, wrapped
 
 __all__ = ["define"]
 
@@ -56,9 +56,9 @@ def define(given: Mapping[str, Any]) -> Equations:
         goal.append(reduce(OPERATIONS["min"], margins(condition, "goal")))
     # Formulas such as theta**2 or theta <= 1 speak of the angle within its range.
     ends = ranges["states"].tolist()
-    cycles = [(v, a, b) for v, (a, b), flag in zip(x, ends, periodic, strict=True) if flag]
-    wrapped = {v: v - (b - a) * apply("floor", (v - a) / (b - a)) for v, a, b in cycles}
-    costs, barriers, goal = (substitute(terms, wrapped) for terms in (costs, barriers, goal))
+    cycles = zip(x, ends, periodic, strict=True)
+    angles = {state: wrapped(state, *limits) for state, limits, flag in cycles if flag}
+    costs, barriers, goal = (substitute(terms, angles) for terms in (costs, barriers, goal))
     return Equations(
         x=x,
         u=u,

@@ -26,6 +26,7 @@ __all__ = [
     "rewrite",
     "substitute",
     "variables",
+    "wrapped",
 ]
 
 _UNARY = "negative abs sqrt floor exp log sin cos tan asin acos atan sinh cosh tanh logical_not"
@@ -196,6 +197,11 @@ OPERATIONS: dict[str, Callable[..., Term]] = {
 def dot(left: Iterable[Any], right: Iterable[Any]) -> Term:
     """Return the sum of the products of two equally long lists of terms or numbers."""
     return sum((as_term(a) * b for a, b in zip(left, right, strict=True)), as_term(0))
+
+
+def wrapped(angle: Term, low: float, high: float) -> Term:
+    """Return a periodic term brought into the range that is its period."""
+    return angle - (high - low) * apply("floor", (angle - low) / (high - low))
 
 
 def in_order(terms: Sequence[Term], known: Container[Term] = ()) -> list[Term]:
