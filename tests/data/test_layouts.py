@@ -44,7 +44,7 @@ def test_usual_names(read, header, state, next_state, action):
     ("header", "options", "message"),
     [
         ("x v action reward", {}, "(?s)--state x,v.*Columns: x, v, action, reward"),
-        ("state u", {}, "(?s)--action.*--reward"),
+        ("state u", {}, "--action COLUMN"),
         ("state obs action reward", {}, "could be state or obs.*--state"),
         ("x v next_x action reward", {"state": "x,v"}, "but not of v"),
         ("speed action reward", {"state": "sped"}, "Did you mean 'speed'"),

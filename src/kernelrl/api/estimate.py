@@ -22,7 +22,9 @@ def estimate(
     progress: Callable[[float], None] | None = None,
 ) -> Estimate:
     """Run the policy on many models that the log allows; docs/logs.md has the assumptions."""
-    policy, data = _matching(getattr(policy, "policy_", policy), as_transitions(data))
+    policy, data = _matching(
+        getattr(policy, "policy_", policy), as_transitions(data).require_rewards()
+    )
     return estimate_value(policy, data, as_count(seed, "seed", 0), progress)
 
 

@@ -67,6 +67,7 @@ def fit(
         how: dict[str, Any] = {"scheduler": scheduler, "chunk_rows": chunk_rows, "verbose": verbose}
         log = open_log(data, progress=portion(progress, 0, opened), **how, **options)
         progress = portion(progress, opened, 1)
+    log.head.require_rewards()
     if not isinstance(chosen, int):
         chosen = as_rows(chosen, "representatives", log.head.states.shape[1])
     with serial_blas():

@@ -29,6 +29,8 @@ _OPTIONS: dict[str, tuple[Any, str | None, str]] = {
     "state": (list[str], "COLUMNS", "The state before the action, as in x,v."),
     "next_state": (list[str], "COLUMNS", "The state after it; by default the next row's."),
     "action": (list[str], "COLUMNS", "The action: numbers, vectors or text."),
+    "signal": (list[str], "COLUMNS", "Known at run time, but not moved by actions: set-points."),
+    "limits": (list[str], "ACTION=LOW:HIGH", "An actuator's range, as in valve=0:100."),
     "reward": (str, "EXPR", "A column, or an expression like '-abs(next(x) - 1)'."),
     "terminated": (str, "EXPR", "True where the action ended the task, like 'next(x) > 2'."),
     "truncated": (str, "EXPR", "True where the recording stopped but the task did not."),

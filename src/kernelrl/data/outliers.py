@@ -82,6 +82,8 @@ def find_outliers(data: Transitions) -> Outliers:
     if data.actions.dtype.kind != "U":
         for name, values in zip(data.action_names, data.actions.reshape(n, -1).T, strict=True):
             found.append((name, values, _wild(values.astype(float), _ENORMOUS)))
+    for name, values in zip(data.signal_names, data.signals.T, strict=True):
+        found.append((name, values, _wild(values, _ENORMOUS)))
     rewards = np.where(going, data.rewards, np.median(data.rewards))
     aside = np.any([wild for *_, wild in found], axis=0)
     windfalls = _wild(rewards, _WINDFALL) & (rewards > np.median(rewards))

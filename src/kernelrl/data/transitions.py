@@ -1,19 +1,46 @@
 """The samples that every learner takes."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from kernelrl.checks import Array, Floats, as_floats, as_rows, by_name, column_names, same_length
+from kernelrl.data.columns import (
+    as_actions,
+    as_flags,
+    as_labels,
+    as_limits,
+    as_names,
+    as_signals,
+    without_placeholders,
+)
 from kernelrl.errors import InputError
 
-__all__ = ["Transitions", "as_periods", "as_transitions"]
+__all__ = ["Holes", "Transitions", "as_periods", "as_transitions"]
 
 _STEP = ("states", "actions", "rewards", "next_states", "terminated", "truncated")
-_PER_SAMPLE = (*_STEP, "episodes", "rows")
-_SHARED = ("names", "action_names", "periods", "continuous", "forbid", "reading")
+_PER_SAMPLE = (*_STEP, "episodes", "rows", "signals", "next_signals")
+_NAMES = ("names", "action_names", "signal_names")
+_SHARED = (*_NAMES, "periods", "continuous", "forbid", "limits", "reward_formula", "reading")
+
+
+class Holes(NamedTuple):
+    """The steps of a log that gave no transition, for want of a reading.
+
+    Attributes:
+        rows, before, after: the row of each, and of the steps that it follows and leads to, or -1.
+        states, next_states, inputs: what is known of them, and NaN for the rest. The inputs are
+            the actions and then the signals.
+    """
+
+    rows: Array
+    before: Array
+    after: Array
+    states: Floats
+    next_states: Floats
+    inputs: Floats
 
 
 class Transitions:
@@ -23,17 +50,21 @@ class Transitions:
         states, next_states: (n, d) numbers. A terminated row's next state may be NaN or None; its
             own state then stands in.
         actions: (n,) numbers or text, or (n, ...) arrays of numbers.
-        rewards: (n,) numbers.
+        rewards: (n,) numbers, or None for a log that has none, as `identify` allows.
         terminated: the task ended, so nothing follows. It wins over `truncated`.
         truncated: the recording ended, but the task would have gone on.
         episodes: a label for each row's episode. Without it, an episode runs for as long as each
             state is the next state of the row before and no flag is set.
-        names, action_names: what the columns are called.
+        signals: (n, s) numbers that are known at run time but not moved by the actions, such as
+            set-points. `next_signals` are by default those of the episode's next row.
+        names, action_names, signal_names: what the columns are called.
         periods: the period of each state column that is an angle, as a mapping from names or
             positions, or as a sequence with None or 0 for the other columns.
         continuous: whether actions between the logged ones are possible. None decides from the
             number of different values.
         forbid: for an action, an expression of the state names that is true where it is forbidden.
+        limits: for an action's name, the actuator's range (low, high).
+        reward_formula: the rewards as an expression of these names, if they are known as one.
         rows: where each sample stands in its source, for explanations; see `locate`.
         reading: how `read_transitions` read the log, as plain data that JSON can hold.
     """
@@ -42,7 +73,7 @@ class Transitions:
         self,
         states: ArrayLike,
         actions: ArrayLike,
-        rewards: ArrayLike,
+        rewards: ArrayLike | None,
         next_states: ArrayLike,
         terminated: ArrayLike | None = None,
         truncated: ArrayLike | None = None,
@@ -50,9 +81,14 @@ class Transitions:
         *,
         names: Sequence[str] | None = None,
         action_names: Sequence[str] | None = None,
+        signals: ArrayLike | None = None,
+        next_signals: ArrayLike | None = None,
+        signal_names: Sequence[str] | None = None,
         periods: Mapping[Any, float] | Sequence[float | None] | Floats | None = None,
         continuous: bool | None = None,
         forbid: Mapping[Any, str] | None = None,
+        limits: Mapping[str, Sequence[float]] | None = None,
+        reward_formula: str | None = None,
         rows: ArrayLike | None = None,
         reading: Mapping[str, Any] | None = None,
     ) -> None:
@@ -61,22 +97,30 @@ class Transitions:
             next_states = by_name(next_states, columns, others=True)
         self.states = as_rows(states, "states")
         n, d = self.states.shape
-        self.actions = _as_actions(actions, continuous)
-        self.rewards = as_rows(rewards, "rewards", 1)[:, 0]
-        self.terminated = _as_flags(terminated, "terminated", n)
-        next_states = _without_placeholders(next_states, self.states, self.terminated)
+        self.actions = as_actions(actions, continuous)
+        self.rewarded = rewards is not None
+        self.rewards = np.zeros(n) if rewards is None else as_rows(rewards, "rewards", 1)[:, 0]
+        self.signals = as_signals(signals, "signals", n)
+        self.terminated = as_flags(terminated, "terminated", n)
+        next_states = without_placeholders(next_states, self.states, self.terminated)
         self.next_states = as_rows(next_states, "next_states", d)
-        self.truncated = _as_flags(truncated, "truncated", n)
+        self.truncated = as_flags(truncated, "truncated", n)
         self.rows = np.arange(n) if rows is None else np.ravel(rows)
-        self.episodes: Array = self.rows if episodes is None else _as_labels(episodes)
+        self.episodes: Array = self.rows if episodes is None else as_labels(episodes)
         same_length(**{field: getattr(self, field) for field in _STEP})
         same_length(states=self.states, rows=self.rows, episodes=self.episodes)
+        same_length(states=self.states, signals=self.signals)
         self.truncated &= ~self.terminated
         if episodes is None:
             self.episodes = self._episodes_by_continuity()
         components = self.actions.reshape(n, -1).shape[1]
-        self.names = _as_names(names, "names", "state", d)
-        self.action_names = _as_names(action_names, "action_names", "action", components)
+        self.names = as_names(names, "names", "state", d)
+        self.action_names = as_names(action_names, "action_names", "action", components)
+        self._name_signals(column_names(signals) or None if signal_names is None else signal_names)
+        self.next_signals = self._following_signals(next_signals)
+        self.limits = as_limits(limits, self.action_names, self.actions)
+        self.reward_formula = reward_formula
+        self.holes: Holes | None = None
         self.periods = as_periods(periods, self.names)
         self.continuous = continuous
         if not isinstance(forbid, Mapping | None):
@@ -119,6 +163,11 @@ class Transitions:
             raise InputError(
                 f"The state is {list(self.names)} here, but was {list(earlier.names)} before."
             )
+        if self.signal_names != earlier.signal_names:
+            raise InputError(
+                f"The signals are {list(self.signal_names)} here, but were "
+                f"{list(earlier.signal_names)} before."
+            )
         forms = {(a.shape[1:], a.dtype.kind == "U") for a in (self.actions, earlier.actions)}
         if len(forms) > 1:
             now, before = self.actions[0].tolist(), earlier.actions[0].tolist()
@@ -126,7 +175,33 @@ class Transitions:
 
     def with_columns(self, columns: Mapping[str, Any]) -> "Transitions":
         """Return other samples, with the names, periods, rules and reading of these."""
-        return Transitions(**columns, **{field: getattr(self, field) for field in _SHARED})
+        result = Transitions(**{field: getattr(self, field) for field in _SHARED} | dict(columns))
+        result.rewarded, result.holes = self.rewarded, self.holes
+        return result
+
+    def with_signals_as_states(self) -> "Transitions":
+        """Return the samples as a policy sees them: the state is the sensors, then the signals."""
+        if not self.signal_names:
+            return self
+        columns = {field: getattr(self, field) for field in (*_STEP, "episodes", "rows")}
+        columns["states"] = np.hstack([self.states, self.signals])
+        columns["next_states"] = np.hstack([self.next_states, self.next_signals])
+        columns["periods"] = np.append(self.periods, np.zeros(len(self.signal_names)))
+        columns |= {"names": self.names + self.signal_names, "signal_names": None}
+        result = self.with_columns(columns)
+        result.holes = None
+        return result
+
+    def require_rewards(self) -> "Transitions":
+        """Return these samples, unless their log has no reward."""
+        if not self.rewarded:
+            source = "".join(f"{each['name']}: " for each in self.reading.get("sources", [])[:1])
+            raise InputError(
+                f"{source}no column was recognised as the reward. Name it with reward=, as in "
+                '--reward COLUMN, or an expression like --reward "-abs(next(x) - 1)". To hold a '
+                f"reading at set-points, give fit track=, as in --track {self.names[0]}."
+            )
+        return self
 
     @staticmethod
     def concatenate(parts: Sequence["Transitions"]) -> "Transitions":
@@ -142,9 +217,31 @@ class Transitions:
         joined = parts[0].with_columns(
             {field: np.concatenate(each) for field, each in columns.items()}
         )
+        joined.rewarded = all(part.rewarded for part in parts)
+        if any(part.reward_formula != joined.reward_formula for part in parts):
+            joined.reward_formula = None
+        if any(part.holes is not joined.holes for part in parts):
+            joined.holes = None
         if any(part.reading != joined.reading for part in parts):
             joined.reading.pop("sources", None)  # Row numbers no longer tell the file.
         return joined
+
+    def _name_signals(self, names: Sequence[str] | None) -> None:
+        self.signal_names = as_names(names, "signal_names", "signal", self.signals.shape[1])
+        if both := set(self.signal_names) & {*self.names, *self.action_names}:
+            raise InputError(f"{min(both)!r} is a signal, and also a state or an action.")
+
+    def _following_signals(self, given: ArrayLike | None) -> Floats:
+        if not self.signal_names:
+            return self.signals
+        if given is not None:
+            following = as_rows(given, "next_signals", len(self.signal_names))
+            same_length(signals=self.signals, next_signals=following)
+            return following
+        order, following = np.argsort(self.episodes, kind="stable"), self.signals.copy()
+        linked = (self.next_states[order[:-1]] == self.states[order[1:]]).all(axis=1)
+        following[order[:-1][linked]] = self.signals[order[1:][linked]]
+        return following
 
     def _episodes_by_continuity(self) -> Array:
         jumps = (self.states[1:] != self.next_states[:-1]).any(axis=1)
@@ -177,78 +274,4 @@ def as_periods(periods: Any, names: Sequence[str]) -> Floats:
             f"periods needs one entry for each of {len(names)} dimensions: a positive period, or "
             f"None. It is {result.tolist()}."
         )
-    return result
-
-
-def _without_placeholders(next_states: Any, states: Floats, terminated: Array) -> Any:
-    """Put each terminated row's own state where its next state is unknown, in a copy."""
-    if not terminated.any() or len(terminated) != len(states):
-        return next_states
-    try:
-        if isinstance(next_states, list | tuple) and any(row is None for row in next_states):
-            unknown = np.full(states.shape[1:], np.nan)
-            next_states = [unknown if row is None else np.ravel(row) for row in next_states]
-        rows = np.asarray(next_states, dtype=float).reshape(len(next_states), -1)
-    except (TypeError, ValueError):  # `as_rows` says what is wrong.
-        return next_states
-    if rows.shape != states.shape or not np.isnan(rows[terminated]).any():
-        return next_states
-    return np.where((terminated & np.isnan(rows).any(axis=1))[:, None], states, rows)
-
-
-def _as_actions(actions: ArrayLike, continuous: bool | None) -> Array:
-    """Keep text as text and whole numbers as integers, and the shape that `env.step` takes."""
-    try:
-        array = np.asarray(actions)
-    except ValueError as error:
-        raise InputError(f"actions must have the same shape in every row: {error}") from None
-    if array.dtype == object:
-        texts = [isinstance(action, str) for action in array.flat]
-        if any(texts) and not all(texts):
-            raise InputError(f"actions holds text, but row {texts.index(False)} is not text.")
-        array = array.astype(str) if any(texts) else as_floats(array.tolist(), "actions")
-    if array.dtype.kind in "US":
-        if array.ndim == 0 or array.size != len(array):
-            raise InputError("Text actions must have one label per row.")
-        return array.astype(str).ravel()
-    numbers = as_rows(
-        array.reshape(len(array), -1) if array.size and array.ndim else array, "actions"
-    )
-    whole = (numbers == np.round(numbers)).all() and np.abs(numbers).max() < 2**53
-    floats = array.dtype.kind == "f"
-    if whole and not (continuous and floats):
-        # Discrete takes 2, and Box [2.0].
-        flat = array.ndim <= 2 and numbers.size == len(numbers) and not floats
-        return numbers.astype(np.int64).reshape(-1 if flat else array.shape)
-    return numbers.reshape(array.shape)
-
-
-def _as_labels(episodes: ArrayLike) -> Array:
-    """Return episodes' labels in a type that sorts."""
-    labels = np.ravel(episodes)
-    if labels.dtype.kind == "f":
-        as_floats(labels, "episodes")
-    return labels.astype(str) if labels.dtype == object else labels
-
-
-def _as_flags(flags: ArrayLike | None, name: str, n: int) -> Array:
-    if flags is None:
-        return np.zeros(n, dtype=bool)
-    numbers = as_rows(flags, name, 1)[:, 0]
-    other = np.flatnonzero((numbers != 0) & (numbers != 1))
-    if len(other):
-        raise InputError(
-            f"{name} must be true or false, but row {other[0]} is {numbers[other[0]]}."
-        )
-    return numbers == 1
-
-
-def _as_names(names: Sequence[str] | None, option: str, stem: str, count: int) -> tuple[str, ...]:
-    if names is None:
-        return (stem,) if count == 1 else tuple(f"{stem}_{i}" for i in range(count))
-    result = (names,) if isinstance(names, str) else tuple(map(str, names))
-    if len(result) != count:
-        raise InputError(f"{option} has {len(result)} entries for {count} columns.")
-    if len(set(result)) < count:
-        raise InputError(f"{option} must all differ, but they are {list(result)}.")
     return result

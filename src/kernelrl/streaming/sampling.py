@@ -16,7 +16,8 @@ from kernelrl.data.transitions import Transitions
 
 __all__ = ["COLUMNS", "Sample", "hash_actions", "hash_rows", "ranges"]
 
-COLUMNS = "states", "actions", "rewards", "next_states", "terminated", "truncated", "rows"
+_STEP = "states", "actions", "rewards", "next_states", "terminated", "truncated"
+COLUMNS = *_STEP, "rows", "signals", "next_signals"
 
 
 @compiled
@@ -47,7 +48,7 @@ def hash_actions(actions: Array) -> Array:
 
 def hash_rows(data: Transitions, action_hashes: Array) -> Array:
     """Return a hash of each transition."""
-    columns = data.states, data.next_states, data.rewards, data.terminated
+    columns = data.states, data.next_states, data.rewards, data.terminated, data.signals
     return _hashed(action_hashes.copy(), *columns)
 
 

@@ -98,7 +98,8 @@ class Reach(NamedTuple):
 def _uses_neighbours(layout: Layout) -> bool:
     later = {field for formula in layout.formulas.values() for field in formula.later.values()}
     beyond = later - set(layout.state.values()) or layout.options.get("reward_shift")
-    return bool(not layout.next_state or layout.lags or beyond)
+    earlier = any(formula.earlier for formula in layout.formulas.values())
+    return bool(not layout.next_state or layout.lags or layout.signals or beyond or earlier)
 
 
 @dataclass(frozen=True)

@@ -26,11 +26,18 @@ def _next_values(chain: Chain, layout: Layout, field: Field, linked: Array) -> A
     return np.where(linked, ahead(chain.rows[field], np.nan), np.nan)
 
 
+def _previous_values(chain: Chain, field: Field, linked: Array) -> Array:
+    """Return a field's values in the row before. Where there are none, a row's own stand in."""
+    known = behind(linked & ~chain.rows.missing([field]))
+    return chain.rows[field][np.arange(len(known)) - known]
+
+
 def evaluate(formula: Formula, chain: Chain, layout: Layout, linked: Array) -> Array:
     """Return the formula's value in every row, NaN where it is unknown."""
     now = {name: chain.rows[field] for name, field in formula.now.items()}
     later = {name: _next_values(chain, layout, f, linked) for name, f in formula.later.items()}
-    return np.broadcast_to(formula.evaluate(now, later), len(chain.rows))
+    earlier = {name: _previous_values(chain, f, linked) for name, f in formula.earlier.items()}
+    return np.broadcast_to(formula.evaluate(now, later, earlier), len(chain.rows))
 
 
 @dataclass(frozen=True)

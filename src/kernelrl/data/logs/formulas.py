@@ -14,6 +14,8 @@ from kernelrl.expressions import NUMPY, Expression, Node
 
 __all__ = ["Formula", "compared_with_text", "refuse_late"]
 
+Values = Mapping[str, Array]
+
 
 def _unknown_spreads(name: str) -> Callable[..., Any]:
     """Wrap a truth operation so that NaN gives NaN, unless the other side settles the result."""
@@ -36,20 +38,26 @@ _OPERATIONS = NUMPY | {name: _unknown_spreads(name) for name in NUMPY if name.st
 
 @dataclass(frozen=True)
 class Formula:
-    """An expression, with the fields that it reads in its own row and through next()."""
+    """An expression, with the fields that it reads in its own row, the next and the previous."""
 
     expression: Expression
     now: dict[str, Field]
     later: dict[str, Field]
+    earlier: dict[str, Field]
 
     @property
     def bare(self) -> bool:
         """Whether it is just a column."""
         return self.expression.root.operation == "name" and bool(self.now)
 
-    def evaluate(self, now: Mapping[str, Array], later: Mapping[str, Array]) -> Array:
+    @property
+    def fields(self) -> list[Field]:
+        """All that it reads."""
+        return [*self.now.values(), *self.later.values(), *self.earlier.values()]
+
+    def evaluate(self, now: Values, later: Values, earlier: Values) -> Array:
         """Return the values, which are NaN where they depend on one that is NaN."""
-        return np.asarray(self.expression.evaluate(now, later, _OPERATIONS), dtype=np.float64)
+        return np.asarray(self.expression.evaluate(now, later, _OPERATIONS, earlier), dtype=float)
 
 
 def compared_with_text(expression: Expression) -> set[str]:

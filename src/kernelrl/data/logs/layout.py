@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 from kernelrl.data.logs import cells
 from kernelrl.data.logs.clocks import clock_fields
 from kernelrl.data.logs.formulas import Formula, compared_with_text, refuse_late
-from kernelrl.data.logs.names import find, key, listed, locate, rename
+from kernelrl.data.logs.names import find, key, listed, locate, quoted, rename
 from kernelrl.data.logs.options import FLAGS, Options, option
 from kernelrl.data.logs.roles import FORMULAS, MARKS, with_roles
 from kernelrl.data.logs.rows import Field
@@ -31,6 +31,7 @@ class Layout:
     state: dict[str, Field]
     next_state: list[Field]
     action: dict[str, Field]
+    signals: dict[str, Field]
     formulas: dict[str, Formula]
     marks: dict[str, list[Field]]
     lags: dict[str, tuple[Field, int]]
@@ -43,7 +44,7 @@ class Layout:
     def fields(self) -> list[Field]:
         """Return all that must be read, the state first."""
         groups = [self.state.values(), self.next_state, self.action.values(), *self.marks.values()]
-        groups += [part.values() for f in self.formulas.values() for part in (f.now, f.later)]
+        groups += [self.signals.values(), *(formula.fields for formula in self.formulas.values())]
         groups.append([field for field, _ in self.lags.values()])
         return list(dict.fromkeys(field for group in groups for field in group))
 
@@ -57,6 +58,19 @@ class Layout:
         """Whether the reward is a column of its own, as opposed to being worked out of readings."""
         reward = self.formulas["reward"]
         return reward.bare and not set(reward.now.values()) & set(self.state.values())
+
+    @property
+    def reward_formula(self) -> str | None:
+        """The reward in the names of the state, the action and the signals, if they settle it."""
+        reward = self.formulas["reward"]
+        spelt = {f: quoted(n) for n, f in (self.signals | self.action | self.state).items()}
+        if not (reward.later or reward.earlier):
+            following = zip(self.next_state, self.state, strict=False)
+            spelt |= {field: f"next({quoted(name)})" for field, name in following}
+        if self.options.get("reward_shift") or not spelt.keys() >= set(reward.fields):
+            return None
+        names = {n: spelt[f] for n, f in (reward.now | reward.later | reward.earlier).items()}
+        return rename(reward.expression.text, names.get) if self.options["reward"] else None
 
     def length(self, table: Table) -> int:
         """Return roughly how many rows a table has."""
@@ -80,7 +94,8 @@ class _Decision:
         self.table, self.options = table, options
         self.known: dict[str, Field] = {}
         if "decimal" not in options:
-            texts = [str(options.get(role, "")) for role in ("state", "action", *FORMULAS)]
+            roles = "state", "action", "signal", *FORMULAS
+            texts = [str(options.get(role, "")) for role in roles]
             used = [c for c in table.columns if any(key(c) in key(text) for text in texts)]
             unique = [column for column in used if table.columns.count(column) == 1]
             options["decimal"] = cells.decimal_mark(c for u in unique for c in table.sample(u))
@@ -102,13 +117,17 @@ class _Decision:
             raise InputError(
                 f"the state has {len(state)} numbers, the next state {len(following)}."
             )
-        self.known = action | state
+        signals = self._fields("signal") if options.get("signal") else {}
+        if both := [n for n, field in signals.items() if field in (action | state).values()]:
+            raise InputError(f"{both[0]!r} is a signal, and also a state or an action.")
+        self.known = signals | action | state
         formulas = {role: self._formula(role) for role in FORMULAS if options.get(role)}
+        formulas.setdefault("reward", Formula(Expression("0"), {}, {}, {}))
         marks = {role: self._marks(role) for role in MARKS}
         if "max_gap" in options and not marks["time"] + marks["step"]:
             raise InputError(f"max_gap needs a clock; name its column with {option('time')}.")
         layout = Layout(
-            options, given, state, following, action, formulas, marks, self._lags(state)
+            options, given, state, following, action, signals, formulas, marks, self._lags(state)
         )
         _check_timing(layout)
         return layout
@@ -193,11 +212,11 @@ class _Decision:
                 for n in names
             }
 
-        formula = Formula(expression, fields("name"), fields("next"))
+        formula = Formula(expression, fields("name"), fields("next"), fields("previous"))
         for name, field in formula.now.items() if formula.bare and role in FLAGS else ():
             if field not in self.known.values() and not field.width:
                 formula.now[name] = field._replace(kind="flag")
-        for name, field in (formula.now | formula.later).items():
+        for name, field in (formula.now | formula.later | formula.earlier).items():
             if field.kind == "label" and name not in worded:
                 raise expression.error(f"{name!r} is text; compare it with a label in quotes.")
         return formula

@@ -22,7 +22,7 @@ FLAGS = ("terminated", "truncated", "done", "start", "closing")
 #: The column in whose first cell `write_transitions` keeps the options that its file needs.
 STORED = "kernelrl_options"
 
-_LISTS = ("state", "next_state", "action", "episode", "stream", "names", "columns")
+_LISTS = ("state", "next_state", "action", "signal", "episode", "stream", "names", "columns")
 
 
 class LogOptions(TypedDict, total=False):
@@ -31,6 +31,8 @@ class LogOptions(TypedDict, total=False):
     state: Names
     next_state: Names
     action: Names
+    signal: Names
+    limits: Names | Mapping[str, Sequence[float]]
     reward: Formula
     terminated: Formula
     truncated: Formula
@@ -87,6 +89,8 @@ def _plain(name: str, value: Any) -> Any:
             return _lag(value)
         case "lags":
             return {key: _lag(1 if k is None else k) for key, k in _pairs(value).items()}
+        case "limits":
+            return {key: _range(ends, key) for key, ends in _pairs(value).items()}
         case "forbid":
             return _rules(value)
         case "max_gap" | "resample":
@@ -134,6 +138,17 @@ def _pairs(value: Any) -> dict[str, Any]:
 def _positive(value: Any, name: str) -> float:
     """Read a number, or an expression such as 2*pi."""
     return as_positive(float(Expression(str(value), name).evaluate({})), name)
+
+
+def _range(value: Any, name: str) -> list[float]:
+    """Read a pair, or a text LOW:HIGH."""
+    try:
+        low, high = map(float, value.split(":") if isinstance(value, str) else value)
+    except (TypeError, ValueError):
+        raise InputError(
+            f"limits: give the range of {name!r} as {{'valve': (0, 100)}} or valve=0:100."
+        ) from None
+    return [low, high]
 
 
 def _lag(value: Any) -> int:

@@ -51,8 +51,11 @@ def read_transitions(
         like: the `reading` of an earlier log, whose options serve where none are given.
         verbose: print the reading and the first transitions on standard error.
         state, action: columns, whose cells may hold vectors. The action may be text.
+        signal: columns that are known at run time but not moved by the actions, such as set-points.
+        limits: a mapping from an action to the actuator's range, where the log did not span it.
         next_state: columns that match `state`. Without them it is the episode's next row.
-        reward: a column or an expression, in which next(x) is x after the action.
+        reward: a column or an expression, in which next(x) is x after the action, and
+            previous(x) is x in the row before. Only `identify`, and `fit` with `track`, need none.
         terminated: true where the row's action ended the task.
         truncated: true where the recording stopped though the task would have gone on.
         done: true for either. Several at the same greatest length are time-outs.
@@ -146,7 +149,8 @@ def _given_before(like: Mapping[str, Any] | None) -> Options:
 
 def _over(below: Options, above: Options) -> Options:
     """Merge options. What was said of one state or action does not carry over to another."""
-    tied = {"state": ("next_state", "names"), "action": ("continuous", "labels", "vector_action")}
+    of_action = "continuous", "labels", "vector_action", "limits"
+    tied = {"state": ("next_state", "names"), "action": of_action}
     changed = [
         role for role in tied if role in below and above.get(role, below[role]) != below[role]
     ]

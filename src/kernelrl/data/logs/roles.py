@@ -56,7 +56,8 @@ _ABOUT = {
 def with_roles(table: Table, given: Options) -> Options:
     """Return the options, with columns for each role that was not given but is recognised."""
     options, header = dict(given), table.columns
-    named = [given.get(role, []) for role in ("state", "next_state", "action", "episode", "stream")]
+    lists = "state", "next_state", "action", "signal", "episode", "stream"
+    named = [given.get(role, []) for role in lists]
     named += [[given[role]] for role in (*FORMULAS, "step", "time") if role in given]
     taken = {find(name, header) for names in named for name in names if name}
     free = [column for column in header if column not in taken and column != STORED]
@@ -74,6 +75,7 @@ def with_roles(table: Table, given: Options) -> Options:
         if found:
             options[role] = found if role in ("state", "action", "episode", "stream") else found[0]
     _require_roles(options, free)
+    options.setdefault("reward", "")
     if "next_state" not in given:
         options["next_state"] = _next_state(options["state"], header, free)
     return options
@@ -91,7 +93,6 @@ def _require_roles(options: Options, free: Sequence[str]) -> None:
     examples = {
         "state": f"--state {','.join(free[:12]) or 'x,v'}",
         "action": "--action COLUMN",
-        "reward": '--reward COLUMN, or an expression like --reward "-abs(next(x) - 1)"',
     }
     if absent := [role for role in examples if not options.get(role)]:
         lines = [f"\n  Name it with {role}=, as in {examples[role]}" for role in absent]

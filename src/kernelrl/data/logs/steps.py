@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,10 +11,11 @@ from kernelrl.checks import Array
 from kernelrl.data.logs.cells import factorise
 from kernelrl.data.logs.endings import Endings, evaluate, find_endings
 from kernelrl.data.logs.layout import Layout
+from kernelrl.data.logs.names import find
 from kernelrl.data.logs.options import option
 from kernelrl.data.logs.rows import Field, Rows
 from kernelrl.data.logs.sequence import Chain, ahead, arrange, behind, count_along, first_rows
-from kernelrl.data.transitions import Transitions
+from kernelrl.data.transitions import Holes, Transitions
 from kernelrl.errors import InputError
 
 __all__ = ["Account", "pair", "to_transitions"]
@@ -74,15 +76,24 @@ def pair(chain: Chain, ends: Endings, layout: Layout) -> tuple[Transitions | Non
     at, episodes, last = _in_order(chain, ends, keep, lost, layout)
     as_logged = bool(layout.next_state) and "truncated" in layout.formulas
     states, next_states = _states(chain, at, follows[at], layout)
-    actions = _actions(rows, at, layout)
+    actions, onward = _actions(rows, at, layout), at + ends.linked[at]
+    signals, next_signals = (_table(rows, layout.signals.values(), i) for i in (at, onward))
+    next_signals = np.where(np.isfinite(next_signals), next_signals, signals)
     if rows.span is not None:  # A fault in the context stops the window that owns it.
-        for array in (states, next_states, rewards := rewards.copy(), actions):
+        for array in (
+            states,
+            next_states,
+            rewards := rewards.copy(),
+            actions,
+            signals,
+            next_signals,
+        ):
             if array.dtype.kind == "f":
                 array[~np.isfinite(array)] = 0.0
     data = Transitions(
         states,
         actions,
-        rewards[at],
+        rewards[at] if layout.options["reward"] else None,
         next_states,
         ends.terminated[at],
         ends.truncated[at] | (last & (ahead(resets | lost)[at] | (not as_logged))),
@@ -90,9 +101,35 @@ def pair(chain: Chain, ends: Endings, layout: Layout) -> tuple[Transitions | Non
         names=[*layout.state, *layout.lags],
         action_names=list(layout.action),
         continuous=layout.options.get("continuous"),
+        signals=signals,
+        next_signals=next_signals,
+        signal_names=list(layout.signals),
+        limits=_limits(layout),
+        reward_formula=layout.reward_formula,
         rows=rows.row[at],
     )
+    if lost.any() and rows.span is None and not layout.lags and actions.dtype.kind != "U":
+        data.holes = _holes(
+            chain, ends.linked & ends.episode, np.flatnonzero(lost), follows, layout
+        )
     return data, account
+
+
+def _table(rows: Rows, fields: Iterable[Field], at: Array) -> Array:
+    return np.reshape([rows[field][at] for field in fields], (-1, len(at))).T
+
+
+def _limits(layout: Layout) -> dict[str, list[float]]:
+    limits = layout.options.get("limits", {})
+    return {find(name, list(layout.action)) or name: ends for name, ends in limits.items()}
+
+
+def _holes(chain: Chain, linked: Array, at: Array, follows: Array, layout: Layout) -> Holes:
+    rows, inputs = chain.rows, [*layout.action.values(), *layout.signals.values()]
+    before = behind(np.where(linked, rows.row, -1), -1)
+    after = np.where(linked, ahead(rows.row, -1), -1)
+    states = _states(chain, at, follows[at], layout)
+    return Holes(rows.row[at], before[at], after[at], *states, _table(rows, inputs, at))
 
 
 def _has_next_state(chain: Chain, ends: Endings, layout: Layout) -> Array:
@@ -137,6 +174,7 @@ def _lacks_a_reading(chain: Chain, follows: Array, layout: Layout) -> Array:
     lost = holed | (
         follows & (rows.holed(layout.next_state) if layout.next_state else ahead(holed))
     )
+    lost |= rows.holed(layout.signals.values())
     if not layout.logs_rewards:
         now = rows.holed(reward.now.values())
         lost |= rows.holed(layout.action.values())
@@ -167,6 +205,7 @@ def _check_cells(chain: Chain, ends: Endings, keep: Array, follows: Array, layou
     acting = ~ends.left_out & ~ends.closing
     rows.require(layout.state.values(), acting | arrives, blanks=True)
     rows.require(layout.next_state, keep & follows)
+    rows.require(layout.signals.values(), acting, blanks=True)
     remedy = f"Correct it or, if the actions are labels, set {option('labels')}."
     rows.require(layout.action.values(), acting, remedy, blanks=True)
     rows.require(layout.action.values(), keep)

@@ -48,7 +48,14 @@ def summarise(
     marked = layout.next_state or layout.marks["episode"] or layout.marks["stream"]
     if not marked and (ids := [column for column in ignored if _LIKE_AN_ID.search(column)]):
         notes.append(f"If {ids[0]!r} tells episodes apart, pass it as {option('episode')}.")
-    if not data.terminated.any() and np.ptp(data.rewards) == 0:
+    seen = {*layout.state.values(), *layout.next_state, *layout.action.values()}
+    unseen = set(layout.formulas["reward"].fields) - seen - set(layout.signals.values())
+    if unseen and seen & set(layout.formulas["reward"].fields):
+        notes.append(
+            f"The reward uses {min(unseen).column!r}, which a policy will not see. If that is "
+            f"known at run time, as a set-point is, name it with {option('signal')}."
+        )
+    if data.rewarded and not data.terminated.any() and np.ptp(data.rewards) == 0:
         notes.append(
             "The reward is constant and no episode terminates, so every policy is as good as any "
             f"other. Say where the task ends with {option('terminated')}."
@@ -100,6 +107,8 @@ def _roles(data: Transitions, reading: Mapping[str, Any]) -> dict[str, str]:
         "state": listed([f"{name} (period {p:.6g})" if p else name for name, p in angles]),
         "next state": listed(options["next_state"]) or "the episode's next row",
         "action": f"{listed(data.action_names)}: {values}",
+        "signal": listed(data.signal_names),
+        "limits": listed([f"{n} {low:g} to {high:g}" for n, (low, high) in data.limits.items()]),
         "reward": options["reward"]
         + (", from the next row" if options.get("reward_shift") else ""),
         **{role: options.get(role, "") for role in FLAGS},
@@ -119,7 +128,9 @@ def _preview(data: Transitions, unit: str) -> list[str]:
     table = [[unit, "state", "action", "reward", "next state", ""]]
     for i in range(min(_PREVIEW, len(data))):
         parts = (data.states[i], data.actions[i], data.rewards[i], data.next_states[i])
+        cells = [shown(part) for part in parts]
+        cells[2] *= data.rewarded
         end = "terminated" if data.terminated[i] else "cut off" if data.truncated[i] else ""
-        table.append([str(data.rows[i]), *map(shown, parts), end])
+        table.append([str(data.rows[i]), *cells, end])
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     return ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in table]

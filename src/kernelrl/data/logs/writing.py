@@ -60,12 +60,16 @@ def _columns(data: Transitions) -> tuple[dict[str, Array], Options]:
         state = [f"state_{i}" for i in range(len(state))]
     if not _usable(state, action):
         action = [f"action_{i}" for i in range(len(action))]
+    signals = list(data.signal_names)
+    if not _usable(state + signals, action):
+        signals = [f"signal_{i}" for i in range(len(signals))]
     following = [f"next_{name}" for name in state]
     columns = {
         "episode": data.episodes,
         **dict(zip(state, data.states.T, strict=True)),
         **dict(zip(action, data.actions.reshape(len(data), -1).T, strict=True)),
-        "reward": data.rewards,
+        **dict(zip(signals, data.signals.T, strict=True)),
+        **({"reward": data.rewards} if data.rewarded else {}),
         **dict(zip(following, data.next_states.T, strict=True)),
         "terminated": data.terminated,
         "truncated": data.truncated,
@@ -74,6 +78,8 @@ def _columns(data: Transitions) -> tuple[dict[str, Array], Options]:
         "state": state,
         "next_state": following,
         "action": action,
+        "signal": signals or None,
+        "limits": {action[data.action_names.index(n)]: r for n, r in data.limits.items()} or None,
         "names": None if state == list(data.names) else data.names,
         "periodic": {n: p for n, p in zip(data.names, data.periods, strict=True) if p} or None,
         "forbid": data.forbid or None,
