@@ -33,11 +33,12 @@ def _matching(policy: object, data: Transitions) -> tuple[Policy, Transitions]:
         raise InputError(f"estimate takes a Policy, not {type(policy).__name__}.")
     if policy.initial_memory.size:
         raise InputError("estimate cannot follow a policy's memory. Use evaluate.")
-    if len(policy.names) != len(data.names) or (
-        set(policy.names) == set(data.names) and policy.names != data.names
+    names = data.names + data.signal_names
+    if len(policy.names) != len(names) or (
+        set(policy.names) == set(names) and policy.names != names
     ):
         raise InputError(
-            f"The policy's state is {list(policy.names)}, but the log's is {list(data.names)}."
+            f"The policy's state is {list(policy.names)}, but the log's is {list(names)}."
         )
     texts = {np.dtype(policy.action_set.dtype).kind == "U", data.actions.dtype.kind == "U"}
     if data.actions[0].size != np.prod(policy.action_set.shape) or len(texts) > 1:

@@ -1,35 +1,26 @@
 """Learn a policy from a log alone."""
 
 import warnings
-from dataclasses import asdict, replace
-from functools import partial
+from dataclasses import replace
 from typing import Any, Unpack
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from kernelrl.agents.policy import Policy
-from kernelrl.checks import Array, Floats, as_count, as_discount, as_rows
+from kernelrl.checks import Floats, as_count, as_discount, as_rows
 from kernelrl.compute.threads import serial_blas
-from kernelrl.data.episodes import in_sequence, logged_value
 from kernelrl.data.logs.options import LogOptions
-from kernelrl.data.outliers import Fence, Outliers, find_outliers
 from kernelrl.data.transitions import Transitions
 from kernelrl.errors import InputError, warn_of
-from kernelrl.models.regression.correction import corrected_models
-from kernelrl.solvers.offline.behaviour_cloning import actions_for
-from kernelrl.solvers.offline.estimate import Estimate, estimate_on
-from kernelrl.solvers.offline.off_policy_evaluation import Evaluator
-from kernelrl.solvers.offline.safe_improvement import cautious_policy
+from kernelrl.solvers.offline.examination import Examination, examine, plan_on_states
+from kernelrl.solvers.offline.verdict import WORSE, verdict_on_states
 from kernelrl.streaming.log import Log
-from kernelrl.streaming.summaries import Progress, Summarise, portion
-from kernelrl.streaming.survey import PILOT
+from kernelrl.streaming.summaries import Progress, portion
 
 __all__ = ["WORSE", "fit"]
 
 _MOST_REPRESENTATIVES = 50_000
-WORSE = 0.15  # of the log's value
-_PLANNING = 5e6  # It takes about as long as a pass over this many transitions.
 
 
 def fit(
@@ -69,9 +60,9 @@ def fit(
         progress = portion(progress, opened, 1)
     log.head.require_rewards()
     if not isinstance(chosen, int):
-        chosen = as_rows(chosen, "representatives", log.head.states.shape[1])
+        chosen = as_rows(chosen, "representatives", log.head.with_signals_as_states().shape[1])
     with serial_blas():
-        policy = _learn(log, discount, seed, chosen, progress)
+        policy = _learn(examine(log, discount, seed), seed, chosen, progress)
     if (aside := policy.info["set_aside"])["transitions"]:
         count, examples = aside["transitions"], "".join(f"; {text}" for text in aside["examples"])
         warnings.warn(
@@ -82,92 +73,13 @@ def fit(
 
 
 def _learn(
-    log: Log, discount: float, seed: int, representatives: int | Floats, progress: Progress | None
+    found: Examination, seed: int, representatives: int | Floats, progress: Progress | None
 ) -> Policy:
-    long, episodes = len(log) > PILOT, log.episodes()
-    # A long log's sample of episodes is shuffled, and drift shows only in order.
-    episodes = in_sequence(episodes, episodes.rows if long else None)
-    outliers = find_outliers(episodes)
-    data = episodes = outliers.removed_from(episodes)
-    counts, weights, learn, summed = [len(outliers.rows)], None, None, 0.0
-    if long:
-        pilot, weights = log.pilot()
-        outliers = find_outliers(pilot)
-        data, weights = outliers.removed_from(pilot), np.delete(weights, outliers.rows)
-    action_set = actions_for(data)
-    evaluator = Evaluator(episodes, action_set, discount, seed, surging=outliers.surging)
-    if long and evaluator.diagnosis.depth:  # Lags need rows that follow one another.
-        data, weights = episodes, None
-    elif long:
-        if data.terminated.any() and not evaluator.diagnosis.drifts:  # The pilot has more endings.
-            evaluator = Evaluator(data, action_set, discount, seed, weights, evaluator.diagnosis)
-        summed = len(log) / (len(log) + _PLANNING)
-        fold = partial(_fold_within, log, Fence.around(data), counts, portion(progress, 0, summed))
-        learn = partial(corrected_models, representatives=representatives, fold=fold)
-    logged, rng = logged_value(episodes, discount), np.random.default_rng(seed)
-    planning = portion(progress, summed, 1)
-    policy, imitates = cautious_policy(data, evaluator, logged, rng, planning, learn, weights)
-    estimate = estimate_on(evaluator, policy, episodes, in_sample=True)
-    problems = _problems(estimate, evaluator, imitates, outliers)
-    gains = estimate.value is not None and estimate.value > estimate.logged_value
-    info = {
-        "method": "fit",
-        "seed": seed,
-        "transitions": len(log),
-        "problems": problems,
-        "imitates": imitates,
-        "improves_on_log": gains and not imitates and not problems,
-        "estimate": asdict(estimate) | {"interval": estimate.interval and list(estimate.interval)},
-        "set_aside": {"transitions": max(counts), "examples": outliers.examples},
-        "reading": data.reading,
-    }
-    layout = data.reading.get("observations")
-    return Policy.of(replace(policy, info=info, layout=layout, fingerprints=log.fingerprints()))
-
-
-def _fold_within(
-    log: Log, fence: Fence, counts: list[int], progress: Progress, summarise: Summarise
-) -> Any:
-    """Fold the rows within the fence, and append the number of the others to `counts`."""
-    summary, count = log.fold(partial(_summarise_within, fence, summarise), progress)
-    counts.append(count)
-    return summary
-
-
-def _summarise_within(
-    fence: Fence, summarise: Summarise, data: Transitions, rows: Array
-) -> tuple[Any, int]:
-    kept = rows[fence.holds(data)[rows]]
-    return summarise(data, kept), len(rows) - len(kept)
-
-
-def _problems(
-    estimate: Estimate, evaluator: Evaluator, imitates: bool, outliers: Outliers
-) -> list[str]:
-    data, diagnosis, logged = evaluator.data, evaluator.diagnosis, estimate.logged_value
-    problems = diagnosis.findings(data.action_names)
-    if estimate.value is None:
-        problems = problems or [f"the policy could not be checked: {estimate.reason}"]
-        if imitates and diagnosis.remembers:
-            problems.append(
-                "the logged actions depend on earlier rows, as a PI controller's do. The policy "
-                "has no memory to imitate that, so it may be much worse than the log."
-            )
-    elif estimate.value < logged - WORSE * abs(logged) - evaluator.resolution:
-        problems.append(
-            f"the policy may be worse than the log: its value is about {estimate.value:.4g}, and "
-            f"the log's own is {logged:.4g}. Keep the logged controller, or log more."
-        )
-    if not np.ptp(data.rewards) and not data.terminated.any():
-        problems.insert(
-            0, "every step paid the same and none terminated, so nothing shows the aim."
-        )
-    if outliers.losses:
-        problems.append(
-            f"{outliers.examples[-1]}, which looks like a logger's code, so it was set aside. If "
-            "that loss is real, the policy does not know of it: give it another value."
-        )
-    return [problem[0].upper() + problem[1:] for problem in problems]
+    (law, imitates), aside = plan_on_states(found, seed, representatives, progress)
+    info = verdict_on_states(found, law, seed, imitates)
+    info["set_aside"]["transitions"] = aside
+    layout, fingerprints = found.sample.reading.get("observations"), found.log.fingerprints()
+    return Policy.of(replace(law, info=info, layout=layout, fingerprints=fingerprints))
 
 
 def _as_representatives(value: Any) -> int | Floats:

@@ -13,9 +13,10 @@ from typing import NamedTuple
 import numpy as np
 
 from kernelrl.checks import Array, Floats
+from kernelrl.data.episodes import in_sequence
 from kernelrl.data.transitions import Transitions
 
-__all__ = ["Fence", "Outliers", "find_outliers"]
+__all__ = ["Fence", "Outliers", "cleaned", "find_outliers"]
 
 _GAP = 3.0  # times the distance from its near side to the far quartile
 _SPIKE, _ENORMOUS = 3.0, 100.0  # times the range of the values on the near side
@@ -61,6 +62,13 @@ class Fence(NamedTuple):
         inside = (self.low <= columns) & (columns <= self.high)
         coded = np.isin(data.rewards, _codes(data.rewards[~inside[:, -1]]))
         return (inside[:, :-1].all(axis=1) & ~coded) | data.terminated
+
+
+def cleaned(data: Transitions, times: Array | None = None) -> tuple[Transitions, Outliers]:
+    """Return the log as `in_sequence` orders it, without its outliers; and those."""
+    data = in_sequence(data, times)
+    outliers = find_outliers(data)
+    return outliers.removed_from(data), outliers
 
 
 def find_outliers(data: Transitions) -> Outliers:

@@ -11,6 +11,7 @@ import numpy as np
 
 from kernelrl.checks import Array, Floats
 from kernelrl.data.transitions import Transitions
+from kernelrl.errors import InputError
 from kernelrl.laws.actions import ActionSet, Component
 from kernelrl.models.regression.choices import SATURATION, Examples, expected
 from kernelrl.models.regression.diagnostics import at_limits, held_out_errors
@@ -33,6 +34,7 @@ _ROWS_PER_GAIN = 10
 _SPANNED = 0.6  # of an action's range, by a law that set it
 _WORTH_GAUSSIANS = 0.01, 1e-4  # what they must explain, of the misses and of the actions
 _WIDENING = 2.0  # times the logged range, on each side
+_FEW = 12  # Whole numbers are taken for a range's rounded values only if it has more.
 _USUAL_LIMITS = np.array([0.0, 1.0, 100.0])
 
 
@@ -43,7 +45,7 @@ def clone(ensemble: Ensemble, centres: int) -> Expansion:
     points, spans, basis = samples.points, action_set.table, ensemble.blank(centres)
     limits = at_limits(samples.actions, action_set)
     # An action at its limit says only that the wish was at least that large.
-    wishes = np.where(limits, SATURATION * limits, samples.actions)
+    wishes = np.where(limits * samples.actions > 0.999, SATURATION * limits, samples.actions)
     examples = Examples(points, wishes, np.ones(len(points)))
     if action_set.ranged.all():
         gains = _linear_law(points, samples.actions, limits)
@@ -73,6 +75,28 @@ def unexplained(actor: Expansion, samples: Samples, action_set: ActionSet) -> Fl
 
 
 def actions_for(data: Transitions) -> ActionSet:
+    """Return the actions that a policy may take. Stated `limits` replace the logged ranges."""
+    if not data.limits:
+        return _widened(data)
+    if data.continuous is False:
+        raise InputError("limits give an action's range, but continuous=False says it has none.")
+    columns = data.actions.reshape(len(data), -1).T
+    logged = ActionSet.from_log(data.actions, data.continuous)
+    if logged.ranged.all():
+        components = list(_widened(data).components)
+    else:
+        parts = (ActionSet.from_log(column, data.continuous) for column in columns)
+        components = [part.components[0] for part in parts]
+    for name, (low, high) in data.limits.items():
+        whole = data.actions.dtype.kind == "i" and low % 1 == high % 1 == 0 and high - low > _FEW
+        marks = ActionSet.marks(len(columns))
+        components[data.action_names.index(name)] = Component.between(low, high, marks, whole)
+    stays_whole = all(component.values.dtype.kind == "i" for component in components)
+    dtype = logged.dtype if stays_whole else np.dtype(float).str
+    return ActionSet(tuple(components), logged.shape, dtype)
+
+
+def _widened(data: Transitions) -> ActionSet:
     """Return the logged actions, with wider ranges where a linear law never met its limits.
 
     A short log spans only the actions that its few upsets called for. A law that is cut off there

@@ -8,9 +8,9 @@ from scipy.special import stdtrit
 
 from kernelrl.checks import Array
 from kernelrl.compute.threads import serial_blas
-from kernelrl.data.episodes import in_sequence, logged_value, value_range
+from kernelrl.data.episodes import logged_value, value_range
 from kernelrl.data.fingerprints import overlaps
-from kernelrl.data.outliers import find_outliers
+from kernelrl.data.outliers import cleaned
 from kernelrl.data.transitions import Transitions
 from kernelrl.laws.kernel_law import KernelLaw
 from kernelrl.solvers.offline.off_policy_evaluation import Evaluator, ValueDraws
@@ -62,16 +62,15 @@ def estimate_value(
 ) -> Estimate:
     """Return the estimate from a log whose states and actions are of the policy's kind."""
     in_sample = overlaps(policy.fingerprints, data)
-    data = in_sequence(data)
-    outliers = find_outliers(data)
-    data = outliers.removed_from(data)
+    data, outliers = cleaned(data)
+    data = data.with_signals_as_states()
     usable, reason = _encodable(policy, data), None
     if in_sample and policy.info.get("method") != "fit":
         reason = "it was learnt from these rows, and may exploit their accidents. Use another log."
     elif len(usable) < _LEAST_TRANSITIONS:
         reason = _too_few(len(usable))
-    elif (share := _untried(policy, data[usable])) > _MOST_UNTRIED:
-        reason = f"the log never tried what the policy does in {share:.0%} of its states."
+    else:
+        reason = _untried(policy, data[usable])
     if reason:
         logged = logged_value(data, policy.discount)
         return Estimate(None, None, logged, 0.0, policy.discount, in_sample, reason)
@@ -97,6 +96,8 @@ def estimate_on(
         return declined(_too_few(len(data)))
     if findings := evaluator.diagnosis.findings(data.action_names):
         return declined(findings[0])
+    if in_sample and (reason := _untried(policy, evaluator.data)):
+        return declined(reason)
     if 0 < evaluator.goals < _LEAST_GOALS and not evaluator.table:
         return declined(f"too few episodes reach a goal to tell its shape: {evaluator.goals}.")
     drawn = evaluator.evaluate(policy, in_sample)
@@ -128,8 +129,8 @@ def _too_few(count: int) -> str:
     return f"the log has {count} usable transitions; {_LEAST_TRANSITIONS} are needed."
 
 
-def _untried(policy: KernelLaw, data: Transitions) -> float:
-    """Return the share of the logged states in which the policy is far from every logged action.
+def _untried(policy: KernelLaw, data: Transitions) -> str | None:
+    """Say so if in many of the logged states the policy is far from every logged action.
 
     A model drops an action that hardly varies, and so cannot tell that it has left the log.
     """
@@ -137,7 +138,9 @@ def _untried(policy: KernelLaw, data: Transitions) -> float:
     logged = action_set.encode(data.actions)
     taken = action_set.encode(action_set.decode(policy.allowed_scores(states, strict=False)))
     beyond = np.abs(taken - taken.clip(logged.min(axis=0), logged.max(axis=0)))
-    return float((beyond > _REACH * np.ptp(logged, axis=0) + 1e-6).any(axis=1).mean())
+    share = (beyond > _REACH * np.ptp(logged, axis=0) + 1e-6).any(axis=1).mean()
+    reason = f"the log never tried what the policy does in {share:.0%} of its states."
+    return reason if share > _MOST_UNTRIED else None
 
 
 def _encodable(policy: KernelLaw, data: Transitions) -> Array:
