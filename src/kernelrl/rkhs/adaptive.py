@@ -21,6 +21,7 @@ from kernelrl.rkhs.learning import Batch, Fit, as_number, check_size
 __all__ = ["MAX_DESCENT", "GradientDescent", "NormalizedLMS"]
 
 MAX_DESCENT = 100_000
+_KEPT_ENTRIES = 10**7  # kernel values that later passes need not compute again
 
 
 @dataclass(frozen=True)
@@ -28,13 +29,16 @@ class NormalizedLMS:
     """Kernel normalised least mean squares on a coherence dictionary.
 
     With κ the sample's kernel values against the dictionary, after the sample may have joined it,
-    c += step · error · κ / (|κ|² + eps). Each batch is gone through `passes` times.
+    c += step · error · κ / (|κ|² + eps). Each batch is gone through `passes` times. A fixed step
+    leaves the estimate at the mercy of the last few samples; with `anneal` it falls linearly from
+    pass to pass, and the estimate settles at the fit of least normalised squared error.
     """
 
     step: float = 0.5
     coherence: float = 0.95
     eps: float = 1e-6
     passes: int = 1
+    anneal: bool = False
 
     def learn(self, kernel: Kernel, batch: Batch, previous: Fit | None = None) -> Fit:
         step = as_number(self.step, "step", 0, 2, ends=False)
@@ -43,10 +47,16 @@ class NormalizedLMS:
         basis, joined = admit(kernel, old.basis, batch, self.coherence)
         coefficients = np.concatenate([old.coefficients, np.zeros(joined.sum())])
         sizes = len(old.basis) + np.cumsum(joined)
-        for _ in range(as_count(self.passes, "passes")):
+        passes = as_count(self.passes, "passes")
+        kept: dict[int, Floats] = {}
+        for sweep in range(passes):
+            gain = step * (1 - sweep / passes) if self.anneal else step
             for rows in pieces(len(batch)):
-                features = gram(kernel, batch.functionals[rows], basis)
-                _project(features, sizes[rows], batch.targets[rows], step, eps, coefficients)
+                if (features := kept.get(rows.start)) is None:
+                    features = gram(kernel, batch.functionals[rows], basis)
+                    if passes > 1 and rows.stop * len(basis) <= _KEPT_ENTRIES:
+                        kept[rows.start] = features
+                _project(features, sizes[rows], batch.targets[rows], gain, eps, coefficients)
             sizes[:] = len(basis)
         return Fit(kernel, basis, coefficients)
 

@@ -12,7 +12,7 @@ from kernelrl.errors import InputError
 from kernelrl.models.symbolic.plant import Plant
 from kernelrl.models.symbolic.system import System
 
-__all__ = ["Feedback", "Steps", "advance", "as_rates", "as_steps", "trajectories"]
+__all__ = ["Feedback", "Steps", "advance", "as_rates", "as_steps", "entrances", "trajectories"]
 
 #: Maps states (n, d) to controls (n, m).
 Feedback = Callable[[Floats], Floats]
@@ -32,7 +32,7 @@ class Steps:
 
 
 def advance(
-    plant: Plant, policy: Feedback, states: Floats, holds: int, rng: np.random.Generator
+    plant: Plant, policy: Feedback, states: Floats, holds: int, rng: np.random.Generator | None
 ) -> Steps:
     """Follow the policy for `holds` sample times, choosing a control at the start of each."""
     system, ends, costs = plant.system, states, np.zeros(len(states))
@@ -78,17 +78,17 @@ def as_steps(system: System, steps: Steps, correlated: bool) -> dict[str, Any]:
 def as_rates(system: System, policy: Feedback, states: Floats, goals: Floats) -> dict[str, Any]:
     """Return the arguments of a continuous-time estimator's `fit`. `goals` lie in the goal."""
     controls = policy(states)
-    entrances = _entrances(system, policy, states, goals)
+    anchors = entrances(system, policy, states, goals)
     return {
         "states": states,
         "costs": system.cost(states, controls),
         "drift": system.rates(states, controls),
         "covariance": system.covariance(states) if system.noisy else None,
-        "anchors": (entrances, np.zeros(len(entrances))),
+        "anchors": (anchors, np.zeros(len(anchors))),
     }
 
 
-def _entrances(system: System, policy: Feedback, states: Floats, goals: Floats) -> Floats:
+def entrances(system: System, policy: Feedback, states: Floats, goals: Floats) -> Floats:
     """Return points on the goal's boundary where the value falls to zero.
 
     Elsewhere on the boundary the flow leads away from the goal, and the value jumps.

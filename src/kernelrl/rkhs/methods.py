@@ -63,10 +63,11 @@ class _Filter:
     coherence: float = 0.95
     eps: float = 1e-6
     passes: int = 1
+    anneal: bool = False
 
     @property
     def learner(self) -> NormalizedLMS:
-        return NormalizedLMS(self.step, self.coherence, self.eps, self.passes)
+        return NormalizedLMS(self.step, self.coherence, self.eps, self.passes, self.anneal)
 
 
 @dataclass(repr=False, eq=False)
@@ -97,7 +98,7 @@ class GPTD(_GaussianProcess, _Discrete):  # type: ignore[misc]
 class CTKF(_Filter, _Continuous):  # type: ignore[misc]
     """Continuous-time kernel adaptive filter: `fit(states, costs, drift=, covariance=)`.
 
-    `step`, `coherence`, `eps` and `passes` are those of `NormalizedLMS`.
+    `step`, `coherence`, `eps`, `passes` and `anneal` are those of `NormalizedLMS`.
     """
 
 
@@ -105,7 +106,7 @@ class CTKF(_Filter, _Continuous):  # type: ignore[misc]
 class DTKF(_Filter, _Discrete):  # type: ignore[misc]
     """Discrete-time kernel adaptive filter: `fit(states, costs, next_states=, terminated=)`.
 
-    `step`, `coherence`, `eps` and `passes` are those of `NormalizedLMS`.
+    `step`, `coherence`, `eps`, `passes` and `anneal` are those of `NormalizedLMS`.
     """
 
 
