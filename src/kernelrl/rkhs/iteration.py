@@ -26,7 +26,7 @@ from kernelrl.errors import ConvergenceWarning, InputError
 from kernelrl.kernels import Gaussian, Kernel
 from kernelrl.models.symbolic.equilibria import equilibria
 from kernelrl.models.symbolic.plant import Plant
-from kernelrl.models.symbolic.system import System, as_system
+from kernelrl.models.symbolic.system import System, as_plain_system
 from kernelrl.rkhs.estimator import Anchors, ValueEstimator
 from kernelrl.rkhs.experience import Feedback, advance, as_rates, as_steps, trajectories
 from kernelrl.rkhs.greedy import GuardedPolicy, as_guard
@@ -98,7 +98,7 @@ class PolicyIteration(BaseEstimator):
         NumPy generator. By default they are uniform over the states that can be kept safe.
         `anchors` replaces the known values: zero at the goal or, undiscounted, at rest.
         """
-        system, tol = as_system(system), as_number(self.tol, "tol")
+        system, tol = as_plain_system(system, type(self).__name__), as_number(self.tol, "tol")
         if policy is not None and not callable(policy):
             raise InputError("policy must be a function, such as lambda states: -states @ K.T.")
         rng = np.random.default_rng(as_count(self.seed, "seed", 0))

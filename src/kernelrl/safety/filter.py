@@ -15,7 +15,7 @@ from kernelrl.compute.threads import over_rows
 from kernelrl.errors import ConvergenceWarning, InputError, suggestion
 from kernelrl.laws.step import Step
 from kernelrl.models.symbolic.native import WIDTH
-from kernelrl.models.symbolic.system import System, as_system
+from kernelrl.models.symbolic.system import System, as_plain_system
 from kernelrl.safety.backups import Backup, Law
 from kernelrl.safety.correction import correct_many, correct_one
 from kernelrl.safety.judging import CLEARANCE, FULL, ROOMS, SIZE, TINY, Tables
@@ -51,7 +51,7 @@ class SafetyFilter:
     def __init__(
         self, system: System | PathLike, disturbance: Mapping[str, float] | ArrayLike | None = None
     ) -> None:
-        system = as_system(system)
+        system = as_plain_system(system, "SafetyFilter")
         for label, degree in zip(system.constraints, system.relative_degrees, strict=True):
             if degree is None:
                 raise InputError(f"No control has any effect on the constraint {label!r}.")
