@@ -17,18 +17,19 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from kernelrl.agents.controller import Controller
+from kernelrl.api.methods import as_method
 from kernelrl.archive import PathLike
 from kernelrl.checks import as_count, as_floats
 from kernelrl.compute.threads import serial_blas
 from kernelrl.errors import InputError, warn_of
-from kernelrl.models.symbolic.system import System, as_system
+from kernelrl.models.symbolic.system import System, as_plain_system, as_system
 from kernelrl.safety.filter import SafetyFilter
 from kernelrl.solvers.optimal_control.coarse import CoarseSolution
 from kernelrl.solvers.optimal_control.filtered import FilteredLaw
 from kernelrl.solvers.optimal_control.ilqr import ILQR, Feedback
 from kernelrl.solvers.optimal_control.laws import LocalLaws
 from kernelrl.solvers.optimal_control.multistart import best_plans, search, sized_ilqr
-from kernelrl.solvers.optimal_control.policy_iteration import policy_iteration
+from kernelrl.solvers.optimal_control.policy_iteration import Iteration, policy_iteration
 from kernelrl.solvers.optimal_control.problem import Problem
 from kernelrl.solvers.optimal_control.scenarios import Scenarios
 from kernelrl.solvers.optimal_control.selection import PairedSelection
@@ -42,6 +43,7 @@ _FAR = 0.03  # one above which the search is repeated, twice as wide
 _THOROUGH = 0.5  # the least effort at which the filter gets further backups
 _ROUNDS, _MANY_PLANS = 3, 1000  # a first search with more plans has twice the rounds
 _MOST_SMOOTHED = 6  # states
+_ROUGH_MODELS = 8000  # of a first policy
 _MODEL_NUMBERS = 800_000  # in all local models together
 _PLAN_NUMBERS = 12_000_000  # in one table of all plans' steps
 
@@ -51,6 +53,7 @@ def solve(
     *,
     seed: int = 0,
     effort: float = 1.0,
+    method: str | None = None,
     disturbance: Mapping[str, float] | ArrayLike | None = None,
     progress: Callable[[float], None] | None = None,
 ) -> Controller:
@@ -62,13 +65,16 @@ def solve(
         system: a `System`, or the path of a system file.
         effort: scales the numbers of trajectories, local models and representatives. Below 1,
             stages that gain little are left out; the constraints are kept and checked all the same.
+        method: "ctgp", "ctkf", "gptd" or "dtkf", for that policy iteration alone.
         disturbance: bounds that the `SafetyFilter` must withstand.
         progress: called with the fraction done.
     """
     system, rng = as_system(system), np.random.default_rng(as_count(seed, "seed", 0))
     if np.ndim(effort) or not 0 < as_floats(effort, "effort") <= MAX_EFFORT:
         raise InputError(f"effort must be above 0 and at most {MAX_EFFORT}, not {effort!r}.")
-    controller = _solved(system, disturbance, effort, rng, progress or (lambda _: None))
+    if method := as_method(method, "solve"):
+        as_plain_system(system, f"method={method!r}, unlike the default,")
+    controller = _solved(system, disturbance, effort, method, rng, progress or (lambda _: None))
     controller.info["seed"] = int(seed)
     warn_of(controller.info["problems"])
     return controller
@@ -79,6 +85,7 @@ def _solved(
     system: System,
     disturbance: Mapping[str, float] | ArrayLike | None,
     effort: float,
+    method: str | None,
     rng: np.random.Generator,
     report: Callable[[float], None],
 ) -> Controller:
@@ -88,7 +95,11 @@ def _solved(
     ilqr = sized_ilqr(problem, guesses)
     report(0.2)
     selection = PairedSelection(ilqr, guesses, effort)
-    _run_stages(selection, coarse, effort, lambda done: report(0.2 + 0.7 * done))
+    staged, iteration = lambda done: report(0.2 + 0.7 * done), None
+    if method is None:
+        _run_stages(selection, coarse, effort, staged)
+    else:
+        iteration = _run_method(method, selection, coarse, effort, staged)
     ilqr = replace(ilqr, problem=problem.behind(selection.winner.guard))
     report(0.9)
     laws = selection.winner.laws
@@ -97,6 +108,10 @@ def _solved(
     validation = validate(controller, Scenarios(ilqr), guesses)
     controller.info = {**asdict(validation), "method": selection.method}
     controller.info |= {"models": len(controller.laws), "stages": selection.costs}
+    if iteration:
+        problems = validation.problems + iteration.problems
+        controller.info |= {"rounds": iteration.costs, "problems": problems}
+        controller.info["verdict"] = "poor" if problems else "good"
     report(1.0)
     return controller
 
@@ -151,7 +166,28 @@ def _run_stages(
         enter("more paths", laws)
     if system.noisy:
         with suppress(InputError):  # it may find no safe state to learn on, or no finite value
-            enter("policy iteration", policy_iteration(ilqr.problem, selection.winner.laws))
+            refined = policy_iteration(
+                "ctgp", ilqr, [selection.winner.laws], effort / 2, patience=1
+            )
+            enter("policy iteration", refined.laws)
+
+
+def _run_method(
+    method: str,
+    selection: PairedSelection,
+    coarse: CoarseSolution | None,
+    effort: float,
+    progress: Callable[[float], None],
+) -> Iteration:
+    """Enter the paper's policy iteration alone, from the LQR or from KBSF's solution."""
+    ilqr, problem = selection.ilqr, selection.ilqr.problem
+    if problem.system.constraints and effort >= _THOROUGH:
+        ilqr = replace(ilqr, problem=problem.behind(_wider_guard(ilqr, selection.guesses)))
+    rough = None if coarse is None else coarse.laws(_ROUGH_MODELS)
+    firsts = [laws for laws in (problem.regulator, rough) if laws is not None]
+    iteration = policy_iteration(method, ilqr, firsts, effort, progress=progress)
+    selection.enter(method, FilteredLaw(iteration.laws, ilqr.problem.guard))
+    return iteration
 
 
 def _wider_guard(ilqr: ILQR, guesses: Sequence[Feedback]) -> SafetyFilter:

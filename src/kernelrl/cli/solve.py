@@ -14,6 +14,9 @@ __all__ = ["solve"]
 
 SystemFile = Annotated[Path, typer.Argument(help="A TOML file of equations, a cost and limits.")]
 Effort = Annotated[float, typer.Option(help="Scales the work: 0.25 is quick, 4 is thorough.")]
+Method = Annotated[
+    str | None, typer.Option(help="ctgp, ctkf, gptd or dtkf, for that policy iteration alone.")
+]
 Disturbance = Annotated[
     list[str] | None,
     typer.Option(metavar="STATE=BOUND", help="A bound on an unknown term in a state's rate."),
@@ -24,6 +27,7 @@ def solve(
     system: SystemFile,
     output: Output = Path("controller.krl"),
     effort: Effort = 1.0,
+    method: Method = None,
     disturbance: Disturbance = None,
     seed: Seed = 0,
     force: Force = False,
@@ -40,7 +44,7 @@ def solve(
     bounds, started = dict(map(_bound, disturbance or [])), time.perf_counter()
     with working("Solving") as progress:
         controller = krl.solve(
-            system, seed=seed, effort=effort, disturbance=bounds, progress=progress
+            system, seed=seed, effort=effort, method=method, disturbance=bounds, progress=progress
         )
     controller.save(output, force=force)
     result = {"output": str(output), **controller.info, "seconds": time.perf_counter() - started}

@@ -14,7 +14,6 @@ import kernelrl as krl
 from kernelrl.archive import read_archive, write_archive
 from kernelrl.cli import main
 from kernelrl.errors import ProblemWarning
-from kernelrl.solvers.optimal_control.policy_iteration import policy_iteration
 from kernelrl.solvers.optimal_control.problem import Problem
 
 EXAMPLES = Path(__file__).parents[3] / "examples" / "systems"
@@ -84,7 +83,6 @@ def test_noise_that_grows_with_the_state():
     gain, x = 0.025 + (1 + 0.025**2) ** 0.5, np.array([[0.5], [-1]])
     problem = Problem(krl.SafetyFilter(system), np.random.default_rng(0))
     assert_allclose(problem.regulator(x), -gain * x, rtol=0.01)  # sampling lowers it by 0.5%
-    assert_allclose(policy_iteration(problem, lambda x: -3 * x)(x), -gain * x, rtol=0.01)
 
 
 def test_under_noise_the_controller_keeps_clear_of_a_wall():
