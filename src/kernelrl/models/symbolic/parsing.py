@@ -22,7 +22,7 @@ from kernelrl.models.symbolic.tables import (
 )
 from kernelrl.models.symbolic.terms import OPERATIONS, Term, as_term, substitute, variables, wrapped
 
-__all__ = ["define"]
+__all__ = ["barriers_of", "define"]
 
 _COUNTS = {
     "states": (1, definition.MAX_STATES),
@@ -49,7 +49,7 @@ def define(given: Mapping[str, Any]) -> Equations:
     periodic = [_periodic(table, f"states.{name}") for name, table in states.items()]
     rates, noise = _rates(scope, states, given["dynamics"]), _noise(scope, states)
     costs = [scope.term(given["cost"], "cost"), _final_cost(scope, given)]
-    barriers, labels = _barriers(scope, given["constraints"])
+    barriers, labels = barriers_of(scope, given["constraints"])
     goal = []
     if given["goal"] is not None:
         condition = scope.without_controls(given["goal"], "goal")
@@ -169,7 +169,8 @@ def _final_cost(scope: Scope, given: Mapping[str, Any]) -> Term:
     return scope.without_controls(given["final_cost"], "final_cost")
 
 
-def _barriers(scope: Scope, constraints: Any) -> tuple[list[Term], list[str]]:
+def barriers_of(scope: Scope, constraints: Any) -> tuple[list[Term], list[str]]:
+    """Return terms that are at least 0 where the constraints hold, and the constraint of each."""
     if not isinstance(constraints, list | tuple):
         raise InputError(f'constraints must be a list such as ["x <= 1"], not {constraints!r}.')
     barriers, labels = [], []
