@@ -28,7 +28,7 @@ from kernelrl.solvers.optimal_control.coarse import CoarseSolution
 from kernelrl.solvers.optimal_control.filtered import FilteredLaw
 from kernelrl.solvers.optimal_control.ilqr import ILQR, Feedback
 from kernelrl.solvers.optimal_control.laws import LocalLaws
-from kernelrl.solvers.optimal_control.multistart import best_plans, search, sized_ilqr
+from kernelrl.solvers.optimal_control.multistart import best_plans, refined, search, sized_ilqr
 from kernelrl.solvers.optimal_control.policy_iteration import Iteration, policy_iteration
 from kernelrl.solvers.optimal_control.problem import Problem
 from kernelrl.solvers.optimal_control.scenarios import Scenarios
@@ -39,7 +39,7 @@ __all__ = ["solve"]
 
 MAX_EFFORT = 16
 _CLOSE = 0.003  # a gap to the best plans below which nothing more is tried
-_FAR = 0.03  # one above which the search is repeated, twice as wide
+_FAR = 0.03  # one above which the law is refined further
 _THOROUGH = 0.5  # the least effort at which the filter gets further backups
 _ROUNDS, _MANY_PLANS = 3, 1000  # a first search with more plans has twice the rounds
 _MOST_SMOOTHED = 6  # states
@@ -159,17 +159,17 @@ def _run_stages(
         guard = selection.winner.guard
         ilqr = replace(ilqr, problem=problem.behind(guard))
     if _FAR < selection.gap < np.inf and effort >= 1:
-        guesses: list[Feedback] = [selection.winner.laws, selection.guesses[0]]
-        laws = search(
-            ilqr, guesses, 2 * plans, 2 * models, _ROUNDS, lambda x: progress((1 + x) / 2)
+        best = selection.winner.laws.parts
+        laws = refined(
+            ilqr, best, plans // 2, models // 2, _ROUNDS, lambda x: progress((1 + x) / 2)
         )
         enter("more paths", laws)
     if system.noisy:
         with suppress(InputError):  # it may find no safe state to learn on, or no finite value
-            refined = policy_iteration(
+            iteration = policy_iteration(
                 "ctgp", ilqr, [selection.winner.laws], effort / 2, patience=1
             )
-            enter("policy iteration", refined.laws)
+            enter("policy iteration", iteration.laws)
 
 
 def _run_method(

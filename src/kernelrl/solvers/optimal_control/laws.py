@@ -9,7 +9,9 @@ where d_i is the distance in units of the ranges and R that of the next model. T
 continuous, and exact at each centre. Where two routes are about as good, as on either side of an
 obstacle, their mean would be neither; so each weight is multiplied by
 exp(-PREFERENCE s), where s in [-1, 1] is V_i(x)'s rank under those weights. The cost-to-go is
-nearly their weighted median: the mean with the weights times (1 - s²)⁸.
+nearly their weighted median: the mean with the weights times (1 - s²)⁸. Near a ridge the Hessians
+are huge and hold only in a sliver, so it may leave the span of the models' own values by no more
+than the least |V_i(x) - value|. Exact models always meet that bound.
 """
 
 from collections.abc import Mapping, Sequence
@@ -31,6 +33,7 @@ FARTHEST = 1e6  # in ranges; a state is brought this near before it is looked up
 PREFERENCE = 3.0  # of models with a low cost-to-go
 TIE = 1e-3  # costs-to-go that differ by this share of their height rank as about equal
 _WORSE = 0.05  # of the usual cost-to-go
+_JUDGES = 6000  # of more models, a sample stands for each one's 32 neighbours
 _PERIOD, _SPAN, _LOW = range(3)  # the rows of a table of ranges
 
 
@@ -99,7 +102,8 @@ class LocalLaws:
 
         Those come from plans that took a worse route, or that hold only in a sliver of states.
         """
-        others = self._index.query(embed(self.system, self.centres), 32)[1][:, ::2]
+        points, stride = embed(self.system, self.centres), 1 + len(self) // _JUDGES
+        others = stride * Neighbors(points[::stride].copy()).query(points, 32 // stride)[1]
         gaps = self.system.difference(self.centres[others], self.centres[:, None])
         rises = ((self.gradients[:, None] + gaps @ self.hessians / 2) * gaps).sum(axis=2)
         excess = np.median(self.values[:, None] + rises - self.values[others], axis=1)
@@ -176,7 +180,7 @@ def _blend_rows(
     ranks, typical = np.empty(k), np.empty(k)
     for i in range(len(near)):
         row, edge = start + i, 1 / (np.sqrt(squared[i, -1]) * (1 + 1e-9) + 2 * NEAREST)
-        tie = 1e-200
+        tie, lowest, highest, change = 1e-200, np.inf, -np.inf, np.inf
         for j in range(k):
             model = indices[i, j]
             for a in range(d):
@@ -190,6 +194,8 @@ def _blend_rows(
                 guesses[j] += slope * gaps[j, a]
             weights[j] = (1 / (np.sqrt(squared[i, j]) + NEAREST) - edge) ** 2
             tie += TIE * weights[j] * (values[model] - least)
+            lowest, highest = min(lowest, values[model]), max(highest, values[model])
+            change = min(change, abs(guesses[j] - values[model]))
         _rank(weights, guesses, tie, ranks)
         mass = central = value = scatter = 0.0
         for j in range(k):
@@ -207,7 +213,8 @@ def _blend_rows(
                     u += gains[indices[i, j], c, a] * gaps[j, a]
                 total += weights[j] * min(max(u, limits[0, c]), limits[1, c])
             out[row, c] = min(max(total / mass, limits[0, c]), limits[1, c])
-        out[row, m], out[row, m + 1] = value / central, np.sqrt(scatter / central)
+        out[row, m] = min(max(value / central, lowest - change), highest + change)
+        out[row, m + 1] = np.sqrt(scatter / central)
         out[row, m + 2] = np.sqrt(squared[i, 0])
 
 

@@ -60,8 +60,11 @@ def local_models(ilqr: ILQR, plans: Plans, most: int) -> LocalModels:
         np.abs(wanted.clip(system.control_low, system.control_high) - held)
         < _AGREED * system.control_span
     )
-    law = np.where(agreed, wanted, held), local.gains[plan, step]
-    return LocalModels(centres, values, gradients, hessians, *law)
+    gains = local.gains[plan, step]
+    if not problem.seeks_goal:  # The back-off around a goal would hold a run that is bound for it.
+        ending = plans.discounts[plan] == 0
+        gains[ending], hessians[ending] = 0.0, 0.0
+    return LocalModels(centres, values, gradients, hessians, np.where(agreed, wanted, held), gains)
 
 
 def _in_corner(problem: Problem, states: Floats) -> Array:

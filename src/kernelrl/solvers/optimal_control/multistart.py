@@ -18,7 +18,7 @@ from kernelrl.solvers.optimal_control.library import local_models
 from kernelrl.solvers.optimal_control.problem import Problem
 from kernelrl.solvers.optimal_control.terminal import terminal_cost
 
-__all__ = ["best_plans", "search", "sized_ilqr"]
+__all__ = ["best_plans", "refined", "search", "sized_ilqr"]
 
 _ITERATIONS = 16
 _PILOTS = 48
@@ -104,8 +104,7 @@ def search(
 ) -> LocalLaws | None:
     """Return up to `most` local models from `count` plans, or None if no plan is of any use.
 
-    Each of the `rounds` adds plans from where the law does worst, such as between two routes.
-    The plans back off from the constraints: where a law cuts a corner, the filter brakes hard.
+    Half are from random starts, and half from the `rounds` of `refined`. The plans back off from the constraints: where a law cuts a corner, the filter brakes hard.
     """
     problem, ilqr = ilqr.problem, replace(ilqr, back_off=_BACK_OFF)
     plans = best_plans(ilqr, problem.starts(count // 2), guesses)
@@ -118,11 +117,28 @@ def search(
         usual = local_models(ilqr, plans, most // 2)
         if round_ and news < _NEWS:
             break
-    laws, hard = _joined(problem, usual), plans[:0]
+    return refined(ilqr, usual, count // 2, most // 2, rounds, lambda x: progress(0.6 + 0.4 * x))
+
+
+def refined(
+    ilqr: ILQR,
+    usual: LocalModels,
+    count: int,
+    most: int,
+    rounds: int,
+    progress: Callable[[float], None],
+) -> LocalLaws:
+    """Return the law of these models and up to `most` more, from where it does worst.
+
+    Each of the `rounds` tries `count` starts. The worst lie between two routes, for example.
+    """
+    problem, ilqr = ilqr.problem, replace(ilqr, back_off=_BACK_OFF)
+    laws, hard = _joined(problem, usual), None
     for round_ in range(rounds):
-        progress(0.6 + 0.4 * round_ / rounds)
-        hard += _worst_cases(ilqr, laws, hard, count // 2)
-        laws = _joined(problem, usual, local_models(ilqr, hard, most // 2))
+        progress(round_ / rounds)
+        worst = _worst_cases(ilqr, laws, hard, count)
+        hard = worst if hard is None else hard + worst
+        laws = _joined(problem, usual, local_models(ilqr, hard, most))
     return laws
 
 
@@ -141,14 +157,14 @@ def _restart(ilqr: ILQR, plans: Plans, laws: LocalLaws, steps: int) -> float:
     return float(news.mean())
 
 
-def _worst_cases(ilqr: ILQR, laws: LocalLaws, earlier: Plans, count: int) -> Plans:
+def _worst_cases(ilqr: ILQR, laws: LocalLaws, earlier: Plans | None, count: int) -> Plans:
     """Return optimal plans from the new starts at which the law does worst.
 
     Half of the starts lie near the early steps of such plans from before.
     """
     problem, system, rng = ilqr.problem, ilqr.problem.system, ilqr.problem.rng
     starts = problem.starts(count)
-    if len(earlier.costs):
+    if earlier is not None and len(earlier.costs):
         plan = rng.integers(len(earlier.costs), size=count)
         step = rng.integers(ilqr.length // 8, size=count)
         near = earlier.states[plan, step]
