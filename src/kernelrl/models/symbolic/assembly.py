@@ -26,7 +26,8 @@ def _constant(number: float) -> str:
 class Writer:
     """Writes `void run(double *inputs, double *outputs, int64 columns)` as LLVM assembly."""
 
-    def __init__(self) -> None:
+    def __init__(self, stride: int | None = None) -> None:
+        self.stride = stride or "%columns"
         self.lines: list[str] = []
         self.declarations: set[str] = set()
 
@@ -157,7 +158,7 @@ class Writer:
         return f"%v{len(self.lines) - 1}"
 
     def cell(self, table: str, row: int) -> str:
-        offset = self.value(f"add i64 %column, {self.value(f'mul i64 %columns, {row}')}")
+        offset = self.value(f"add i64 %column, {self.value(f'mul i64 {self.stride}, {row}')}")
         return self.value(f"getelementptr double, ptr {table}, i64 {offset}")
 
     def truth(self, operand: str) -> str:

@@ -30,13 +30,14 @@ class Native:
     """Machine code for a program.
 
     With `repeat`, the outputs replace the first inputs and the program runs again, for each sample
-    until its last output is not zero.
+    until its last output is not zero. With `stride`, it serves only `call`, on the first columns of
+    tables whose rows are that long.
     """
 
-    def __init__(self, program: Program, repeat: bool = False) -> None:
-        self.program, self.repeat = program, repeat
+    def __init__(self, program: Program, repeat: bool = False, stride: int | None = None) -> None:
+        self.program, self.repeat, self.stride = program, repeat, stride
         machine = llvm.Target.from_default_triple().create_target_machine(*_host(), jit=True)
-        module = llvm.parse_assembly(Writer().module(with_polynomials(program), repeat))
+        module = llvm.parse_assembly(Writer(stride).module(with_polynomials(program), repeat))
         self._engine = llvm.create_mcjit_compiler(module, machine)
         self._engine.finalize_object()
         #: For `call`. It is valid for as long as this object lives.
@@ -53,15 +54,17 @@ class Native:
         return out
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _cached, (self.program, self.repeat)
+        return _cached, (self.program, self.repeat, self.stride)
 
 
 _cached = lru_cache(maxsize=64)(Native)
 
 
-def compile_terms(inputs: Sequence[Term], outputs: Sequence[Any], repeat: bool = False) -> Native:
+def compile_terms(
+    inputs: Sequence[Term], outputs: Sequence[Any], repeat: bool = False, stride: int | None = None
+) -> Native:
     """Return machine code that computes these terms from these variables."""
-    return _cached(Program.of(inputs, outputs), repeat)
+    return _cached(Program.of(inputs, outputs), repeat, stride)
 
 
 def _call(_: Any, address: Any, source: Any, first: Any, target: Any, at: Any, columns: Any) -> Any:
