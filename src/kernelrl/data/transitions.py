@@ -179,16 +179,22 @@ class Transitions:
         result.rewarded, result.holes = self.rewarded, self.holes
         return result
 
+    def changed(self, **arguments: Any) -> "Transitions":
+        """Return these samples with some of the constructor's arguments replaced."""
+        return self.with_columns({field: getattr(self, field) for field in _PER_SAMPLE} | arguments)
+
     def with_signals_as_states(self) -> "Transitions":
         """Return the samples as a policy sees them: the state is the sensors, then the signals."""
         if not self.signal_names:
             return self
-        columns = {field: getattr(self, field) for field in (*_STEP, "episodes", "rows")}
-        columns["states"] = np.hstack([self.states, self.signals])
-        columns["next_states"] = np.hstack([self.next_states, self.next_signals])
-        columns["periods"] = np.append(self.periods, np.zeros(len(self.signal_names)))
-        columns |= {"names": self.names + self.signal_names, "signal_names": None}
-        result = self.with_columns(columns)
+        result = self.changed(
+            states=np.hstack([self.states, self.signals]),
+            next_states=np.hstack([self.next_states, self.next_signals]),
+            names=self.names + self.signal_names,
+            periods=np.append(self.periods, np.zeros(len(self.signal_names))),
+            signals=None,
+            signal_names=None,
+        )
         result.holes = None
         return result
 

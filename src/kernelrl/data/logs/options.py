@@ -11,7 +11,7 @@ from kernelrl.checks import as_count, as_positive
 from kernelrl.errors import InputError, suggestion
 from kernelrl.expressions import Expression
 
-__all__ = ["FLAGS", "STORED", "LogOptions", "Options", "normalise", "option"]
+__all__ = ["FLAGS", "STORED", "LogOptions", "Options", "normalise", "option", "pairs"]
 
 Names = str | Sequence[str] | None
 Formula = str | float | None
@@ -83,14 +83,14 @@ def _plain(name: str, value: Any) -> Any:
         return value.strip() if isinstance(value, str) else f"{float(value):.17g}"
     match name:
         case "periodic":
-            pairs = _pairs(value).items()
-            return {key: None if p is None else _positive(p, name) for key, p in pairs}
+            periods = pairs(value).items()
+            return {key: None if p is None else _positive(p, name) for key, p in periods}
         case "lags" if isinstance(value, Real) or str(value).lstrip("-").isdigit():
             return _lag(value)
         case "lags":
-            return {key: _lag(1 if k is None else k) for key, k in _pairs(value).items()}
+            return {key: _lag(1 if k is None else k) for key, k in pairs(value).items()}
         case "limits":
-            return {key: _range(ends, key) for key, ends in _pairs(value).items()}
+            return {key: _range(ends, key) for key, ends in pairs(value).items()}
         case "forbid":
             return _rules(value)
         case "max_gap" | "resample":
@@ -127,7 +127,7 @@ def _items(value: Any) -> list[str]:
     return [text for entry in entries if (text := str(entry).strip())]
 
 
-def _pairs(value: Any) -> dict[str, Any]:
+def pairs(value: Any) -> dict[str, Any]:
     """Read a mapping, or entries of the forms NAME and NAME=VALUE."""
     if isinstance(value, Mapping):
         return {str(key): entry for key, entry in value.items()}
