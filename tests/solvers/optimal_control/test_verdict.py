@@ -81,8 +81,10 @@ def test_a_reactor_tracks_while_it_rests_on_a_limit(recwarn):  # this effort lea
 def test_a_wrong_rest_point_does_not_fool_the_verdict(monkeypatch):
     """The solve is told to rest at x = 0.8, where x = 1 is free, and its own paths agree."""
     monkeypatch.setattr(problem, "destination", lambda _: (np.array([0.8, 0.0]), 0.04, False))
-    monkeypatch.setattr("kernelrl.api.solve._CLOSE", np.inf)  # and to keep its regulator
-    monkeypatch.setattr("kernelrl.api.solve._FAR", np.inf)
+    monkeypatch.setattr(
+        "kernelrl.solvers.optimal_control.stages._CLOSE", np.inf
+    )  # and to keep its regulator
+    monkeypatch.setattr("kernelrl.solvers.optimal_control.stages._FAR", np.inf)
     monkeypatch.setattr(
         "kernelrl.solvers.optimal_control.regulator.quadratic_cost",
         lambda *_: (np.zeros((1, 2)), np.eye(2)[None]),
