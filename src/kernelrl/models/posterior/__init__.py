@@ -1,0 +1,1 @@
+"""A small Gaussian process of the dynamics, whose error bars a safety filter can rest on."""

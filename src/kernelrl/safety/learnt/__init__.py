@@ -1,0 +1,1 @@
+"""The safety filter on a learnt model; docs/safe-learning.md says what it assumes."""

@@ -1,0 +1,122 @@
+"""Build the safety filter from samples: the model, the standoff from each limit, and the backups."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from kernelrl.checks import Array, Floats
+from kernelrl.compute.points import wrapped
+from kernelrl.data.episodes import first_rows
+from kernelrl.data.transitions import Transitions
+from kernelrl.laws.actions import ActionSet
+from kernelrl.models.posterior.dynamics import Dynamics, learn_dynamics
+from kernelrl.safety.learnt.actions import as_numbers, codes_of, tabulated
+from kernelrl.safety.learnt.backups import STATES, clone, learn_backups
+from kernelrl.safety.learnt.constraints import Constraints
+from kernelrl.safety.learnt.rollouts import OVERTIME, Actions, Tables
+from kernelrl.safety.learnt.shield import Shield
+
+__all__ = ["Design", "design"]
+
+_APPROACH = 0.5  # of the samples' least margin: the filter goes no nearer than that
+_STANDOFFS = 2e-3, 0.1  # of a barrier's size; between them the least one is (_FEW / samples)^1.5
+_FEW = 50
+_LONGEST = 100, 400  # steps of a rollout, between which the episodes' length decides
+_PUSH = 12  # steps at most, by which samples are pushed on towards the brink
+
+
+class Design(NamedTuple):
+    """A filter, and the model that it was built on."""
+
+    shield: Shield
+    dynamics: Dynamics
+
+
+def design(
+    data: Transitions,
+    action_set: ActionSet,
+    constraints: Constraints,
+    rng: np.random.Generator,
+    trusted: tuple[Floats, Floats] | None = None,
+    earlier: Design | None = None,
+) -> Design:
+    """Learn a filter from rows that are in order within their episodes.
+
+    `trusted` holds states, and as numbers the actions of a controller that keeps the limits there.
+    """
+    actions, starts = tabulated(action_set), data.states[first_rows(data)]
+    longest = int(np.clip(np.unique(data.episodes, return_counts=True)[1].max(), *_LONGEST))
+    margins = constraints(np.vstack([starts, data.next_states]))
+    finite = np.where(np.isfinite(margins), margins, 0.0)
+    sizes = np.quantile(np.abs(finite), 0.9, axis=0)
+    sizes = np.where(sizes > 0, sizes, 1.0)
+    # An episode may start anywhere, so only where the plant went tells how far the model is tested.
+    nearest = np.abs(finite[len(starts) :]).min(axis=0)
+    least = np.clip((_FEW / len(data)) ** 1.5, *_STANDOFFS)
+    standoffs = np.maximum(_APPROACH * nearest, least * sizes)
+
+    data = data if data.terminated.all() else data[~data.terminated]
+    inputs = np.hstack([data.states, codes_of(actions, as_numbers(action_set, data.actions))])
+    room = (constraints(data.states) / sizes).min(axis=1)
+    increments = wrapped(data.next_states - data.states, data.periods)
+    dynamics = learn_dynamics(inputs, increments, room, earlier and earlier.dynamics, rng)
+
+    outputs, d = len(actions.codes) or actions.limits.shape[1], data.states.shape[1]
+    last = earlier.shield.tables if earlier else None
+    tables = Tables(
+        dynamics.draws(longest),
+        actions,
+        np.array([constraints.native.address]),
+        np.array([sizes, standoffs]),
+        last.gains if last else np.zeros((0, outputs, d + 1)),
+        last.horizons if last else np.zeros(0, np.int64),
+        _order(dynamics, actions, data.states[rng.integers(len(data), size=32)]),
+    )
+    states = _brink(dynamics, actions, constraints, data.states, room, rng)
+    states[: STATES // 6] = starts[rng.integers(len(starts), size=STATES // 6)]
+    safest = (
+        inputs[room >= np.quantile(room.clip(-1), 0.8)].mean(axis=0)
+        if room.max() > -1
+        else inputs[0]
+    )
+    law = None if trusted is None else clone(actions, trusted[0], codes_of(actions, trusted[1]))
+    gains, horizons = learn_backups(tables, dynamics, states, safest, law, rng)
+    draws = tables.draws._replace(
+        noise=tables.draws.noise[: max(horizons.max(), 2 * longest // OVERTIME)].copy()
+    )
+    tables = tables._replace(draws=draws, gains=gains, horizons=horizons)
+    return Design(Shield(constraints, tables), dynamics)
+
+
+def _brink(
+    dynamics: Dynamics,
+    actions: Actions,
+    constraints: Constraints,
+    states: Floats,
+    room: Floats,
+    rng: np.random.Generator,
+) -> Floats:
+    """Draw samples, mostly near a limit. Push half on with a held action, while they stay inside."""
+    inside = np.flatnonzero(room >= min(0.0, room.max()))
+    ranks = (len(inside) * rng.random(STATES) ** 2).astype(int)
+    drawn = states[inside[np.argsort(room[inside])][ranks]]
+    if len(actions.codes):
+        held = rng.choice(actions.codes, STATES)
+    else:
+        held = np.where(rng.random((STATES, actions.limits.shape[1])) < 0.5, *actions.limits[:2])
+    steps = rng.integers(-_PUSH, _PUSH, STATES)
+    for step in range(_PUSH):
+        moved = drawn + dynamics.increments(np.hstack([drawn, held]))
+        going = (step < steps) & (constraints(moved) >= 0).all(axis=1)
+        drawn[going] = moved[going]
+    return drawn
+
+
+def _order(dynamics: Dynamics, actions: Actions, states: Floats) -> Array:
+    """Sort a list's actions by how alike they move the plant, since their numbers may be labels."""
+    scale, rows = dynamics.basis.scale[: states.shape[1]], (len(states), 1)
+    effects = np.zeros((len(actions.codes), states.size))
+    for effect, code in zip(effects, actions.codes, strict=True):
+        effect[:] = (scale * dynamics.increments(np.hstack([states, np.tile(code, rows)]))).ravel()
+    distances = np.linalg.norm(effects[:, None] - effects, axis=2) - np.eye(len(effects))
+    return np.argsort(distances, axis=1, kind="stable")
