@@ -1,6 +1,7 @@
 """Learn a policy from a log alone."""
 
 import warnings
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, Unpack
 
@@ -8,6 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from kernelrl.agents.policy import Policy
+from kernelrl.api.constrained import constraints_for, shielded
 from kernelrl.checks import Floats, as_count, as_discount, as_rows
 from kernelrl.compute.threads import serial_blas
 from kernelrl.data.logs.options import LogOptions
@@ -28,6 +30,7 @@ def fit(
     discount: float = 0.99,
     seed: int = 0,
     *,
+    constraints: Sequence[str] | None = None,
     representatives: ArrayLike | int = 5000,
     scheduler: Any = None,
     chunk_rows: int | None = None,
@@ -42,6 +45,7 @@ def fit(
 
     Args:
         data: `Transitions`, a log from `open_log`, or anything that `read_transitions` takes.
+        constraints: limits on the states, such as ["core <= 100"], which a safety filter keeps.
         representatives: the states (m, d), or how many, around which a log of more than 100,000
             transitions is summed up. A shorter log needs none.
         scheduler, chunk_rows, verbose, options: how to read a log, as for `open_log`.
@@ -61,8 +65,11 @@ def fit(
     log.head.require_rewards()
     if not isinstance(chosen, int):
         chosen = as_rows(chosen, "representatives", log.head.with_signals_as_states().shape[1])
+    limits = constraints_for(log.head, constraints)
     with serial_blas():
-        policy = _learn(examine(log, discount, seed), seed, chosen, progress)
+        found = examine(log, discount, seed)
+        policy = _learn(found, seed, chosen, progress)
+        policy = shielded(policy, found.episodes, limits, seed) if limits else policy
     if (aside := policy.info["set_aside"])["transitions"]:
         count, examples = aside["transitions"], "".join(f"; {text}" for text in aside["examples"])
         warnings.warn(

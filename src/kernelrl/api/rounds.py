@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from kernelrl.agents.policy import Policy
+from kernelrl.api.constrained import Guard
 from kernelrl.api.returns import ENOUGH, episodes_of, is_whole, reward_problems, trial
-from kernelrl.checks import Array, Floats
 from kernelrl.compute.threads import serial_blas
 from kernelrl.data.fingerprints import fingerprints
 from kernelrl.data.simulator import Simulator
@@ -56,14 +56,15 @@ class Round:
     @cached_property
     def policy(self) -> Policy:
         with serial_blas():
-            return Policy.of(self._make())
+            law = self._make()
+        return law if isinstance(law, Policy) else Policy.of(law)
 
 
 class Run:
     """One call of `train`.
 
     Attributes:
-        guard: maps the states and the chosen actions to those that are taken and recorded.
+        guard: keeps the constraints, if there are any, and gives each policy its safety filter.
         report: is called now and then.
     """
 
@@ -100,7 +101,7 @@ class Run:
         self.trial: dict[str, Any] | None = None
         self.problems: list[str] = []
         self.report: Callable[[], object] = lambda: None
-        self.guard: Callable[[Floats, Array], Array] = lambda states, actions: actions
+        self.guard: Guard | None = None
         if earlier:
             same_actions = np.array_equal(earlier.action_set.table, self.action_set.table)
             if len(earlier.names) != len(simulator.names) or not same_actions:
@@ -155,7 +156,7 @@ class Run:
         simulator, behaviour = self.simulator, self.selection or self.behaviour
         while simulator.taken + simulator.count <= until:
             actions = self.action_set.decode((actor or behaviour)(simulator.states))
-            actions = self.guard(simulator.states, actions)
+            actions = self.guard(actions) if self.guard else actions
             try:
                 ended = simulator.step(actions)
             except Exception as error:
@@ -303,6 +304,7 @@ class Run:
         }
         record = {"info": info, "layout": self.simulator.structure, "experience": data}
         make = partial(make, fingerprints=fingerprints(data), **record)
+        make = self.guard.shielding(make) if self.guard else make
         return Round(info["steps"], [total for _, total in info["episodes"]], make)
 
     def _failure(self, error: Exception) -> SimulatorError:

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from kernelrl.agents.policy import Policy
+from kernelrl.api.constrained import guard_for
 from kernelrl.api.loading import load
 from kernelrl.api.rounds import Round, Run
 from kernelrl.archive import PathLike
@@ -23,6 +24,8 @@ def train(
     seed: int = 0,
     *,
     names: Sequence[str] | None = None,
+    constraints: Sequence[str] | None = None,
+    baseline: Any = None,
     callback: Callable[[Round], bool | None] | None = None,
     resume: Policy | PathLike | None = None,
     progress: Callable[[float], None] | None = None,
@@ -32,6 +35,8 @@ def train(
     Args:
         discount: 0.99, or that of the run which is resumed.
         names: what to call the observation's numbers in reports and exported code.
+        constraints: limits on those, such as ["core <= 100"], which a safety filter keeps.
+        baseline: a careful controller that keeps them, so that learning does from its first step.
         callback: is given a `Round` after each plan. Returning False stops the run.
         resume: a policy from an earlier `train`, or its file; `steps` more are taken.
         progress: is given the fraction of the steps taken.
@@ -54,6 +59,7 @@ def train(
         run = Run(simulator, discount, seed, rng, earlier)
         run.report = lambda: progress and progress(simulator.taken / steps)
         simulator.rename(names or (earlier.names if earlier else simulator.names))
+        run.guard = guard_for(simulator, constraints, baseline, earlier, [seed, done, 1])
         policy = run.complete(steps, callback)
     warn_of(policy.info["problems"])
     return policy

@@ -7,6 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from kernelrl.cli.console import Discount, Force, Json, Output, Seed, finish, note, working
+from kernelrl.cli.constraints import Constraints, safety_text
 from kernelrl.cli.logs import LogOptions, Logs, open_logs, takes_log_options
 
 __all__ = ["fit"]
@@ -30,6 +31,7 @@ def fit(
     output: Output = Path("policy.krl"),
     discount: Discount = 0.99,
     seed: Seed = 0,
+    constraints: Constraints = None,
     dry_run: DryRun = False,
     estimate: Annotated[
         bool, typer.Option(help="Print the estimate of the policy's value.")
@@ -65,11 +67,19 @@ def fit(
         return
     note(describe(log.head))
     with working("Fitting") as progress:
-        policy = krl.fit(log, discount, seed, representatives=representatives, progress=progress)
+        policy = krl.fit(
+            log,
+            discount,
+            seed,
+            constraints=constraints,
+            representatives=representatives,
+            progress=progress,
+        )
     policy.save(output, force=force)
     keys = ["problems", "imitates", "improves_on_log", "set_aside"] + ["estimate"] * estimate
     result |= {"output": str(output)} | {key: policy.info[key] for key in keys}
-    lines = [f"Saved the policy to {output}.", _verdict(policy.info)]
+    result["safety"] = policy.info.get("safety")
+    lines = [f"Saved the policy to {output}.", _verdict(policy.info), *safety_text(policy.info)]
     if estimate:
         lines.append(str(Estimate(**policy.info["estimate"])))
     finish(result, "\n".join(lines), as_json)

@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from kernelrl.cli.console import Force, Json, Output, Seed, finish, note, working
+from kernelrl.cli.constraints import Baseline, Constraints, controller_named, safety_text
 from kernelrl.errors import SimulatorError
 
 __all__ = ["collect", "train"]
@@ -24,6 +25,8 @@ def train(
     ] = None,
     seed: Seed = 0,
     names: Annotated[str | None, typer.Option(help="What to call the state, as in x,v.")] = None,
+    constraints: Constraints = None,
+    baseline: Baseline = None,
     resume: Annotated[Path | None, typer.Option(help="Go on from this trained policy.")] = None,
     force: Force = False,
     as_json: Json = False,
@@ -45,6 +48,8 @@ def train(
                 discount,
                 seed,
                 names=names.split(",") if names else None,
+                constraints=constraints,
+                baseline=controller_named(baseline) if baseline else None,
                 resume=resume,
                 progress=progress,
             )
@@ -62,9 +67,10 @@ def train(
         "episodes": episodes,
         "interrupted": interrupted,
         "trial": policy.info["trial"],
+        "safety": policy.info.get("safety"),
         "problems": policy.info["problems"],
     }
-    lines = [trial_text(policy.info["trial"]), *policy.info["problems"]]
+    lines = [trial_text(policy.info["trial"]), *safety_text(policy.info), *policy.info["problems"]]
     lines.append(f"Saved the policy to {output}, after {taken:,} steps.")
     finish(result, "\n".join(lines), as_json, _INTERRUPTED if interrupted else None)
 
