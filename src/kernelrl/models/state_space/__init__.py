@@ -1,0 +1,1 @@
+"""State-space models with a kernel nonlinearity, identified from records."""

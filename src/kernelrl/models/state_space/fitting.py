@@ -1,0 +1,250 @@
+"""Fit a model of given structure to records, by the prediction-error method.
+
+The cost is Σ_sensors (N / τ) log(mean e²) plus the prior's penalty: a deviance in which the noise's
+size is profiled out, and τ correlated errors count as one. Without a filter, e is the free-run error.
+"""
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from kernelrl.checks import Array, Floats
+from kernelrl.compute.simd import LANES, aligned
+from kernelrl.compute.threads import parallel_map
+from kernelrl.models.state_space.loops import Dynamics, Run, sensitivities, simulate
+from kernelrl.models.state_space.marquardt import Grams, Normal, minimise
+from kernelrl.models.state_space.records import CHUNK, Piece, Records
+from kernelrl.models.state_space.stability import growth, growth_gradient
+from kernelrl.models.state_space.structure import Candidate, Prior, flatten, unflatten
+
+__all__ = ["Fit", "Problem", "correlation_time", "run_along"]
+
+_THREADED = 20_000  # rows from which records are shared out among threads
+_FLOOR = 1e-14  # of a mean square: rounding
+_WORST = 30.0  # times the mean square that one block may add
+FEWEST = 100  # independent errors that any log is taken to hold
+
+
+def run_along(
+    dynamics: Dynamics, inputs: Floats, readings: Floats, starts: Array, initial: Floats
+) -> Run:
+    """Return a model's run along records whose inputs are delayed already."""
+    kernels = np.zeros((len(initial), len(dynamics.weights)))
+    run = Run(np.empty((len(inputs), dynamics.matrix.shape[1])), np.empty(readings.shape), kernels)
+
+    def one(i: int) -> None:
+        own = run._replace(kernels=kernels[i : i + 1])
+        simulate(dynamics, inputs, readings, starts[i : i + 2], initial[i : i + 1], own)
+
+    if len(inputs) < _THREADED or len(initial) > 64:
+        simulate(dynamics, inputs, readings, starts, initial, run)
+    else:
+        parallel_map(one, range(len(initial)))
+    return run
+
+
+def correlation_time(errors: Floats) -> float:
+    """Return τ = Σ ρ², over the lags at which the errors' autocorrelation ρ has not yet died away."""
+    size = 2 ** int(np.ceil(np.log2(2 * len(errors))))
+    spectrum = np.abs(np.fft.rfft(np.nan_to_num(errors), size, axis=0)) ** 2
+    covariance = np.fft.irfft(spectrum, axis=0)[: len(errors) // 4 + 2]
+    squares = ((covariance[1:] / (covariance[0] + 1e-300)) ** 2).mean(axis=1)
+    alive = np.cumprod(squares + np.roll(squares, -1) > 0.005)
+    return float(1 + 2 * squares @ alive)
+
+
+class _Trial(NamedTuple):
+    cost: float
+    shared: Floats
+    initial: Floats
+    dynamics: Dynamics
+    run: Run
+    errors: Floats
+    variances: Floats
+
+
+@dataclass(frozen=True, eq=False)
+class Fit:
+    """A fitted model, and how it did.
+
+    Attributes:
+        errors: e in every row, with NaN where the reading is missing.
+        loss: the log of the mean e², averaged over the sensors.
+        freedom: the effective number of parameters.
+        held_out: the loss under cross-validation, once `Problem.validated` has found it.
+    """
+
+    model: Candidate
+    run: Run
+    errors: Floats
+    loss: float = np.inf
+    freedom: float = 0.0
+    damping: float = 1e-4
+    held_out: float = np.inf
+
+
+class Problem:
+    """Standardised records, and the weight of each row's errors. At 0 a row is only run through.
+
+    Attributes:
+        correlation: τ.
+        work: roughly the seconds that the fits so far have taken on one core. Budgets count this
+            and not the clock, so that a seed repeats its result.
+    """
+
+    def __init__(self, records: Records, weights: Floats, correlation: float = 1.0) -> None:
+        self.records, self.weights, self.correlation, self.work = records, weights, correlation, 0.0
+        self.roots = np.sqrt(weights)[:, None] * ~np.isnan(records.readings)
+        self.scored, self.counts = self.roots > 0, (self.roots**2).sum(axis=0) + 1e-9
+
+    @property
+    def evidence(self) -> float:
+        """The number of independent errors."""
+        return float(self.counts.sum() / self.correlation)
+
+    def weighted(self, factors: Array | float) -> "Problem":
+        """Return a new problem, with the weights multiplied."""
+        return Problem(self.records, self.weights * factors, self.correlation)
+
+    def correlation_of(self, fit: Fit) -> float:
+        """Return τ for a fit's errors."""
+        most = max(1.0, self.counts.max() / FEWEST)
+        return min(correlation_time(np.where(self.scored, fit.errors, 0)), most)
+
+    def started(self, model: Candidate) -> Candidate:
+        """Return a model from other records, with first states that suit these."""
+        blank = replace(model, initial=np.zeros((len(self.records.lengths), model.size)))
+        mean, spread = model.prior()
+        fixed = Prior(mean, 0 * spread)
+        opening = self.weighted(self.records.ages < 100).fit(blank, 5, prior=fixed)
+        return self.fit(opening.model, 3, prior=fixed).model
+
+    def run(self, model: Candidate) -> Run:
+        """Return a model's run along the records."""
+        records = self.records
+        inputs = records.delayed(model.delays)
+        return run_along(model.dynamics, inputs, records.readings, records.starts, model.initial)
+
+    @np.errstate(all="ignore")
+    def fit(
+        self, model: Candidate, iterations: int, damping: float = 1e-4, prior: Prior | None = None
+    ) -> Fit:
+        """Improve a model and its initial states, under its own prior or else this one."""
+        goal, tolerance = _Objective(self, model, prior), max(0.03, 1e-4 * self.evidence)
+        trial, normal, damping, done = minimise(
+            goal.evaluate, goal.linearise, goal.start, model.initial, iterations, tolerance, damping
+        )
+        self.work += (done + 1) * goal.seconds
+        fitted = replace(model, dynamics=trial.dynamics, initial=trial.initial)
+        if normal is None:
+            return Fit(fitted, trial.run, trial.errors)
+        factor, count = normal.covariance_factor(), len(goal.free)
+        freedom = count - min(count, float(goal.precision @ (factor**2).sum(axis=1)))
+        loss = float(self.counts @ np.log(trial.variances) / self.counts.sum())
+        return Fit(fitted, trial.run, trial.errors, loss, freedom, damping)
+
+    @np.errstate(all="ignore")
+    def validated(self, fit: Fit) -> Fit:
+        """Return the fit with its loss on held-out rows, by block cross-validation.
+
+        Each block is held out in turn, and one Gauss-Newton step stands in for the fit without it.
+        So all blocks together take one pass (Wood 2024, neighbourhood cross-validation).
+        """
+        if not np.isfinite(fit.loss):
+            return fit
+        goal = _Objective(self, fit.model, None)
+        blocks = goal.grams(goal.evaluate(goal.start, fit.model.initial), self.records.blocks)
+        self.work += 2 * goal.seconds
+        whole, rises = Grams(*map(sum, zip(*blocks, strict=True))), []
+        for block in blocks[1:]:
+            others = Grams(whole.total - block.total, whole.local - block.local)
+            others.total[:, -1], others.local[..., -1] = -block.total[:, -1], -block.local[..., -1]
+            try:
+                shared, local, _ = others.normal(goal.precision, 0, goal.local, 0).step(1e-12)
+                rises.append(block.squares_after(shared, local) - block.total[-1, -1])
+            except np.linalg.LinAlgError:
+                rises.append(np.inf)
+        # On a log scale, and capped: where the step is long, it overstates the error.
+        shares = np.nan_to_num(np.array(rises) * len(rises) / whole.total[-1, -1], nan=np.inf)
+        return replace(fit, held_out=fit.loss + np.log1p(shares.clip(0, _WORST)).mean())
+
+
+class _Objective:
+    """The cost of one structure, as a function of its free parameters and initial states."""
+
+    def __init__(self, problem: Problem, model: Candidate, prior: Prior | None) -> None:
+        mean, spread = prior or model.prior()
+        self.problem, self.model, self.values = problem, model, flatten(model.dynamics)
+        self.free = free = np.flatnonzero(spread)
+        self.start, self.mean, self.precision = self.values[free], mean[free], spread[free] ** -2
+        self.inputs = problem.records.delayed(model.delays)
+        self.local = np.repeat([0.1, 10.0], [model.order, model.drifts])
+        self.horizon = int(problem.records.lengths.max())
+        self.last = len(free) + model.size
+        places = np.full(len(self.values), self.last)
+        places[free] = np.arange(len(free))
+        self.columns = unflatten(places, model.dynamics)
+
+    @property
+    def seconds(self) -> float:
+        """Roughly what one iteration takes."""
+        model, width, (rows, p) = self.model, self.last, self.problem.scored.shape
+        row = 40 + 0.07 * (model.size + p) * (model.size + model.rank + p) * (width + 16)
+        row += 0.014 * p * width**2 + 7 * len(model.dynamics.weights)
+        return 1e-9 * (1.5e5 + 2e4 * len(model.initial) + rows * row)
+
+    def evaluate(self, shared: Floats, initial: Floats) -> _Trial:
+        problem, records, vector = self.problem, self.problem.records, self.values.copy()
+        vector[self.free] = shared
+        dynamics = unflatten(vector, self.model.dynamics)
+        run = run_along(dynamics, self.inputs, records.readings, records.starts, initial)
+        errors = records.readings - run.predictions
+        kept = np.where(problem.scored, errors, 0) * problem.roots
+        variances = np.einsum("ij,ij->j", kept, kept) / problem.counts + _FLOOR
+        cost = problem.counts @ np.log(variances) / problem.correlation
+        cost += self.precision @ (shared - self.mean) ** 2 + (initial**2 @ self.local).sum()
+        if not (np.isfinite(cost) and np.isfinite(run.predictions[records.starts[1:] - 1]).all()):
+            cost = np.inf
+        elif self.model.stable:
+            cost += growth(dynamics, run.mean_kernels, self.model.order, self.horizon)
+        return _Trial(cost, shared, initial, dynamics, run, errors, variances)
+
+    def linearise(self, trial: _Trial) -> Normal:
+        [grams] = self.grams(trial, self.problem.records.whole)
+        normal = grams.normal(self.precision, self.mean - trial.shared, self.local, -trial.initial)
+        if self.model.stable:
+            terms, slopes = growth_gradient(
+                trial.dynamics, trial.run.mean_kernels, self.model.order, self.horizon
+            )
+            slopes = slopes[:, self.free]
+            normal.shared[:] += slopes.T @ slopes
+            normal.shared_gradient[:] -= terms @ slopes
+        return normal
+
+    def grams(self, trial: _Trial, pieces: list[list[Piece]]) -> list[Grams]:
+        """Return the Gram matrices of (∂ŷ/∂θ, ∂ŷ/∂x₀, e) for each block, scaled to unit noise."""
+        dynamics, regressors, last = trial.dynamics, trial.run.regressors, self.last
+        (n, p), width = dynamics.gain.shape, LANES * (last // LANES + 1)
+        scales = self.problem.roots / np.sqrt(trial.variances * self.problem.correlation)
+        blocks = 1 + max(each[-1].block for each in pieces)
+        local = np.zeros((blocks, len(pieces), n, last + 1))
+
+        def add(records: range) -> Floats:
+            total, start = np.zeros((blocks, last + 1, last + 1)), np.eye(n, width, last - n)
+            tangent = aligned((2 * n + len(dynamics.projections) + p, width))
+            jacobian = aligned((min(CHUNK, len(scales)) * p, width))
+            for record in records:
+                tangent[:n] = start
+                for rows, block in pieces[record]:
+                    chunk = regressors[rows], trial.errors[rows], scales[rows]
+                    count = sensitivities(dynamics, self.columns, *chunk, tangent, jacobian, last)
+                    gram = jacobian[:count, : last + 1].T @ jacobian[:count, : last + 1]
+                    total[block] += gram
+                    local[block, record] += gram[last - n : last]
+            return total
+
+        parts = min(len(pieces), 8) if len(scales) >= _THREADED else 1
+        shares = [range(i, len(pieces), parts) for i in range(parts)]
+        total = np.sum(parallel_map(np.errstate(all="ignore")(add), shares), axis=0)
+        return [Grams(*pair) for pair in zip(total, local, strict=True)]

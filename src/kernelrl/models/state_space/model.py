@@ -1,0 +1,175 @@
+"""The model that `identify` returns."""
+
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any, ClassVar, Self
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from kernelrl.archive import PathLike, write_archive
+from kernelrl.checks import Array, Floats, as_count, as_floats, as_rows, by_name
+from kernelrl.errors import InputError
+from kernelrl.models.state_space.columns import Columns
+from kernelrl.models.state_space.estimation import Predictor, together
+from kernelrl.models.state_space.records import Records
+from kernelrl.models.state_space.validation import HeldOut
+
+if TYPE_CHECKING:
+    from kernelrl.models.state_space.environment import ModelEnv, Reward
+    from kernelrl.models.symbolic.definition import Equations
+
+__all__ = ["StateSpaceModel"]
+
+_GROUPS = ("members", "lead", "baseline", "plausible")
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class StateSpaceModel:
+    """A stochastic state-space model of a plant, in the log's own units.
+
+    Attributes:
+        info: what was found, as plain JSON. `info["problems"]` lists reasons not to trust it.
+        members: the predictors whose runs `predict` averages.
+        lead: the one behind `equations`, `residuals` and the environment.
+        baseline: the best linear one.
+        plausible: those behind `draws`.
+        records: the rows on which it was chosen, which are all of them unless the log is long.
+        held_out: its free runs on those, in the log's units.
+    """
+
+    kind: ClassVar[str] = "model"
+    columns: Columns
+    members: list[Predictor]
+    lead: Predictor
+    baseline: Predictor
+    plausible: list[Predictor]
+    records: Records
+    held_out: HeldOut
+    info: dict[str, Any] = field(default_factory=dict)
+
+    def __repr__(self) -> str:
+        inputs, sensors = ", ".join(self.columns.input_names), ", ".join(self.names)
+        return f"<StateSpaceModel of order {self.lead.model.order}: from {inputs} to {sensors}>"
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """The sensors."""
+        return self.columns.names
+
+    @property
+    def action_names(self) -> tuple[str, ...]:
+        """The first inputs."""
+        return self.columns.action_names
+
+    @property
+    def signal_names(self) -> tuple[str, ...]:
+        """The other inputs."""
+        return self.columns.signal_names
+
+    @property
+    def linear(self) -> Self:
+        """The best linear model of the same log."""
+        return self._alone(self.baseline)
+
+    @property
+    def gain(self) -> Floats:
+        """The filter's gain on the states of `equations`: x' = rates(x, u) + gain @ next residual."""
+        from kernelrl.models.state_space.equations import innovation_gain
+
+        return innovation_gain(self.lead, self.columns)
+
+    def predict(self, readings: ArrayLike, inputs: ArrayLike) -> Floats:
+        """Return the sensors (n, p) at the rows of `inputs`, running free after the readings end.
+
+        Args:
+            readings: (k, p), the sensors at the first k <= n rows, with NaN where one is missing.
+                At those rows the result is the prediction from one row earlier.
+            inputs: (n, m), the actions and then the signals. A row's input moves the next row.
+        """
+        record = self.columns.standardised(self._record(readings, inputs))
+        runs = [member.run(record).predictions for member in self.members]
+        return self.columns.sensors.outward(together(runs))
+
+    def residuals(self, records: Records | None = None) -> Floats:
+        """Return the errors of the one-step predictions (rows, p), by default along its own records."""
+        errors = self.lead.errors(self.columns.standardised(records or self.records))
+        return errors * self.columns.sensors.spread
+
+    def step_response(self, steps: int) -> Floats:
+        """Return the change of each sensor for a unit step in each input, (steps, p, m).
+
+        The step is at row 0, and small, from the log's mean input and state.
+        """
+        change, columns = self.lead.step_response(as_count(steps, "steps")), self.columns
+        response = np.zeros((*change.shape[:2], len(columns.input_names)))
+        response[..., columns.used] = change
+        return response * columns.sensors.spread[:, None] / columns.inputs.spread
+
+    def draws(self, count: int, seed: int = 0) -> list[Self]:
+        """Return models that the log makes plausible. They repeat after the first 16."""
+        order = np.random.default_rng(as_count(seed, "seed", 0)).permutation(len(self.plausible))
+        return [self._alone(self.plausible[i]) for i in np.resize(order, as_count(count, "count"))]
+
+    def equations(self) -> "Equations":
+        """Return the model as discrete-time equations with a sample time of 1 and no cost."""
+        from kernelrl.models.state_space.equations import as_equations
+
+        return as_equations(self.lead, self.columns)
+
+    def env(self, reward: "Reward" = None, steps: int = 200, noise: bool = True) -> "ModelEnv":
+        """Return a Gymnasium environment; see `ModelEnv`. The reward is by default the log's."""
+        from kernelrl.models.state_space.environment import ModelEnv
+
+        paid = self.info.get("reward") if reward is None else reward
+        return ModelEnv(self.lead, self.columns, self.records, paid, steps, noise)
+
+    def save(self, path: PathLike, force: bool = False) -> None:
+        """Write a file that `kernelrl.load` reads. It holds `records` too."""
+        groups = self.members, [self.lead], [self.baseline], self.plausible
+        header: dict[str, Any] = {"info": self.info, "columns": self.columns.to_json()}
+        for name, group in zip(_GROUPS, groups, strict=True):
+            header[name] = [predictor.to_json() for predictor in group]
+        arrays = {name: getattr(self.records, name) for name in ("readings", "inputs", "starts")}
+        write_archive(path, self.kind, header, arrays | self.held_out._asdict(), force)
+
+    @classmethod
+    def restore(cls, header: dict[str, Any], arrays: dict[str, Array]) -> Self:
+        """Undo `save`. Anything inconsistent raises ValueError."""
+        columns, rows = Columns.from_json(header["columns"]), len(arrays["inputs"])
+        p, m = len(columns.names), len(columns.input_names)
+        members, [lead], [baseline], plausible = (
+            [Predictor.from_json(saved, p, len(columns.used)) for saved in header[name]]
+            for name in _GROUPS
+        )
+        readings, predicted, linear = (
+            arrays[name].astype(float).reshape(rows, p)
+            for name in ("readings", "predicted", "linear")
+        )
+        starts, spans = arrays["starts"].astype(int).ravel(), arrays["spans"].astype(int)
+        records = Records(readings, as_floats(arrays["inputs"], "inputs").reshape(rows, m), starts)
+        inside = starts[0] == 0 < records.lengths.min() and starts[-1] == rows
+        inside &= ((spans >= 0) & (spans <= rows)).all() and not np.isinf(readings).any()
+        if not (members and plausible and inside and isinstance(header["info"]["problems"], list)):
+            raise ValueError("the model's parts do not fit together")
+        held_out = HeldOut(spans.reshape(-1, 3), predicted, linear)
+        return cls(columns, members, lead, baseline, plausible, records, held_out, header["info"])
+
+    def _alone(self, predictor: Predictor) -> Self:
+        return replace(self, members=[predictor], lead=predictor)
+
+    def _record(self, readings: Any, inputs: Any) -> Records:
+        names = self.columns.input_names
+        given = as_rows(by_name(inputs, names), f"inputs ({', '.join(names)})", len(names))
+        try:
+            seen = np.array(by_name(readings, self.names), dtype=float)
+        except (TypeError, ValueError) as error:
+            raise InputError(f"readings must be a rectangular array of numbers: {error}") from None
+        p = len(self.names)
+        seen = seen.reshape(-1, p) if seen.ndim < 2 and (p == 1 or seen.size in (0, p)) else seen
+        if seen.shape[1:] != (p,) or len(seen) > len(given) or np.isinf(seen).any():
+            raise InputError(
+                f"readings must be finite or NaN, with the columns {list(self.names)} and no more "
+                f"rows than the {len(given):,} of inputs. Its shape is {seen.shape}."
+            )
+        padded = np.vstack([seen, np.full((len(given) - len(seen), p), np.nan)])
+        return Records(padded, given, np.array([0, len(given)])).unwrapped(self.columns.periods)

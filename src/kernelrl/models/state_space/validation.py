@@ -1,0 +1,109 @@
+"""Refits on reweighted rows: without a block to test on it, or at random to show the uncertainty."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from kernelrl.checks import Array, Floats
+from kernelrl.compute.threads import parallel_map
+from kernelrl.models.state_space.estimation import Predictor, predictor_of, together
+from kernelrl.models.state_space.fitting import Fit, Problem
+from kernelrl.models.state_space.records import OPENING, Records
+from kernelrl.models.state_space.stability import poles
+from kernelrl.models.state_space.structure import Prior
+
+__all__ = ["HeldOut", "bootstrap", "held_out_runs", "horizon_of"]
+
+FOLDS, DRAWS = 4, 16
+_CONTEXT = 50  # readings before a free run
+_RUNS = 6  # in a fold, at most
+_DRIFTING = 100  # rows for which an integrating plant with a load is run free
+
+
+class HeldOut(NamedTuple):
+    """Free runs over rows that the refitted models did not see.
+
+    Attributes:
+        spans: (runs, 3): each run's first row, first row without readings, and end.
+        predicted, linear: (rows, p), the model's and the linear model's. NaN outside the runs.
+    """
+
+    spans: Array
+    predicted: Floats
+    linear: Floats
+
+
+def horizon_of(fit: Fit, records: Records) -> int:
+    """Return how long a free run can be meaningful: less than a record if its errors grow."""
+    longest, model = int(records.lengths.max()), fit.model
+    largest = np.abs(poles(model.dynamics, fit.run.mean_kernels, model.order)).max()
+    if not model.filtered or largest < 1 - 4 / longest:
+        return longest
+    return int(np.clip(2 / max(np.log(largest), 1e-9), 2, _DRIFTING))
+
+
+def held_out_runs(problem: Problem, members: list[Fit], linear: Fit, horizon: int) -> HeldOut:
+    """Refit the models without each quarter of the rows in turn, and run them free on it."""
+    records = problem.records
+    folds = np.where(records.past(OPENING), np.arange(len(records)) * FOLDS // len(records), -1)
+    folds[records.ages == 0] = -1
+    predicted = np.full((2, *records.readings.shape), np.nan)
+
+    def test(fold: int) -> Array:
+        spans, others = _spans(records, folds == fold, horizon), problem.weighted(folds != fold)
+        refits = {fit: _refitted(others, fit, 12) for fit in dict.fromkeys([*members, linear])}
+        for first, free, end in spans:
+            record = records.select(np.array([[first, end]]))
+            record.readings[free - first :] = np.nan
+            runs = {
+                fit: each.run(record).predictions[free - first :] for fit, each in refits.items()
+            }
+            predicted[:, free:end] = together([runs[fit] for fit in members]), runs[linear]
+        return spans
+
+    return HeldOut(np.vstack(parallel_map(test, range(FOLDS))), *predicted)
+
+
+def _spans(records: Records, held: Array, horizon: int) -> Array:
+    edges = np.flatnonzero(np.diff(held, prepend=False, append=False)).reshape(-1, 2)
+    spans = [
+        (free - min(_CONTEXT, records.ages[free]), free, min(free + horizon, end))
+        for first, end in edges
+        for free in range(first, end, horizon)
+    ]
+    return np.array(spans[:: 1 + (len(spans) - 1) // _RUNS] if spans else [], int).reshape(-1, 3)
+
+
+def _refitted(problem: Problem, fit: Fit, iterations: int, prior: Prior | None = None) -> Predictor:
+    refit = problem.fit(fit.model, iterations, 1e-6, prior)
+    return predictor_of(problem, refit if np.isfinite(refit.loss) else fit)
+
+
+def bootstrap(problem: Problem, fits: list[Fit], rng: np.random.Generator) -> list[Predictor]:
+    """Return plausible models: refits of each in turn, with random weights on blocks of rows.
+
+    This is the Bayesian bootstrap, in blocks because errors are correlated. The prior's mean is
+    drawn too, so that what the records leave open varies from draw to draw.
+    """
+    rows = len(problem.records)
+    blocks = int(np.clip(rows / (8 * problem.correlation), 12, 100))
+
+    def draw(job: tuple[int, np.random.Generator]) -> Predictor:
+        fit, own = fits[job[0] % len(fits)], job[1]
+        weights = own.gamma(1.0, size=blocks)[np.arange(rows) * blocks // rows]
+        mean, spread = fit.model.prior()
+        prior = Prior(mean + 0.03 * spread * own.normal(size=len(mean)), spread)
+        return _refitted(problem.weighted(weights), fit, 4, prior)
+
+    return parallel_map(draw, enumerate(rng.spawn(DRAWS)))
+
+
+def blurred(predictor: Predictor, inputs: list[int], rng: np.random.Generator) -> Predictor:
+    """Return the predictor with the effect of these inputs scaled by a factor of 1 ± 1."""
+    model = predictor.model
+    G, P = model.dynamics.matrix.copy(), model.dynamics.projections.copy()
+    columns, factors = model.size + np.array(inputs, int), 1 + rng.normal(size=len(inputs))
+    G[:, columns] *= factors
+    P[:, columns] *= factors
+    return replace(predictor, model=model.changed(matrix=G, projections=P))

@@ -1,0 +1,116 @@
+"""What a model's `info` says: its structure, its held-out errors, and its problems."""
+
+from typing import Any
+
+import numpy as np
+
+from kernelrl.checks import Floats
+from kernelrl.models.state_space.excitation import Excitation
+from kernelrl.models.state_space.model import StateSpaceModel
+from kernelrl.models.state_space.records import Records
+
+__all__ = ["summary"]
+
+_VAGUE = 0.5  # the relative spread of a step response at which it is not known
+_USELESS = 0.9  # of a sensor's spread
+
+
+def summary(
+    model: StateSpaceModel, found: Excitation, everything: Records, filtered: bool
+) -> dict[str, Any]:
+    """Return the `info` of a model that was fitted to these records."""
+    columns, lead, runs, readings = (
+        model.columns,
+        model.lead,
+        model.held_out,
+        model.records.readings,
+    )
+    names, steps = columns.input_names, _response_time(model)
+
+    def by_sensor(values: Floats) -> dict[str, float]:
+        return dict(zip(columns.names, np.nan_to_num(values).tolist(), strict=True))
+
+    errors = {
+        "model": by_sensor(_rms(readings - runs.predicted)),
+        "linear": by_sensor(_rms(readings - runs.linear)),
+        "spread": by_sensor(np.nanstd(everything.readings, axis=0)),
+    }
+    used = [names[j] for j in columns.used]
+    info = {
+        "rows": len(everything),
+        "records": len(everything.lengths),
+        "missing": int(np.isnan(everything.readings).sum()),
+        "closed_loop": found.feedback,
+        "setpoints": [names[j] for j in found.setpoints],
+        "unexcited": [names[j] for j in found.unexcited],
+        "criterion": "prediction error" if filtered else "free-run error",
+        "order": lead.model.order,
+        "delays": dict(zip(used, lead.dead_times(), strict=True)),
+        "rank": lead.model.rank,
+        "members": len(model.members),
+        "noise": by_sensor(columns.sensors.spread * np.sqrt(lead.noise.diagonal())),
+        "held_out": errors | {"horizon": int(np.diff(runs.spans[:, 1:]).max(initial=0))},
+        "response_time": steps,
+        "uncertainty": dict(zip(used, _uncertainty(model, steps).tolist(), strict=True)),
+    }
+    return {"problems": _problems(model, found, info)} | info
+
+
+def _rms(errors: Floats) -> Floats:
+    counts = np.maximum(1, (~np.isnan(errors)).sum(axis=0))
+    return np.sqrt(np.nansum(errors.clip(-1e150, 1e150) ** 2, axis=0) / counts)
+
+
+def _response_time(model: StateSpaceModel) -> int:
+    """Return the rows that the slowest pole takes to settle or to grow, after the dead time."""
+    lead = model.lead
+    slowest = np.log(np.abs(lead.poles()).max() + 1e-9)
+    longest = min(model.records.lengths.max(), max(20, len(model.records) / 30))
+    return max(lead.model.delays) + int(np.clip(2 / (abs(slowest) + 1e-9), 5, longest))
+
+
+def _uncertainty(model: StateSpaceModel, steps: int) -> Floats:
+    """Return how far the draws' step responses to each input are from the model's, over its size."""
+    response = model.lead.step_response(steps)
+    misses = [((draw.step_response(steps) - response) ** 2).sum((0, 1)) for draw in model.plausible]
+    typical = np.quantile(np.nan_to_num(misses, nan=1e300), 0.68, axis=0)
+    return np.minimum(np.sqrt(typical) / np.sqrt((response**2).sum((0, 1)) + 1e-20), 1e3)
+
+
+def _problems(model: StateSpaceModel, found: Excitation, info: dict[str, Any]) -> list[str]:
+    names, hold = model.action_names, max(3, info["response_time"] // 3)
+    unknown = found.unexcited
+    test = (
+        "by random steps of about a tenth of the range, each held for "
+        + ("about the plant's response time" if unknown else f"about {hold} rows")
+        + ", for at least 20 steps"
+    )
+    causes = [
+        (found.still, "{} never moves, so the log cannot show what it does. Move it {}."),
+        (
+            found.bound,
+            "{} is a function of the readings and signals, as under feedback with a constant "
+            "set-point, so the log cannot tell the plant from its controller. Move the set-point, "
+            "or add to the action, {}.",
+        ),
+        (
+            found.collinear,
+            "{} moves together with other inputs, so the log cannot tell their effects apart. "
+            "Move each on its own, {}.",
+        ),
+    ]
+    problems = [text.format(names[j], test) for actions, text in causes for j in actions]
+    problems += [
+        f"The response to {name} is uncertain by {min(info['uncertainty'][name], 9.99):.0%} of its "
+        f"size. Log for longer, or move it further, {test}."
+        for j, name in enumerate(names)
+        if j not in unknown and info["uncertainty"][name] > _VAGUE
+    ]
+    errors = info["held_out"]
+    useless = all(errors["model"][y] >= _USELESS * errors["spread"][y] for y in model.names)
+    if useless and not found.feedback and not problems:
+        problems.append(
+            "On held-out rows the model's free runs are no better than each sensor's mean. Log "
+            f"what else moves the plant as a signal, or move the actions further, {test}."
+        )
+    return problems
