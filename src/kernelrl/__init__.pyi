@@ -10,6 +10,7 @@ from .api.collect import collect as collect
 from .api.estimate import estimate as estimate
 from .api.evaluate import evaluate as evaluate
 from .api.fit import fit as fit
+from .api.identify import identify as identify
 from .api.loading import load as load
 from .api.solve import solve as solve
 from .api.train import train as train
@@ -21,6 +22,7 @@ from .errors import InfeasibleWarning as InfeasibleWarning
 from .errors import InputError as InputError
 from .errors import ProblemWarning as ProblemWarning
 from .errors import SimulatorError as SimulatorError
+from .models.state_space.model import StateSpaceModel as StateSpaceModel
 from .models.symbolic.simulation import simulate as simulate
 from .models.symbolic.system import System as System
 from .models.symbolic.system import read_system as read_system

@@ -9,7 +9,7 @@ __all__ = ["load"]
 
 
 def load(path: PathLike) -> Any:
-    """Return the `Policy` or `Controller` in a file. Nothing in the file is executed."""
+    """Return the agent or the model in a file. Nothing in the file is executed."""
     return read_archive(path, _restore)
 
 
@@ -26,4 +26,8 @@ def _restore(header: dict[str, Any], arrays: dict[str, Array]) -> Any:
         from kernelrl.agents.controller import Controller
 
         return Controller.restore(header, arrays)
+    if header["kind"] == "model":
+        from kernelrl.models.state_space.model import StateSpaceModel
+
+        return StateSpaceModel.restore(header, arrays)
     raise ValueError(f"it holds a {header['kind']!r}, which is unknown")

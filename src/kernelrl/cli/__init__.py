@@ -11,6 +11,7 @@ import typer
 from kernelrl.cli.evaluate import evaluate
 from kernelrl.cli.export import export
 from kernelrl.cli.fit import fit
+from kernelrl.cli.identify import identify
 from kernelrl.cli.report import report
 from kernelrl.cli.reproduce import reproduce
 from kernelrl.cli.solve import solve
@@ -27,7 +28,7 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 
-for _command in (train, fit, solve, collect, evaluate, report, reproduce, export):
+for _command in (train, fit, identify, solve, collect, evaluate, report, reproduce, export):
     app.command()(_command)
 
 
