@@ -47,7 +47,7 @@ class SmoothingEstimator(BaseEstimator):
 
     def score(self, data: Transitions, y: None = None) -> float:
         """Return minus the mean squared temporal-difference error on held-out transitions."""
-        data, policy = as_transitions(data), self._policy()
+        data, policy = as_transitions(data).with_signals_as_states(), self._policy()
         taken = policy.action_set.encode(data.actions) > 0
         ahead = np.where(data.terminated, 0.0, policy.value(data.next_states))
         errors = policy.q_values(data.states) - (data.rewards + self.discount * ahead)[:, None]

@@ -63,7 +63,8 @@ class KBRL(SmoothingEstimator):
         self.tol, self.max_iter, self.device = tol, max_iter, device
 
     def fit(self, data: Transitions, y: None = None) -> Self:
-        data, kernel = as_transitions(data), as_kernel(self.kernel, "kernel")
+        data = as_transitions(data).require_rewards().with_signals_as_states()
+        kernel = as_kernel(self.kernel, "kernel")
         discount, tol = as_discount(self.discount), as_positive(self.tol, "tol")
         max_iter = as_count(self.max_iter, "max_iter")
         count = None if self.neighbors is None else as_count(self.neighbors, "neighbors")

@@ -1,5 +1,6 @@
 """Kernel-based stochastic factorisation, batch and incremental (Barreto et al. 2016)."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any, Literal, Self
@@ -36,6 +37,8 @@ from kernelrl.streaming.log import Log
 from kernelrl.streaming.summaries import merge
 
 __all__ = ["KBSF"]
+
+Prepare = Callable[[Transitions], Transitions]
 
 
 class KBSF(SmoothingEstimator):
@@ -92,14 +95,24 @@ class KBSF(SmoothingEstimator):
             delattr(self, name)
         return self.partial_fit(data)
 
-    def partial_fit(self, data: Transitions | Log, y: None = None, *, solve: bool = True) -> Self:
-        """Fold transitions in and forget them (iKBSF). Without `solve`, keep the policy for now."""
+    def partial_fit(
+        self,
+        data: Transitions | Log,
+        y: None = None,
+        *,
+        solve: bool = True,
+        prepare: Prepare = Transitions.with_signals_as_states,
+    ) -> Self:
+        """Fold transitions in and forget them (iKBSF). Without `solve`, keep the policy for now.
+
+        `prepare` rewrites the transitions first; those of a streamed log, stretch by stretch.
+        """
         log = data if isinstance(data, Log) and data.stream else None
         if log and self.act == "samples":
             raise InputError("act='samples' keeps every sample, so it cannot take a streamed log.")
         if isinstance(data, Log):  # Representatives are placed among a streamed log's pilot.
             data = data.pilot().data if log else data.head
-        data = as_transitions(data)
+        data = prepare(as_transitions(data).require_rewards())
         as_discount(self.discount)
         engine_for(self.device)
         first = not hasattr(self, "basis_")
@@ -113,7 +126,7 @@ class KBSF(SmoothingEstimator):
             statistics = {action: known.grown(len(basis)) for action, known in statistics.items()}
         _check_size(len(basis), basis.neighbors, len({*statistics, *_keys(actions)}))
         if log:
-            added = log.fold(partial(_summarise, basis))
+            added = log.fold(partial(_summarise, basis, prepare))
         else:
             added = _summarise_groups(basis, data, actions, taken)
         statistics = merge(statistics, added)
@@ -200,8 +213,11 @@ def _keys(actions: Array) -> list[Any]:
     return list(frozen(actions.tolist()))
 
 
-def _summarise(basis: Basis, data: Transitions, rows: Array) -> dict[Any, Any]:
+def _summarise(basis: Basis, prepare: Prepare, data: Transitions, rows: Array) -> dict[Any, Any]:
     """Return each action's statistics of these rows."""
+    if prepare is not Transitions.with_signals_as_states or data.signal_names:  # spare the copy
+        data = prepare(data[rows])
+        rows = np.arange(len(data))
     actions, taken = by_action(data.actions.take(rows, axis=0))
     return _summarise_groups(basis, data, actions, [rows[some] for some in taken])
 
