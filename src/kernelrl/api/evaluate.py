@@ -1,19 +1,28 @@
-"""Score a policy on fresh episodes of a simulator."""
+"""Score an agent on fresh episodes of a simulator, or on runs of a system."""
 
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 from scipy.special import stdtrit
 
 from kernelrl.api.acting import chooser
 from kernelrl.checks import Array, Floats, as_count
 from kernelrl.data.simulator import Simulator, opened
+from kernelrl.errors import InputError
 
-__all__ = ["EpisodeReturns", "evaluate", "run_episodes"]
+if TYPE_CHECKING:
+    from kernelrl.models.symbolic.simulation import Simulation
+
+__all__ = ["EpisodeReturns", "evaluate", "is_system", "run_episodes"]
+
+MAX_RUNS = 10_000
+_PLAIN_LENGTH = 3  # how many times its solve's duration a plain controller runs
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,22 +54,73 @@ class EpisodeReturns:
 
 def evaluate(
     policy: Any,
-    env: Any,
+    env: Any = None,
     episodes: int = 100,
     seed: int = 0,
     *,
     max_steps: int = 10_000,
+    starts: ArrayLike | None = None,
+    duration: float | None = None,
+    signals: Any = None,
+    unknowns: Any = None,
     progress: Callable[[float], None] | None = None,
-) -> EpisodeReturns:
-    """Run whole episodes. `env` is an id, an Env or a VectorEnv.
+) -> Any:
+    """Return the `EpisodeReturns` of whole episodes, or the `Simulation` of runs on a system.
 
-    Each copy of a vectorised environment runs a fixed share of the episodes, since taking the
-    first to finish would favour short ones. An episode is cut at `max_steps`, with a warning.
+    `env` is an id, an Env or a VectorEnv. Each copy of a vectorised environment runs a fixed share
+    of the episodes, since taking the first to finish would favour short ones. An episode is cut at
+    `max_steps`, with a warning.
+
+    Or `env` is a `System` or its file, by default a controller's own. Then `starts`, `duration`,
+    `signals` and `unknowns` are as for `simulate`, but those left out are drawn for each run.
     """
+    conditions = {"starts": starts, "duration": duration, "signals": signals, "unknowns": unknowns}
+    if env is None and (env := getattr(policy, "system", None)) is None:
+        raise InputError("Name an environment or a system on which to evaluate the policy.")
+    if is_system(env):
+        return _on_system(policy, env, episodes, as_count(seed, "seed", 0), conditions, progress)
+    for name in (name for name, given in conditions.items() if given is not None):
+        raise InputError(f"{name} is for runs on a system, and {env!r} is an environment.")
     result = run_episodes(policy, env, episodes, seed, max_steps, progress)
     if result.cut:
         warnings.warn(f"Some episodes were cut at max_steps={max_steps}.", stacklevel=2)
     return result
+
+
+def is_system(source: Any) -> bool:
+    """Return whether this is a `System` or the path of a system file, and import nothing."""
+    if isinstance(source, str | Path):
+        return Path(source).suffix.lower() == ".toml"
+    return hasattr(source, "equations") and hasattr(source, "reading_names")
+
+
+def _on_system(
+    agent: Any,
+    source: Any,
+    count: int,
+    seed: int,
+    conditions: dict[str, Any],
+    progress: Callable[[float], None] | None,
+) -> "Simulation":
+    from kernelrl.models.symbolic.closed_loop import settling_time
+    from kernelrl.models.symbolic.simulation import run_scenario
+    from kernelrl.models.symbolic.system import as_system
+    from kernelrl.models.symbolic.trials import trials
+    from kernelrl.safety.selection import allowed_states
+
+    system, count = as_system(source), as_count(count, "episodes")
+    if count > MAX_RUNS:
+        raise InputError(f"episodes may be at most {MAX_RUNS:,}; repeat with other seeds.")
+    own = getattr(agent, "system", None)
+    if own is not None and own.plain and system.plain:
+        if conditions["starts"] is None and own.state_names == system.state_names:
+            states = allowed_states(own, 20 * count, seed)
+            unfit = own.at_goal(states) | ~agent.certifies(states)
+            conditions["starts"] = states[unfit.argsort(kind="stable")[:count]]
+        if conditions["duration"] is None and (settling := settling_time(agent)):
+            conditions["duration"] = _PLAIN_LENGTH * settling
+    given = trials(system, agent, count, seed, **conditions)
+    return run_scenario(system, agent, given, seed, progress)
 
 
 def run_episodes(

@@ -8,7 +8,14 @@ import typer
 
 from kernelrl.cli.console import Json, Seed, finish, working
 from kernelrl.cli.logs import LogOptions, read_log, takes_log_options
-from kernelrl.cli.simulate import Duration, Starts, evaluate_controller
+from kernelrl.cli.simulate import (
+    Duration,
+    Starts,
+    Unknowns,
+    conditions,
+    evaluate_on_system,
+    runs_on_system,
+)
 from kernelrl.errors import InputError
 
 __all__ = ["Against", "evaluate", "logs_among"]
@@ -41,24 +48,29 @@ def evaluate(
     max_steps: Annotated[int, typer.Option(help="Where to cut an endless episode.")] = 10_000,
     starts: Starts = None,
     duration: Duration = None,
+    unknown: Unknowns = None,
     seed: Seed = 0,
     as_json: Json = False,
     *,
     log_options: LogOptions,
 ) -> None:
-    """Score a policy on a log or in an environment, or a controller there or on a system.
+    """Score a policy or a controller on a log, in an environment or on a system.
 
-    A log is read as the policy's own log was, unless options say otherwise.
+    A log is read as the policy's own log was, unless options say otherwise. On a system, --signal
+    takes a schedule: steps as in target=0.6,0.9@5, or a CSV file.
     """
     import kernelrl as krl
-    from kernelrl.data.ids import is_id, remembered_id
+    from kernelrl.data.ids import remembered_id
 
     policy = krl.load(file)
-    if policy.kind == "controller" and not (against and is_id(against[0])):
-        system = against[0] if against else None
-        evaluate_controller(policy, system, starts, episodes, duration, seed, as_json)
-    elif starts or duration is not None:
-        raise InputError("--from and --duration are for controllers that run on a system.")
+    if runs_on_system(policy, against):
+        options = {"episodes": episodes, "duration": duration, "seed": seed}
+        options |= conditions(log_options, unknown)
+        evaluate_on_system(policy, against[0] if against else None, starts, as_json, **options)
+    elif starts or unknown or duration is not None:
+        raise InputError(
+            "--from, --unknown and --duration are for controllers that run on a system."
+        )
     elif logs := logs_among(against, log_options):
         data = read_log(logs, log_options, policy)
         with working("Estimating") as progress:

@@ -1,5 +1,8 @@
 """`kernelrl evaluate CONTROLLER SYSTEM`: run a controller on a system, and report on it."""
 
+import re
+from collections.abc import Mapping
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -8,11 +11,9 @@ from kernelrl.cli.console import finish, working
 from kernelrl.errors import InputError
 
 if TYPE_CHECKING:
-    from kernelrl.agents.controller import Controller
+    from kernelrl.models.symbolic.simulation import Simulation
 
-__all__ = ["Duration", "Starts", "evaluate_controller"]
-
-MAX_EPISODES = 10_000
+__all__ = ["Duration", "Starts", "Unknowns", "conditions", "evaluate_on_system", "runs_on_system"]
 
 Starts = Annotated[
     list[str] | None,
@@ -20,77 +21,114 @@ Starts = Annotated[
         "--from",
         metavar="X1,X2,...",
         help="For a controller: a state to start from; may be repeated. By default, random "
-        "states that it certifies.",
+        "states that it certifies, or at rest if there are signals.",
     ),
 ]
 Duration = Annotated[
     float | None,
     typer.Option(help="For a controller: how long each run lasts. By default, until well settled."),
 ]
+Unknowns = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--unknown",
+        metavar="NAME=VALUE[,VALUE@TIME...]",
+        help="On a system: an unknown's true value; may be repeated. By default, each run draws "
+        "its own.",
+    ),
+]
 
 
-def evaluate_controller(
-    controller: "Controller",
-    source: str | None,
-    starts: list[str] | None,
-    episodes: int,
-    duration: float | None,
-    seed: int,
-    as_json: bool,
+def conditions(log_options: Mapping[str, Any], unknowns: list[str] | None) -> dict[str, Any]:
+    """Return what --signal and --unknown say, as the arguments of `evaluate` and `report`."""
+    for option in log_options.keys() - {"signal"}:
+        raise InputError(f"--{option.replace('_', '-')} says how to read a log, not a system.")
+    signals, hidden = log_options.get("signal", ""), ",".join(unknowns or [])
+    return {"signals": _profiles(signals, "--signal"), "unknowns": _profiles(hidden, "--unknown")}
+
+
+def _profiles(text: str, option: str) -> Any:
+    """Return a CSV file's path, or the text of each name's steps."""
+    if not text or Path(text).suffix.lower() == ".csv":
+        return text or None
+    entries = [entry.partition("=") for entry in re.split(",(?=[^,]*=)", text)]
+    profiles = {name.strip(): steps for name, _, steps in entries if steps}
+    if len(profiles) < len(entries):
+        raise InputError(
+            f"On a system, {option} takes one CSV file, or each name once with its steps, as in "
+            f"{option} target=0.6,0.9@5; not {text!r}."
+        )
+    return profiles
+
+
+def runs_on_system(agent: Any, against: list[str] | None) -> bool:
+    """Return whether a command's arguments ask for runs on a system."""
+    from kernelrl.api.evaluate import is_system
+    from kernelrl.data.ids import is_id
+
+    if not against:
+        return hasattr(agent, "system")
+    if not is_system(against[0]) and (agent.kind != "controller" or is_id(against[0])):
+        return False
+    if len(against) > 1:
+        raise InputError(f"A {agent.kind} is run on one system file, not on {len(against)}.")
+    return True
+
+
+def evaluate_on_system(
+    agent: Any, source: str | None, starts: list[str] | None, as_json: bool, **options: Any
 ) -> None:
-    """Simulate on the system in a file, which may differ from the controller's own, or on that."""
-    import numpy as np
-
+    """Simulate on the system in a file, which may differ from a controller's own, or on that."""
     import kernelrl as krl
     from kernelrl.models.symbolic.simulation import divergences
 
-    with working("Simulating"):
-        system = controller.system if source is None else krl.read_system(source)
-        if starts:
-            states = np.array([_state(text, controller.system.state_names) for text in starts])
-        else:
-            states = _random_starts(controller, episodes, seed)
-        duration = 3 * controller.info["duration"] if duration is None else duration
-        runs = krl.simulate(system, controller, states, duration, seed=seed)
-    problems = divergences(system, runs)
-    result: dict[str, Any] = {
-        "runs": len(states),
+    with working("Simulating") as progress:
+        system = agent.system if source is None else krl.read_system(source)
+        states = [_state(text, system.state_names) for text in starts] if starts else None
+        runs = krl.evaluate(agent, system, starts=states, progress=progress, **options)
+    result = _figures(agent, runs) | {"problems": divergences(system, runs)}
+    finish(result, "\n".join(_sentences(runs, result)), as_json)
+
+
+def _figures(agent: Any, runs: "Simulation") -> dict[str, Any]:
+    system, starts, own = runs.system, runs.states[:, 0], getattr(agent, "system", None)
+    certifies = own is not None and own.plain and own.state_names == system.state_names
+    return {
+        "runs": len(starts),
         "duration": runs.times[-1],
         "cost": _plain(runs.cost),
         "violation": _plain(runs.violation),
         "violating_runs": (runs.violations > 1e-9).sum(),
         "infeasible_runs": (runs.infeasible > 0).sum(),
-        "certified_starts": controller.certifies(states).sum(),
+        "alarms": {status: (counts > 0).sum() for status, counts in runs.alarms.items()},
+        "certified_starts": agent.certifies(starts).sum() if certifies else None,
         "reached": runs.reached.sum() if system.has_goal else None,
+        "responses": {name: response.figures() for name, response in runs.responses.items()},
         "costs": list(map(_plain, runs.costs)),
-        "starts": states,
-        "problems": problems,
+        "starts": starts,
+        "unknowns": dict(zip(system.unknown_names, runs.unknowns[:, 0].T, strict=True)),
     }
-    lines = [f"Mean cost {runs.cost:.5g} in {len(states)} runs of duration {runs.times[-1]:.4g}."]
-    if problems:
-        lines = ["There is no mean cost.", *problems]
+
+
+def _sentences(runs: "Simulation", result: dict[str, Any]) -> list[str]:
+    system, count = runs.system, result["runs"]
+    lines = [f"Mean cost {runs.cost:.5g} in {count} runs of duration {runs.times[-1]:.4g}."]
+    if result["problems"]:
+        lines = ["There is no mean cost.", *result["problems"]]
+    elif not system.plain:
+        lines += map(str, runs.responses.values())
     if system.has_goal:
         lines.append(f"{result['reached']} reached the goal.")
+    alarms = dict(result["alarms"])
     if system.constraints:
         worst = f", by up to {runs.violation:.3g}" if result["violating_runs"] else ""
-        lines.append(
-            f"{result['violating_runs']} broke a constraint{worst}. {result['certified_starts']} "
-            f"began in certified states, and the filter was infeasible in "
-            f"{result['infeasible_runs']}."
-        )
-    finish(result, "\n".join(lines), as_json)
-
-
-def _random_starts(controller: "Controller", count: int, seed: int) -> Any:
-    """Return allowed states, those first that are certified and short of the goal."""
-    from kernelrl.checks import as_count
-    from kernelrl.safety.selection import allowed_states
-
-    if as_count(count, "episodes") > MAX_EPISODES:
-        raise InputError(f"--episodes may be at most {MAX_EPISODES:,}; repeat with other seeds.")
-    states = allowed_states(controller.system, 20 * count, as_count(seed, "seed", 0))
-    unfit = controller.system.at_goal(states) | ~controller.certifies(states)
-    return states[unfit.argsort(kind="stable")[:count]]
+        lines.append(f"{result['violating_runs']} broke a constraint{worst}.")
+        if result["certified_starts"] is not None:
+            lines[-1] += (
+                f" {result['certified_starts']} began in certified states, and the filter was "
+                f"infeasible in {alarms.pop('infeasible', 0)}."
+            )
+    return lines + [f"The status was {status!r} at times in {n}." for status, n in alarms.items()]
 
 
 def _state(text: str, names: list[str]) -> list[float]:

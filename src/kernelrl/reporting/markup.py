@@ -14,10 +14,11 @@ from matplotlib.figure import Figure
 
 from kernelrl.reporting.style import GREY, INK
 
-__all__ = ["document", "figure", "table", "tag"]
+__all__ = ["WIDE", "document", "figure", "table", "tag"]
 
 _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 _WIDTH, _LEFT, _BOTTOM, _LETTER = 4.2, 0.68, 0.46, 0.068  # inches
+WIDE = 6.2  # the width of a plot in a "wide" grid
 _LOOK = {
     "font.size": 9.5,
     "font.sans-serif": ["Arial", "Liberation Sans", "Helvetica", "DejaVu Sans"],
@@ -46,12 +47,14 @@ def table(rows: Sequence[Sequence[str]], caption: str) -> Element:
     return tag("div", tag("h3", caption), tag("div", tag("table", head, body), kind="scroll"))
 
 
-def figure(title: str, draw: Callable[[Axes], object], height: float, note: str = "") -> Element:
+def figure(
+    title: str, draw: Callable[[Axes], object], height: float, note: str = "", width: float = _WIDTH
+) -> Element:
     """Return one plot as an image of its own, so that a narrow page can stack them."""
     image = io.BytesIO()
     with _DRAWING, style.context(["default", _LOOK]), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
-        canvas = Figure((_WIDTH, height))
+        canvas = Figure((width, height))
         draw(ax := canvas.add_subplot())
         for bar in ax.child_axes:
             bar.set_ylabel("")  # the caption says it
@@ -60,8 +63,8 @@ def figure(title: str, draw: Callable[[Axes], object], height: float, note: str 
         labels = _LETTER * letters + (0.3 if ax.get_ylabel() else 0.15)
         left = max(_LEFT, labels) if letters else 0.15
         right, top = 0.68 if ax.child_axes else 0.2, 0.34 if ax.get_legend() else 0.2
-        width, tall = _WIDTH - left - right, height - _BOTTOM - top
-        ax.set_position((left / _WIDTH, _BOTTOM / height, width / _WIDTH, tall / height))
+        across, tall = width - left - right, height - _BOTTOM - top
+        ax.set_position((left / width, _BOTTOM / height, across / width, tall / height))
         canvas.savefig(image, format="svg", metadata=dict.fromkeys(["Date", "Creator"]))
     source = "data:image/svg+xml;base64," + b64encode(image.getvalue()).decode()
     parts = [tag("figcaption", title), tag("img", src=source, alt=f"Plot: {title}")]

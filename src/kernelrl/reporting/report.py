@@ -8,13 +8,14 @@ from html import escape
 from pathlib import Path
 from typing import Any
 
+from kernelrl.api.evaluate import is_system
 from kernelrl.checks import as_count, as_path
 from kernelrl.data.ids import is_id, remembered_id
 from kernelrl.data.transitions import Transitions
 from kernelrl.errors import InputError
 from kernelrl.outputs import PathLike, blank_seal, check_output, replacing
 from kernelrl.reporting.page import page
-from kernelrl.reporting.subject import Subject, as_subject
+from kernelrl.reporting.subject import Subject, as_agent, as_subject, has_maps
 from kernelrl.reporting.verdict import Findings, Judgement
 from kernelrl.streaming.log import Log
 
@@ -48,6 +49,8 @@ def report(
     *,
     episodes: int | None = None,
     duration: float | None = None,
+    signals: Any = None,
+    unknowns: Any = None,
     seed: int = 0,
     title: str | None = None,
     force: bool = False,
@@ -57,36 +60,73 @@ def report(
 
     Args:
         policy: a `Policy`, a `Controller`, a fitted KBRL or KBSF, or the path of a saved file.
-        against: for a policy, an environment, its id, `Transitions` or a log's paths; for a
-            controller, a `System` or its file. By default, what it was made for.
+        against: for a policy, an environment, its id, `Transitions` or a log's paths; for any
+            agent, a `System` or its file. By default, what it was made for.
         output: the HTML file to write, if any.
         episodes: how many episodes or runs. By default, as many as take about a second.
         duration: how long a controller's runs last. By default, as long as in its solve.
+        signals, unknowns: on a system, as for `simulate`. By default, steps across the signals'
+            ranges, and other unknowns in each run.
         force: replace `output` even if it is not an unchanged report.
     """
-    subject, seed = as_subject(policy), as_count(seed, "seed", 0)
+    agent, seed = as_agent(policy), as_count(seed, "seed", 0)
     episodes = None if episodes is None else as_count(episodes, "episodes")
     if isinstance(against, str | Path) and Path(against).suffix == ".html":
         raise InputError(f"To write the report to {against}, pass it as output.")
     if output is not None:
-        check_output(output, "report", force, _files([policy, against]))
-    if subject.system:
-        from kernelrl.models.symbolic.system import as_system
+        check_output(
+            output,
+            "report",
+            force,
+            _files(
+                [policy, against, *(s for s in (signals, unknowns) if isinstance(s, str | Path))]
+            ),
+        )
+    title = title or f"Report on a {agent.kind}"
+    conditions = {"duration": duration, "signals": signals, "unknowns": unknowns}
+    system = _system(agent, against)
+    if system is None:
+        if signals is not None or unknowns is not None:
+            raise InputError("signals and unknowns are for runs on a system.")
+        findings = _try_policy(subject := as_subject(agent), against, episodes, seed, progress)
+        result = _with_maps(subject, findings, agent.info.get("method", "learning"), title)
+    elif _is_plain(agent, system) and signals is None and unknowns is None:
         from kernelrl.reporting.controllers import on_system
 
-        system = subject.system if against is None else as_system(against)
-        findings = on_system(subject, system, episodes, duration, seed)
+        findings = on_system(subject := as_subject(agent), system, episodes, duration, seed)
+        result = _with_maps(subject, findings, "solve", title)
     else:
-        findings = _try_policy(subject, against, episodes, seed, progress)
-    info = subject.source.info
-    method = "solve" if subject.system else info.get("method", "learning")
-    findings.verdict.adopt(info["problems"], method)
-    result = Report(
-        findings.verdict, page(subject, findings, title or f"Report on a {subject.source.kind}")
-    )
+        from kernelrl.reporting.tracking import judge_loop, loop_page
+
+        verdict, runs = judge_loop(agent, system, episodes, seed, conditions, progress)
+        solved = agent.kind == "controller"
+        verdict.adopt(agent.info["problems"], "solve" if solved else "fit")
+        origin = "A controller from equations" if solved else "A policy from data"
+        origin += f", with a sample time of {system.sample_time:g}."
+        result = Report(verdict, loop_page(verdict, runs, title, origin))
     if output is not None:
         result.save(output, force=force)
     return result
+
+
+def _system(agent: Any, against: Any) -> Any:
+    """Return the system on which the agent is to be simulated, if there is one."""
+    if against is None:
+        return getattr(agent, "system", None)
+    if agent.kind != "controller" and not is_system(against):
+        return None
+    from kernelrl.models.symbolic.system import as_system
+
+    return as_system(against)
+
+
+def _is_plain(agent: Any, system: Any) -> bool:
+    return agent.kind == "controller" and has_maps(agent) and system.plain
+
+
+def _with_maps(subject: Subject, findings: Findings, method: str, title: str) -> Report:
+    findings.verdict.adopt(subject.source.info["problems"], method)
+    return Report(findings.verdict, page(subject, findings, title))
 
 
 def _files(given: Any) -> list[PathLike]:

@@ -13,7 +13,7 @@ from kernelrl.checks import Array, Floats
 from kernelrl.errors import InputError, suggestion
 from kernelrl.reporting.coordinates import Coordinate, Output, coordinates_of, thinned
 
-__all__ = ["Subject", "as_subject", "position"]
+__all__ = ["Subject", "as_agent", "as_subject", "has_maps", "position"]
 
 _SAMPLES = 2048
 _SAFETY_FIRST = 100.0  # a change of what is certified, against a control's whole range
@@ -147,11 +147,28 @@ class _ControllerSubject(Subject):
         return np.column_stack([super()._decisions(states), safety])
 
 
+def has_maps(agent: Agent) -> bool:
+    """Return whether the action is a function of the state, which maps can show."""
+    system = getattr(agent, "system", None)
+    return system is None or system.plain
+
+
 def as_subject(source: Any) -> Subject:
+    """Return the subject of what `as_agent` takes."""
+    agent = as_agent(source)
+    if not has_maps(agent):
+        raise InputError(
+            f"This {agent.kind} acts on what it remembers and is told, so no map over states can "
+            "show it. Use report, or plots.response on the result of simulate."
+        )
+    return Subject(agent) if isinstance(agent, Policy) else _ControllerSubject(agent)
+
+
+def as_agent(source: Any) -> Any:
     """Take a policy, a controller, a fitted KBRL or KBSF, or the path of a saved file."""
     source = load(source) if isinstance(source, str | Path) else getattr(source, "policy_", source)
     if isinstance(source, Agent):
-        return Subject(source) if isinstance(source, Policy) else _ControllerSubject(source)
+        return source
     raise InputError(
         "A Policy, a Controller, a fitted KBRL or KBSF, or the path of a saved file is needed, "
         f"not {type(source).__name__}."

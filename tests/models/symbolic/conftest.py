@@ -15,3 +15,9 @@ def examples():
 def docking():
     """The tables of docking.toml, to be changed and passed to System."""
     return tomllib.loads((EXAMPLES / "docking.toml").read_text())
+
+
+@pytest.fixture
+def servo():
+    """Those of plants/servo.toml."""
+    return tomllib.loads((EXAMPLES / "plants" / "servo.toml").read_text())

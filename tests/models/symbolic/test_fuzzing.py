@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import kernelrl as krl
+from kernelrl.models.symbolic.native import compile_terms
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -18,8 +19,11 @@ VALUES = [
     *['""', '"1/0"', '"0**-1"', '"speed/0"', '"1 < 2"', '["1 < 2"]', '["2 < 1"]', "\"'text'\""],
     *['"speed % 0"', '"next(speed)"', '"exp(1e3*speed)"', '"1e300*force**2"', '"\\u0000"'],
     *['["speed == 1"]', '["force < 1"]', '"speed > 0 or 1"', '"speed**1e300"', '"not speed"'],
+    *['"time"', '"previous(volts)"', '"1/load"', '"1/volts"', "0.0075", "[0, 1]", '"target"', "2"],
 ]
+FILES = "docking", "mountain_car", "plants/servo", "plants/thermostat", "plants/batch"
 KEYS = "goal noise periodic range rate parameters states controls constraints cost dynamics"
+KEYS += " signals unknowns sensors reading slew delay values dwell horizon final_cost"
 WORDS = [*"()[]{}\"'=,.#+-*/%<>\n\\`", "**", " and ", " if ", "pi", "speed", "force", "é", "\0"]
 
 
@@ -43,7 +47,7 @@ def damaged(text, rng):
 
 def test_damaged_files_work_or_are_refused(examples, tmp_path):
     rng, path, outcomes = random.Random(0), tmp_path / "damaged.toml", Counter()
-    originals = [(examples / f"{name}.toml").read_text() for name in ("docking", "mountain_car")]
+    originals = [(examples / f"{name}.toml").read_text() for name in FILES]
     for _ in range(1500):
         text = rng.choice(originals)
         for _ in range(rng.randint(1, 2)):
@@ -56,6 +60,8 @@ def test_damaged_files_work_or_are_refused(examples, tmp_path):
             outcomes["refused"] += 1
         else:
             copy = krl.System.from_json(system.to_json())
-            assert np.isfinite(copy.rates(system.sample(4), system.sample_controls(4))).all(), text
+            e = copy.equations
+            assert np.isfinite(compile_terms(e.variables, e.rates)(e.draw(4))).all(), text
+            assert copy.plain == system.plain
             outcomes["read"] += 1
     assert min(outcomes["read"], outcomes["refused"]) > 100

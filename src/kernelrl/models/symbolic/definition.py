@@ -9,7 +9,15 @@ import numpy as np
 
 from kernelrl.checks import Floats, as_floats
 from kernelrl.models.symbolic.program import Program
-from kernelrl.models.symbolic.terms import Term, apply, as_term, rewrite, substitute, variables
+from kernelrl.models.symbolic.terms import (
+    Term,
+    apply,
+    as_term,
+    in_order,
+    rewrite,
+    substitute,
+    variables,
+)
 
 __all__ = ["Actuator", "Equations", "Sensor"]
 
@@ -81,12 +89,17 @@ class Equations:
     horizon: float = math.inf
     final_cost: Term = field(default_factory=lambda: as_term(0))
     discrete: bool = False
+    outputs: dict[str, Term] = field(default_factory=dict)  # named parts of the cost, for display
 
     def __post_init__(self) -> None:
         if not self.actuators:
             object.__setattr__(self, "actuators", [Actuator()] * len(self.u))
         if not self.previous:
             object.__setattr__(self, "previous", variables(f"previous({u.value})" for u in self.u))
+        if self.outputs:
+            parts = set(in_order([self.cost]))
+            kept = {name: term for name, term in self.outputs.items() if term in parts}
+            object.__setattr__(self, "outputs", kept)
 
     @property
     def variables(self) -> list[Term]:
@@ -103,7 +116,7 @@ class Equations:
     def draw(self, count: int, seed: int | np.random.Generator = 0) -> Floats:
         """Return values of the `variables`, (count, variables), uniform on what each may take."""
         rng, order = np.random.default_rng(seed), self.variables
-        points = rng.uniform(*self.box.T, (count, len(order)))
+        points = rng.uniform(self.box[:, 0], self.box[:, 1], (count, len(order)))
         for control, before, actuator in zip(self.u, self.previous, self.actuators, strict=True):
             for column, variable in enumerate(order):
                 if actuator.values and (variable is control or variable is before):
@@ -122,13 +135,14 @@ class Equations:
 
     def _groups(self) -> list[list[Term]]:
         readings = [sensor.reading for sensor in self.sensors]
-        costs = [self.cost, self.final_cost]
+        costs = [self.cost, self.final_cost, *self.outputs.values()]
         return [self.rates, costs, self.barriers, self.goal, readings, *self.noise]
 
     def _with_groups(self, groups: list[list[Term]]) -> Self:
-        rates, [cost, final_cost], barriers, goal, readings, *noise = groups
+        rates, [cost, final_cost, *outputs], barriers, goal, readings, *noise = groups
         sensors = [replace(s, reading=y) for s, y in zip(self.sensors, readings, strict=True)]
         task: dict[str, Any] = {"cost": cost, "final_cost": final_cost, "goal": goal}
+        task["outputs"] = dict(zip(self.outputs, outputs, strict=True))
         return replace(self, rates=rates, noise=noise, barriers=barriers, sensors=sensors, **task)
 
     def to_json(self) -> dict[str, Any]:
@@ -141,6 +155,7 @@ class Equations:
             "ranges": np.vstack([self.ranges, self.signal_ranges, self.unknown_ranges]).tolist(),
             "periodic": [bool(flag) for flag in self.periodic],
             "labels": self.labels,
+            "outputs": list(self.outputs),
             "sensors": [{"name": s.name, "noise": float(s.noise)} for s in self.sensors],
             "actuators": [_actuator_to_json(actuator) for actuator in self.actuators],
             "discount_rate": float(self.discount_rate),
@@ -179,6 +194,7 @@ class Equations:
             actuators=list(map(_actuator_from_json, saved.get("actuators", []))),
             horizon=_infinite_if_null(saved.get("horizon")),
             discrete=bool(saved.get("discrete")),
+            outputs=dict.fromkeys(map(str, saved.get("outputs", [])), zero),
         )
         first_format = "signals" not in saved
         inputs = [*x, *u] if first_format else blank.variables

@@ -150,7 +150,7 @@ class Scope:
             return as_term(float(node))
         kind = type(node).__name__
         operation = _SYMPY_NAMES.get(kind, kind.lower())
-        function = self._before if operation == "previous" else OPERATIONS.get(operation)
+        function: Any = self._before if operation == "previous" else OPERATIONS.get(operation)
         if function is None:
             raise InputError(f"{place}: the function {kind!r} is unknown.")
         arguments = [self._from_sympy(argument, place) for argument in node.args]

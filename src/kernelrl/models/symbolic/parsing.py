@@ -9,6 +9,7 @@ import numpy as np
 
 from kernelrl.errors import InputError
 from kernelrl.models.symbolic import definition
+from kernelrl.models.symbolic.calculus import depends
 from kernelrl.models.symbolic.definition import Equations, Sensor
 from kernelrl.models.symbolic.entries import Scope, margins
 from kernelrl.models.symbolic.program import as_text
@@ -59,6 +60,7 @@ def define(given: Mapping[str, Any]) -> Equations:
     cycles = zip(x, ends, periodic, strict=True)
     angles = {state: wrapped(state, *limits) for state, limits, flag in cycles if flag}
     costs, barriers, goal = (substitute(terms, angles) for terms in (costs, barriers, goal))
+    named = {n: scope.names[n] for n in tables["parameters"] if any(depends([scope.names[n]], x))}
     return Equations(
         x=x,
         u=u,
@@ -82,6 +84,7 @@ def define(given: Mapping[str, Any]) -> Equations:
         time=scope.time,
         horizon=horizon,
         final_cost=costs[1],
+        outputs=dict(zip(named, substitute(list(named.values()), angles), strict=True)),
     )
 
 

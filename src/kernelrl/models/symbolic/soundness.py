@@ -12,7 +12,7 @@ from kernelrl.models.symbolic.calculus import depends, jacobian
 from kernelrl.models.symbolic.definition import Equations
 from kernelrl.models.symbolic.native import compile_terms
 from kernelrl.models.symbolic.program import as_text
-from kernelrl.models.symbolic.terms import Term, apply, in_order
+from kernelrl.models.symbolic.terms import Term, apply, as_term, in_order
 
 __all__ = ["check_soundness", "undefined_at"]
 
@@ -90,7 +90,7 @@ def _singularities(e: Equations, points: Floats, rng: np.random.Generator) -> It
     for vanishing, known in poles.items():
         if vanishing.operation != "number":
             searches.append((_zeros(e, vanishing, points[:_SEARCHES]), known))
-    limits = compile_terms(e.variables, [*e.barriers, *(e.goal or [-1.0])])
+    limits = compile_terms(e.variables, [*e.barriers, *(e.goal or [as_term(-1)])])
     for found, known in searches:
         if len(found):
             margins = limits(found)

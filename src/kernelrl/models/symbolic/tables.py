@@ -64,7 +64,7 @@ def read_range(scope: Scope, table: Mapping[str, Any], owner: str) -> list[float
 def whole_samples(duration: float, place: str, sample_time: float, most: int) -> int:
     """Return a duration in samples, and refuse one that is no whole number of them."""
     samples = _samples(duration, place, sample_time, most)
-    if abs(samples - round(samples)) > _ROUNDING:
+    if abs(samples - round(samples)) > _ROUNDING * min(samples, 1):
         near = " or ".join(f"{n(samples) * sample_time:.10g}" for n in (math.floor, math.ceil))
         raise InputError(
             f"{place}: {duration:g} is {samples:.6g} samples of {sample_time:g}, but must be a "

@@ -17,7 +17,7 @@ from kernelrl.models.symbolic.native import compile_terms
 from kernelrl.models.symbolic.program import as_text
 from kernelrl.models.symbolic.terms import Term, as_term, in_order, rewrite, variables, wrapped
 
-__all__ = ["Tracked", "tracked"]
+__all__ = ["Tracked", "principal", "tracked"]
 
 _SUMS = ("add", "subtract", "negative")
 _POINTS, _MOST_CANDIDATES = 64, 200
@@ -28,7 +28,7 @@ class Tracked:
     """The cost holds `output` at `setpoint`, which uses no state.
 
     Attributes:
-        name: the state or the sensor that `output` is, or else its formula.
+        name: the state, sensor or parameter that `output` is, or else its formula.
         signals: the places, among the system's signals, of those that `setpoint` uses.
         span: how far the set-point may move; if it is fixed, how far the output may.
         period: that of the output if it is an angle, or else 0.
@@ -45,7 +45,8 @@ class Tracked:
 def tracked(e: Equations) -> list[Tracked]:
     """Return what the cost tracks: first the set-points that move, then the fixed ones."""
     names = _named_outputs(e)
-    points, found = e.draw(_POINTS), {}
+    points = e.draw(_POINTS)
+    found: dict[Term, Tracked] = {}
     for error in _candidates(e, names):
         output, setpoint = _split(e, error, names)
         inside = set(in_order([error])[:-1])
@@ -58,9 +59,17 @@ def tracked(e: Equations) -> list[Tracked]:
     return sorted(distinct.values(), key=lambda item: item.setpoint.operation == "number")
 
 
+def principal(e: Equations) -> list[Tracked]:
+    """Return the outputs whose set-points move or, if none does, all that are tracked."""
+    items = tracked(e)
+    return [item for item in items if item.setpoint.operation != "number"] or items
+
+
 def _named_outputs(e: Equations) -> dict[Term, tuple[str, float]]:
-    """Return the terms that stand for a state or a sensor, with their names and periods."""
-    names = {sensor.reading: (sensor.name, 0.0) for sensor in e.sensors}
+    """Return the terms that stand for a state, a sensor or a parameter, with names and periods."""
+    inputs = [*e.u, *e.signals, *e.previous, e.time]
+    names = {y: (name, 0.0) for name, y in e.outputs.items() if not any(depends([y], inputs))}
+    names |= {sensor.reading: (sensor.name, 0.0) for sensor in e.sensors}
     for state, (low, high), periodic in zip(e.x, e.ranges.tolist(), e.periodic, strict=False):
         names[state] = state.value, (high - low) * periodic
         if periodic:
