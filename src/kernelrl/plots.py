@@ -24,6 +24,7 @@ __all__ = [
     "action",
     "feasibility",
     "learning_curve",
+    "response",
     "returns",
     "support",
     "trajectories",
@@ -92,6 +93,23 @@ def returns(evaluations: Any, ax: Axes | None = None) -> Axes:
     if not all(hasattr(scores, "interval") for scores in groups.values()):
         raise InputError("returns plots what kernelrl.evaluate returns, or a dictionary of those.")
     curves.returns(groups, ax := ax or _new_axes())
+    return ax
+
+
+def response(runs: Any, name: str | int = 0, ax: Axes | None = None) -> Axes:
+    """Plot a quantity of a `Simulation` against its set-point and limits, for the first six runs.
+
+    It may be a tracked output (by default the first), a control, a state, a signal or an unknown.
+    """
+    from kernelrl.models.symbolic.simulation import Simulation
+    from kernelrl.reporting.traces import draw, traces
+
+    if not isinstance(runs, Simulation):
+        raise InputError(f"response plots what simulate returns, not {type(runs).__name__}.")
+    found = traces(runs.system.equations)
+    trace = found[position(name, [trace.name for trace in found])]
+    chosen = {f"run {i + 1}": i for i in range(len(runs.costs))[:6]}
+    draw(trace, runs, chosen, ax := ax or _new_axes())
     return ax
 
 

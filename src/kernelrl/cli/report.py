@@ -9,7 +9,7 @@ import typer
 from kernelrl.cli.console import Force, Json, Output, Seed, finish, working
 from kernelrl.cli.evaluate import Against, logs_among
 from kernelrl.cli.logs import LogOptions, read_log, takes_log_options
-from kernelrl.cli.simulate import Duration
+from kernelrl.cli.simulate import Duration, Unknowns, conditions, runs_on_system
 from kernelrl.errors import InputError
 
 __all__ = ["report"]
@@ -26,6 +26,7 @@ def report(
     output: Output = Path("report.html"),
     episodes: Episodes = None,
     duration: Duration = None,
+    unknown: Unknowns = None,
     title: Annotated[str | None, typer.Option(help="The page's heading.")] = None,
     seed: Seed = 0,
     force: Force = False,
@@ -35,7 +36,8 @@ def report(
 ) -> None:
     """Write a page that says how good a policy or controller is, and where not to trust it.
 
-    A log is read as the policy's own log was, unless options say otherwise.
+    A log is read as the policy's own log was, unless options say otherwise. On a system, --signal
+    takes a schedule: steps as in target=0.6,0.9@5, or a CSV file.
     """
     import kernelrl as krl
     from kernelrl.data.logs.sources import expand
@@ -44,11 +46,14 @@ def report(
     check_output(output, "report", force, [file, *(against or [])])
     policy = krl.load(file)
     source: Any = against[0] if against else None
-    if policy.kind == "policy" and (logs := logs_among(against, log_options)):
+    given: dict[str, Any] = {}
+    if runs_on_system(policy, against):
+        given = conditions(log_options, unknown)
+    elif unknown:
+        raise InputError("--unknown is for controllers that run on a system.")
+    elif policy.kind == "policy" and (logs := logs_among(against, log_options)):
         check_output(output, "report", force, expand(logs))
         source = read_log(logs, log_options, policy)
-    elif against and len(against) > 1:
-        raise InputError(f"A controller is run on one system file, not on {len(against)}.")
     with working("Reporting") as progress:
         verdict = krl.report(
             policy,
@@ -60,6 +65,7 @@ def report(
             title=title or f"Report on {file.name}",
             force=force,
             progress=progress,
+            **given,
         ).verdict
     result = {"output": str(output), **asdict(verdict)}
     finish(result, f"{verdict}\nSaved the report to {output}.", as_json, status=0)
