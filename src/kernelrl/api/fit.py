@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike
 
 from kernelrl.agents.policy import Policy
 from kernelrl.api.constrained import constraints_for, shielded
+from kernelrl.api.methods import as_method
 from kernelrl.checks import Floats, as_count, as_discount, as_rows
 from kernelrl.compute.threads import serial_blas
 from kernelrl.data.logs.options import LogOptions
@@ -22,7 +23,7 @@ from kernelrl.streaming.summaries import Progress, portion
 
 __all__ = ["WORSE", "fit"]
 
-_MOST_REPRESENTATIVES = 50_000
+_REPRESENTATIVES, _MOST_REPRESENTATIVES = 5000, 50_000
 
 
 def fit(
@@ -30,8 +31,9 @@ def fit(
     discount: float = 0.99,
     seed: int = 0,
     *,
+    method: str | None = None,
     constraints: Sequence[str] | None = None,
-    representatives: ArrayLike | int = 5000,
+    representatives: ArrayLike | int = _REPRESENTATIVES,
     scheduler: Any = None,
     chunk_rows: int | None = None,
     verbose: bool = True,
@@ -45,14 +47,16 @@ def fit(
 
     Args:
         data: `Transitions`, a log from `open_log`, or anything that `read_transitions` takes.
+        method: "kbrl" or "kbsf", for that algorithm in place of the default learner.
         constraints: limits on the states, such as ["core <= 100"], which a safety filter keeps.
         representatives: the states (m, d), or how many, around which a log of more than 100,000
-            transitions is summed up. A shorter log needs none.
+            transitions is summed up. A shorter log needs none. Unless they are given, "kbsf"
+            chooses its own.
         scheduler, chunk_rows, verbose, options: how to read a log, as for `open_log`.
         progress: is given the fraction done.
     """
     discount, seed = as_discount(discount), as_count(seed, "seed", 0)
-    chosen = _as_representatives(representatives)
+    method, chosen = as_method(method, "fit"), _as_representatives(representatives)
     if isinstance(data, Transitions) and not options and scheduler is chunk_rows is None:
         log = Log.in_memory(data)
     else:
@@ -68,7 +72,7 @@ def fit(
     limits = constraints_for(log.head, constraints)
     with serial_blas():
         found = examine(log, discount, seed)
-        policy = _learn(found, seed, chosen, progress)
+        policy = _learn(found, method, seed, chosen, progress)
         policy = shielded(policy, found.episodes, limits, seed) if limits else policy
     if (aside := policy.info["set_aside"])["transitions"]:
         count, examples = aside["transitions"], "".join(f"; {text}" for text in aside["examples"])
@@ -80,11 +84,21 @@ def fit(
 
 
 def _learn(
-    found: Examination, seed: int, representatives: int | Floats, progress: Progress | None
+    found: Examination,
+    method: str | None,
+    seed: int,
+    representatives: int | Floats,
+    progress: Progress | None,
 ) -> Policy:
-    (law, imitates), aside = plan_on_states(found, seed, representatives, progress)
-    info = verdict_on_states(found, law, seed, imitates)
-    info["set_aside"]["transitions"] = aside
+    if method is None:
+        (law, imitates), aside = plan_on_states(found, seed, representatives, progress)
+        info = verdict_on_states(found, law, seed, imitates)
+        info["set_aside"]["transitions"] = aside
+    else:
+        from kernelrl.api.fit_methods import fit_by  # it imports scikit-learn
+
+        given = None if np.array_equal(representatives, _REPRESENTATIVES) else representatives
+        law, info = fit_by(method, found, seed, given, progress)
     layout, fingerprints = found.sample.reading.get("observations"), found.log.fingerprints()
     return Policy.of(replace(law, info=info, layout=layout, fingerprints=fingerprints))
 

@@ -1,8 +1,8 @@
 """`fit` by KBRL or KBSF. The policy gets the same verdict as the default learner's."""
 
 import warnings
-from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -34,8 +34,8 @@ def fit_by(
     seed: int,
     representatives: int | Floats | None,
     progress: Progress | None,
-) -> KernelLaw:
-    """Return the law of "kbrl" or "kbsf", with its `info`."""
+) -> tuple[KernelLaw, dict[str, Any]]:
+    """Return the law of "kbrl" or "kbsf", and its `info`."""
     evaluator, data, rng = found.evaluator, found.episodes, np.random.default_rng(seed)
     effort = Effort.for_log(len(data))._replace(members=1)
     planner = Planner(data, evaluator.action_set, evaluator.discount, PESSIMISM, effort, rng)
@@ -52,7 +52,7 @@ def fit_by(
         estimator = settings.kbsf(planner.data).partial_fit(found.log, prepare=prepare)
     law = settings.law(estimator, data)
     info = verdict_on_states(found, law, seed, imitates=False)
-    return replace(law, info=info | {"method": method, "settings": settings.summary(estimator)})
+    return law, info | {"method": method, "settings": settings.summary(estimator)}
 
 
 def _affordable(data: Transitions, rng: np.random.Generator) -> Transitions:

@@ -8,6 +8,7 @@ import numpy as np
 from kernelrl.agents.policy import Policy
 from kernelrl.api.constrained import guard_for
 from kernelrl.api.loading import load
+from kernelrl.api.methods import as_method
 from kernelrl.api.rounds import Round, Run
 from kernelrl.archive import PathLike
 from kernelrl.checks import as_count, as_discount
@@ -23,6 +24,7 @@ def train(
     discount: float | None = None,
     seed: int = 0,
     *,
+    method: str | None = None,
     names: Sequence[str] | None = None,
     constraints: Sequence[str] | None = None,
     baseline: Any = None,
@@ -34,6 +36,7 @@ def train(
 
     Args:
         discount: 0.99, or that of the run which is resumed.
+        method: "ikbsf" or "ctgp", for that algorithm in place of the default learner.
         names: what to call the observation's numbers in reports and exported code.
         constraints: limits on those, such as ["core <= 100"], which a safety filter keeps.
         baseline: a careful controller that keeps them, so that learning does from its first step.
@@ -46,7 +49,7 @@ def train(
     environment fails, the `SimulatorError` carries that policy.
     """
     steps, seed = as_count(steps, "steps"), as_count(seed, "seed", 0)
-    earlier = _resumable(resume)
+    kind, earlier = _kind_of_run(as_method(method, "train")), _resumable(resume)
     discount = as_discount(
         (earlier.discount if earlier else 0.99) if discount is None else discount
     )
@@ -56,13 +59,21 @@ def train(
     with opened(env, int(rng.integers(2**31))) as simulator:
         if steps < simulator.count:
             raise InputError(f"{simulator.count} environments need at least as many steps.")
-        run = Run(simulator, discount, seed, rng, earlier)
+        run = kind(simulator, discount, seed, rng, earlier)
         run.report = lambda: progress and progress(simulator.taken / steps)
         simulator.rename(names or (earlier.names if earlier else simulator.names))
         run.guard = guard_for(simulator, constraints, baseline, earlier, [seed, done, 1])
         policy = run.complete(steps, callback)
     warn_of(policy.info["problems"])
     return policy
+
+
+def _kind_of_run(method: str | None) -> type[Run]:
+    if method is None:
+        return Run
+    from kernelrl.api.train_methods import RUNS  # it imports scikit-learn
+
+    return RUNS[method]
 
 
 def _resumable(resume: Policy | PathLike | None) -> Policy | None:

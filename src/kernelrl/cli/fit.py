@@ -12,6 +12,7 @@ from kernelrl.cli.logs import LogOptions, Logs, open_logs, takes_log_options
 
 __all__ = ["fit"]
 
+Method = Annotated[str | None, typer.Option(help="kbrl or kbsf, in place of the default learner.")]
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Print how the log is read, and stop.")]
 Scheduler = Annotated[
     str | None,
@@ -31,6 +32,7 @@ def fit(
     output: Output = Path("policy.krl"),
     discount: Discount = 0.99,
     seed: Seed = 0,
+    method: Method = None,
     constraints: Constraints = None,
     dry_run: DryRun = False,
     estimate: Annotated[
@@ -50,6 +52,7 @@ def fit(
     problems is saved too, with warnings and exit status 1.
     """
     import kernelrl as krl
+    from kernelrl.api.methods import as_method
     from kernelrl.checks import as_discount
     from kernelrl.data.logs.sources import expand
     from kernelrl.data.logs.summary import describe
@@ -57,6 +60,7 @@ def fit(
     from kernelrl.solvers.offline.estimate import Estimate
 
     as_discount(discount)
+    as_method(method, "fit")
     if not dry_run:
         check_output(output, "policy", force, expand(logs))
     how = {"scheduler": scheduler, "chunk_rows": chunk_rows}
@@ -71,6 +75,7 @@ def fit(
             log,
             discount,
             seed,
+            method=method,
             constraints=constraints,
             representatives=representatives,
             progress=progress,

@@ -13,6 +13,7 @@ __all__ = ["collect", "train"]
 
 Env = Annotated[str, typer.Argument(help="A Gymnasium id, or MODULE:ID to import a module first.")]
 Steps = Annotated[int, typer.Option(help="How many steps of the environment to take.")]
+Method = Annotated[str | None, typer.Option(help="ikbsf or ctgp, in place of the default learner.")]
 _INTERRUPTED = 130
 
 
@@ -24,6 +25,7 @@ def train(
         float | None, typer.Option(help="The weight of the next step's value.  [default: 0.99]")
     ] = None,
     seed: Seed = 0,
+    method: Method = None,
     names: Annotated[str | None, typer.Option(help="What to call the state, as in x,v.")] = None,
     constraints: Constraints = None,
     baseline: Baseline = None,
@@ -47,6 +49,7 @@ def train(
                 steps,
                 discount,
                 seed,
+                method=method,
                 names=names.split(",") if names else None,
                 constraints=constraints,
                 baseline=controller_named(baseline) if baseline else None,

@@ -65,7 +65,7 @@ def estimate_value(
     data, outliers = cleaned(data)
     data = data.with_signals_as_states()
     usable, reason = _encodable(policy, data), None
-    if in_sample and policy.info.get("method") != "fit":
+    if in_sample and policy.info.get("method") not in ("fit", "kbrl", "kbsf"):
         reason = "it was learnt from these rows, and may exploit their accidents. Use another log."
     elif len(usable) < _LEAST_TRANSITIONS:
         reason = _too_few(len(usable))
