@@ -40,8 +40,9 @@ class Trace:
     covers: tuple[int, ...] = ()
 
 
-def traces(e: Equations) -> list[Trace]:
+def traces(runs: Simulation) -> list[Trace]:
     """Return all that is worth drawing, the tracked outputs and the controls first."""
+    e = runs.system.equations
     found = [_limited(e, t.name, "output", t.output, t.setpoint, t.period) for t in principal(e)]
     for control, (low, high) in zip(e.u, e.ranges[len(e.x) :].tolist(), strict=True):
         found.append(Trace(control.value, "control", control, limits=(low, high)))
@@ -49,7 +50,9 @@ def traces(e: Equations) -> list[Trace]:
     for name, term, period in _seen(e):
         found += [] if name in shown else [_limited(e, name, "state", term, None, period)]
     drawn = {trace.setpoint for trace in found}
-    found += [Trace(v.value, "input", v) for v in [*e.signals, *e.unknowns] if v not in drawn]
+    moving = np.ptp(runs.unknowns, axis=1).any(axis=0)
+    inputs = [*e.signals, *(v for v, flag in zip(e.unknowns, moving, strict=True) if flag)]
+    found += [Trace(v.value, "input", v) for v in inputs if v not in drawn]
     covered = {j for trace in found for j in trace.covers}
     margins: dict[str, Term] = {}
     for j, (text, barrier) in enumerate(zip(e.labels, e.barriers, strict=True)):

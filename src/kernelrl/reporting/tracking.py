@@ -6,6 +6,7 @@ from typing import Any
 from xml.etree.ElementTree import Element
 
 import numpy as np
+from matplotlib.axes import Axes
 
 from kernelrl.api.evaluate import evaluate
 from kernelrl.laws.explanation import shown
@@ -13,7 +14,7 @@ from kernelrl.models.symbolic.simulation import Simulation, divergences
 from kernelrl.models.symbolic.system import System
 from kernelrl.models.symbolic.trials import FIXED_RUNS
 from kernelrl.reporting.markup import WIDE, document, figure, table, tag
-from kernelrl.reporting.traces import draw, traces
+from kernelrl.reporting.traces import Trace, draw, traces
 from kernelrl.reporting.verdict import Grade, Judgement, between
 
 __all__ = ["judge_loop", "loop_page"]
@@ -142,7 +143,7 @@ def _first_runs(runs: Simulation) -> dict[str, int]:
             names = runs.system.unknown_names
             caption = f"{names[varied[0]]} = {values[varied[0]]:.3g}" if len(varied) else ""
             if len(varied) > 1:
-                caption = ("middle", "unknowns low", "high")[i]
+                caption = ("unknowns mid-range", "low", "high")[i]
             chosen[caption or f"run {i + 1}"] = i
     return chosen
 
@@ -157,10 +158,10 @@ def _worst_run(runs: Simulation) -> dict[str, int]:
 def _traces(heading: str, runs: Simulation, chosen: Mapping[str, int]) -> Iterator[Element]:
     if not chosen:
         return
-    found, main, others = traces(runs.system.equations), [], []
+    found, main, others = traces(runs), [], []
     for trace in found[:_MOST_TRACES]:
         title = f"Margin of {trace.name}" if trace.role == "margin" else trace.name
-        plot = partial(draw, trace, runs, chosen)
+        plot = partial(_draw, trace, runs, chosen)
         if trace.role in ("output", "control"):
             main.append(
                 figure(title + " (control)" * (trace.role == "control"), plot, _TALL, "", WIDE)
@@ -174,6 +175,11 @@ def _traces(heading: str, runs: Simulation, chosen: Mapping[str, int]) -> Iterat
     )
     yield tag("div", *main, kind="grid wide")
     yield tag("div", *others, kind="grid")
+
+
+def _draw(trace: Trace, runs: Simulation, chosen: Mapping[str, int], ax: Axes) -> None:
+    draw(trace, runs, chosen, ax)
+    ax.set_ylabel("")  # the caption says it
 
 
 def _responses(runs: Simulation) -> Iterator[Element]:
@@ -195,14 +201,14 @@ def _responses(runs: Simulation) -> Iterator[Element]:
             "p",
             "The offset is the mean error in the last fifth of the time between steps, with its "
             "share of the set-point's range. An output has settled once it stays within 2% of the "
-            "step of its final value, or within a lasting ripple of up to 10%.",
+            "step of its final value, or within a slight lasting ripple.",
         )
         yield tag("div", *tables[: 1 + (len(runs.costs) > 1)], kind="tables")
 
 
 def _cells(offset: float, overshoot: float, settling: float, peak: float, span: float) -> list[str]:
     return [
-        f"{offset:.2g} ({abs(offset) / span:.2%})",
+        f"{shown(float(f'{offset:.2g}'))} ({abs(offset) / span:.2%})",
         "–" if np.isnan(overshoot) else f"{overshoot:.1%}",
         "never" if np.isinf(settling) else f"{settling:.4g}",
         f"{peak:.3g}",

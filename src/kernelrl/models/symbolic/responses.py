@@ -15,8 +15,9 @@ __all__ = ["Response", "Transient", "responses"]
 
 _SHORTEST = 10  # samples in a stretch that is judged
 _TAIL = 0.2  # the share of a stretch in which it counts as steady
-_BAND, _WIDEST_BAND = 0.02, 0.1  # for settling, as shares of the step
-_LEAST_STEP = 0.05  # of the span; a smaller one has no overshoot worth the name
+_BAND = 0.02  # for settling, as a share of the step
+_RIPPLE, _SWITCHED_RIPPLE = 0.05, 0.2  # the most that may last, as shares of the span
+_LEAST_DISTANCE = 0.05  # of the span; a start that is nearer its set-point makes no step
 
 
 class Transient(NamedTuple):
@@ -24,11 +25,12 @@ class Transient(NamedTuple):
 
     Attributes:
         start: the time at which the stretch begins.
-        step: how far the set-point moved then, or at first how far away it lay. 0 if hardly.
+        step: how far the set-point moved then, or at first how far away it lay; or 0.
         offset: the mean of output - set-point over the stretch's last fifth.
         overshoot: how far the output passed the set-point, as a share of the step; or NaN.
         settling_time: from when it stays near its final value: within 2% of the step (or of the
-            span), or within a lasting ripple of up to 10%. Infinite if it never does.
+            span), or within a lasting ripple of up to 5% of the span (20% if a control switches).
+            Infinite if it never does.
         peak: the largest error.
     """
 
@@ -82,7 +84,8 @@ class Response:
     def __repr__(self) -> str:
         if not self.transients:
             return f"{self.name} follows its set-point with an RMS error of {self.rms_error:.3g}."
-        parts = [f"an offset of {self.offset:.2g} ({self.offset / self.span:.2%} of the range)"]
+        offset = float(f"{self.offset:.2g}")
+        parts = [f"an offset of {offset:g} ({self.offset / self.span:.2%} of the range)"]
         if np.isfinite(self.overshoot):
             parts.append(f"an overshoot of {self.overshoot:.1%}")
         if np.isfinite(self.settling_time):
@@ -114,7 +117,7 @@ def responses(e: Equations, points: Floats) -> dict[str, Response]:
         )
         errors = _short_way(outputs - setpoints, item.period)
         transients = [
-            _transient(item, run, start, errors[run, start:stop], setpoints[run], e.sample_time)
+            _transient(e, item, run, start, errors[run, start:stop], setpoints[run])
             for run in range(len(points))
             for start, stop in _stretches(given[run], setpoints[run])
         ]
@@ -138,18 +141,21 @@ def _stretches(given: Floats, setpoints: Floats) -> list[tuple[int, int]]:
 
 
 def _transient(
-    item: Tracked, run: int, start: int, errors: Floats, setpoints: Floats, sample_time: float
+    e: Equations, item: Tracked, run: int, start: int, errors: Floats, setpoints: Floats
 ) -> Transient:
-    step = _short_way(setpoints[start] - setpoints[start - 1], item.period) if start else -errors[0]
+    if start:
+        step = float(_short_way(setpoints[start] - setpoints[start - 1], item.period))
+    else:
+        step = -float(errors[0]) if abs(errors[0]) >= _LEAST_DISTANCE * item.span else 0.0
     if item.period:
         errors = np.unwrap(errors[::-1], period=item.period)[::-1]
-    step = float(step) if abs(step) >= _LEAST_STEP * item.span else 0.0
     steady = len(errors) - round(_TAIL * len(errors))
     offset = float(errors[steady:].mean())
     size, wander = abs(step) or item.span, np.abs(errors - offset)
-    band = np.clip(1.5 * wander[steady:].max(), _BAND * size, _WIDEST_BAND * size)
+    tolerated = _SWITCHED_RIPPLE if any(actuator.values for actuator in e.actuators) else _RIPPLE
+    band = max(_BAND * size, min(1.5 * wander[steady:].max(), tolerated * item.span))
     last = np.flatnonzero(~(wander <= band)).max(initial=-1)
-    settling = np.inf if last >= steady else float(last + 1) * sample_time
+    settling = np.inf if last >= steady else float(last + 1) * e.sample_time
     overshoot = max(float((errors / step).max()), 0.0) if step else np.nan
     peak = float(np.abs(errors).max())
-    return Transient(run, start * sample_time, step, offset, overshoot, settling, peak)
+    return Transient(run, start * e.sample_time, step, offset, overshoot, settling, peak)

@@ -25,6 +25,7 @@ __all__ = ["FIXED_RUNS", "trials"]
 #: The first runs share the standard steps, with the unknowns in the middle, all low and all high.
 FIXED_RUNS = 3
 _CANDIDATES, _MOST_CANDIDATES = 16, 4096  # for each random start
+_LEAST_STEP = 0.2  # of a signal's range
 _HIDDEN_REACH = 0.25  # of the way from rest to a random state, if the sensors do not show it
 
 
@@ -70,8 +71,13 @@ def _random_steps(
     """Return the standard steps, with random levels after the first in all but the fixed runs."""
     profiles = step_test(system, settling, duration)
     for (name, steps), ends in zip(profiles.items(), system.equations.signal_ranges, strict=True):
-        level = np.r_[0, np.cumsum(np.diff(steps.values[0]) != 0)]
-        values = np.where(level, _drawn(ends, (count, level[-1] + 1), rng)[:, level], steps.values)
+        levels = steps.values[0]
+        values = np.tile(levels, (count, 1))
+        for k in np.flatnonzero(np.diff(levels)) + 1:
+            drawn, before = _drawn(ends, (count, 1), rng), values[:, [k - 1]]
+            farthest = np.where(before < ends.mean(), ends[1], ends[0])
+            slight = np.abs(drawn - before) < _LEAST_STEP * np.ptp(ends)
+            values[:, k:] = np.where(slight, farthest, drawn)
         values[:FIXED_RUNS] = steps.values
         profiles[name] = replace(steps, values=values)
     return profiles
