@@ -99,14 +99,14 @@ def returns(evaluations: Any, ax: Axes | None = None) -> Axes:
 def response(runs: Any, name: str | int = 0, ax: Axes | None = None) -> Axes:
     """Plot a quantity of a `Simulation` against its set-point and limits, for the first six runs.
 
-    It may be a tracked output (by default the first), a control, a state, a signal or an unknown.
+    It may be a tracked output (by default the first), a control, a state or a signal.
     """
     from kernelrl.models.symbolic.simulation import Simulation
     from kernelrl.reporting.traces import draw, traces
 
     if not isinstance(runs, Simulation):
         raise InputError(f"response plots what simulate returns, not {type(runs).__name__}.")
-    found = traces(runs.system.equations)
+    found = traces(runs)
     trace = found[position(name, [trace.name for trace in found])]
     chosen = {f"run {i + 1}": i for i in range(len(runs.costs))[:6]}
     draw(trace, runs, chosen, ax := ax or _new_axes())
