@@ -17,16 +17,17 @@ __all__ = ["Plant", "steps_per_sample"]
 
 _ACCURACY = 1e-6  # of one sample's integration, as a share of the ranges
 _ROUGH_ACCURACY = 1e-3  # what is asked instead of a model whose corners defeat the first
+_MOST_SIMULATED = 512  # steps in a sample; a plant can afford more than a solver can
 _FRICTION_STEPS = 8  # in a sample, since a body stops only at the end of a step
 
 
-def steps_per_sample(system: System) -> int:
-    """Return 2, or more if the system is too fast for Runge-Kutta steps of half a sample."""
-    for accuracy in _ACCURACY, _ROUGH_ACCURACY:
-        if (steps := steps_needed(system, system.sample_time, accuracy, least=2)) <= MOST_STEPS:
+def steps_per_sample(system: System, most: int = MOST_STEPS) -> int:
+    """Return 2, or up to `most` if Runge-Kutta steps of half a sample are too long."""
+    for accuracy, limit in (_ACCURACY, MOST_STEPS), (_ROUGH_ACCURACY, most):
+        if (steps := steps_needed(system, system.sample_time, accuracy, 2, limit)) <= limit:
             return steps
     raise InputError(
-        f"sample_time = {system.sample_time:g} is too long for these dynamics: {MOST_STEPS} "
+        f"sample_time = {system.sample_time:g} is too long for these dynamics: {most} "
         "integration steps do not follow them. Shorten it, or leave out the fastest states."
     )
 
@@ -42,7 +43,9 @@ class Plant:
     ) -> None:
         e = system.equations
         sticking = sticking_states(e) if friction else []
-        steps = steps or max(steps_per_sample(system), _FRICTION_STEPS * bool(sticking))
+        steps = steps or max(
+            steps_per_sample(system, _MOST_SIMULATED), _FRICTION_STEPS * bool(sticking)
+        )
         self.system, self.steps = system, 1 if e.discrete else steps
         h, push, draws = e.sample_time / self.steps, variables(len(e.x)), variables(len(e.noise[0]))
         [cost, weight], lowest = variables(2), variables(len(e.barriers))

@@ -78,11 +78,13 @@ def runge_kutta(
     ], k
 
 
-def steps_needed(system: System, duration: float, tolerance: float, least: int = 1) -> int:
+def steps_needed(
+    system: System, duration: float, tolerance: float, least: int = 1, most: int = MOST_STEPS
+) -> int:
     """Return how many Runge-Kutta steps cross `duration` to within this share of the ranges.
 
     That is `least` times a power of two, judged by halving the step at nine in ten sampled states.
-    It is above MOST_STEPS only if that many are not enough.
+    It is above `most` only if that many are not enough.
     """
     e, [length] = system.equations, variables(1)
     if e.discrete:
@@ -99,7 +101,7 @@ def steps_needed(system: System, duration: float, tolerance: float, least: int =
         return states
 
     steps = least
-    while steps <= MOST_STEPS:
+    while steps <= most:
         with np.errstate(all="ignore"):
             errors = (np.abs(ends(steps) - ends(2 * steps)) / system.span).max(axis=1)
         if (errors <= tolerance).mean() >= 0.9:
