@@ -16,6 +16,7 @@ __all__ = [
     "Floats",
     "as_count",
     "as_discount",
+    "as_effort",
     "as_floats",
     "as_path",
     "as_positive",
@@ -25,6 +26,8 @@ __all__ = [
     "column_names",
     "same_length",
 ]
+
+MAX_EFFORT = 16
 
 Array = NDArray[Any]
 Floats = NDArray[np.float64]
@@ -112,6 +115,12 @@ def as_discount(value: object) -> float:
     """Return a discount factor in [0, 1)."""
     if not isinstance(value, Real) or not 0 <= float(value) < 1:
         raise InputError(f"discount must be at least 0 and below 1, such as 0.99, not {value!r}.")
+    return float(value)
+
+
+def as_effort(value: Any) -> float:
+    if np.ndim(value) or not 0 < as_floats(value, "effort") <= MAX_EFFORT:
+        raise InputError(f"effort must be above 0 and at most {MAX_EFFORT}, not {value!r}.")
     return float(value)
 
 

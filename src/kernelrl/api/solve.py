@@ -8,14 +8,12 @@ from numpy.typing import ArrayLike
 from kernelrl.agents.controller import Controller
 from kernelrl.api.methods import as_method
 from kernelrl.archive import PathLike
-from kernelrl.checks import as_count, as_floats
-from kernelrl.errors import InputError, warn_of
+from kernelrl.checks import as_count, as_effort
+from kernelrl.errors import warn_of
 from kernelrl.models.symbolic.system import System, as_plain_system, as_system
 from kernelrl.solvers.optimal_control import stages
 
 __all__ = ["solve"]
-
-MAX_EFFORT = 16
 
 
 def solve(
@@ -40,8 +38,7 @@ def solve(
         progress: called with the fraction done.
     """
     system, rng = as_system(system), np.random.default_rng(as_count(seed, "seed", 0))
-    if np.ndim(effort) or not 0 < as_floats(effort, "effort") <= MAX_EFFORT:
-        raise InputError(f"effort must be above 0 and at most {MAX_EFFORT}, not {effort!r}.")
+    effort = as_effort(effort)
     if method := as_method(method, "solve"):
         as_plain_system(system, f"method={method!r}, unlike the default,")
     law = stages.design(system, disturbance, effort, method, rng, progress or (lambda _: None))

@@ -15,7 +15,7 @@ from kernelrl.export.source import Source, block, filled, literal, quoted
 from kernelrl.laws.actions import ActionSet, Component
 from kernelrl.laws.kernel_law import KernelLaw
 
-__all__ = ["numbered", "policy_module"]
+__all__ = ["decoding", "numbered", "policy_module"]
 
 _TIE = {False: 1e-9, True: 1e-3}  # of the scores' size, in double and in single precision
 
@@ -31,7 +31,7 @@ def policy_module(policy: KernelLaw, interface: Interface) -> Module:
         best = f"scores[{_highest(source)}(scores, {first})]"
         lines.append(f"{rules_function(source, policy.rules)}(state, scores);")
         lines.append(f"if ({best} == -INFINITY) return {interface.words['P']}_ALL_FORBIDDEN;")
-    lines += _decoding(source, action_set)
+    lines += decoding(source, action_set)
     spans = [
         np.full(c.values[0].size, float(np.ptp(c.values)) if c.continuous else 0.0)
         for c in action_set.components
@@ -79,7 +79,7 @@ def _highest(source: Source) -> str:
     return source.function("highest", filled("highest.c"))
 
 
-def _decoding(source: Source, action_set: ActionSet) -> Iterator[str]:
+def decoding(source: Source, action_set: ActionSet) -> Iterator[str]:
     """Yield the lines that do what `ActionSet.decode` does."""
     column, dtype = 0, np.dtype(action_set.dtype)
     for component, span in zip(action_set.components, action_set.spans, strict=True):
