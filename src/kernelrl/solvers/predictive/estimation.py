@@ -1,0 +1,117 @@
+"""Design the observer: check the sensors, choose the undeclared loads, and tune the noise."""
+
+import math
+
+import numpy as np
+
+from kernelrl.checks import Floats
+from kernelrl.errors import InputError
+from kernelrl.models.symbolic.calculus import jacobian
+from kernelrl.models.symbolic.system import System
+from kernelrl.models.symbolic.terms import Term
+from kernelrl.solvers.predictive.linear import Operating
+from kernelrl.solvers.predictive.programs import readings
+from kernelrl.solvers.predictive.settings import Estimator
+from kernelrl.solvers.predictive.smoothing import sampled, spread
+
+__all__ = ["check_sensors", "estimator"]
+
+_FIRST_LOAD = 0.03  # a load's deviation at the start; 1 is as much as a control's half range
+_LOAD_DRIFT, _UNKNOWN_DRIFT = 0.004, 0.012  # deviations that build up in one response time
+_EXPECTED_DRIFT = 0.03  # the same for the loads of an identified model
+_FASTEST_DRIFT = 0.03  # of a load in one sample, at the greatest boost
+_LAG = 4.0  # samples: the time constant of a load's estimate, however good the sensors are
+_TELLING = 0.02  # how much of a parameter's effect must differ from what the others can have
+_LEAST_BRIDGE = 10
+
+
+def check_sensors(system: System) -> None:
+    """Refuse sensors to which some motion that a limit depends on is invisible everywhere."""
+    e, n = system.equations, len(system.low)
+    if not e.sensors or not e.barriers:
+        return
+
+    def slopes(terms: list[Term]) -> Floats:
+        flat = [entry for row in jacobian(terms, e.x) for entry in row]
+        return sampled(e, flat)[:16].reshape(16, len(terms), n) * system.span
+
+    motions, seen = slopes(e.rates) / system.span[:, None], _basis(slopes(readings(e)))
+    for _ in range(n):
+        seen = _basis(np.concatenate([seen[None], seen @ motions]))
+    limits = slopes(e.barriers)
+    unseen = np.abs(limits - limits @ seen.T @ seen).max(axis=0)
+    for label, missed, whole in zip(e.labels, unseen, np.abs(limits).max(axis=0), strict=True):
+        if missed.max() > 1e-6 * whole.max():
+            name = system.state_names[int((missed * (whole > 0)).argmax())]
+            raise InputError(
+                f"The sensors ({', '.join(system.sensor_names)}) cannot reveal the state {name!r}, "
+                f"which the constraint {label!r} needs. Add a sensor that depends on it, or on a "
+                "state that it moves."
+            )
+
+
+def estimator(system: System, at: Operating, pace: float) -> Estimator:
+    """Return the observer for a plant that takes `pace` samples to respond."""
+    e, n, k = system.equations, len(system.low), len(system.unknown_names)
+    halves = np.diff(e.unknown_ranges).ravel() / 2
+    speeds = np.quantile(np.abs(sampled(e, at.rates)), 0.75, axis=0)
+    speeds = np.where(speeds > 0, speeds, system.span / (pace * e.sample_time))
+    loads = _loads(system, at, speeds)
+    count, root = loads.shape[1], math.sqrt(pace)
+    load_drift = (_EXPECTED_DRIFT if e.discrete else _LOAD_DRIFT) / root
+    hidden = np.r_[_UNKNOWN_DRIFT / root * halves, np.full(count, load_drift)]
+    flat = [entry for row in jacobian(at.rates, e.unknowns) for entry in row]
+    effects = np.c_[np.median(np.abs(sampled(e, flat)), axis=0).reshape(n, k), loads]
+    pushes = np.maximum(np.linalg.norm(effects * hidden, axis=1), 0.1 * load_drift * speeds)
+    noise = np.zeros((k + count + n,) * 2)
+    if system.noisy:
+        factors = sampled(e, [entry for row in e.noise for entry in row]).reshape(-1, n, len(e.noise[0]))
+        noise[-n:, -n:] = (factors @ factors.mT).mean(axis=0) * (1 if e.discrete else e.sample_time)
+    start = at.point[:n]
+    doubts = system.span**2 / 12 + (start - (system.low + system.high) / 2) ** 2
+    return Estimator(
+        loads=loads,
+        prior=np.r_[e.unknown_ranges.mean(axis=1), np.zeros(count), start],
+        prior_variance=np.r_[halves**2 / 3, np.full(count, _FIRST_LOAD**2), doubts],
+        noise=noise,
+        drift=np.r_[hidden, _LAG * e.sample_time * pushes] ** 2,
+        most_boost=max(_FASTEST_DRIFT / load_drift, 1.0) ** 2,
+        bridge=max(math.ceil(pace), _LEAST_BRIDGE),
+    )
+
+
+def _loads(system: System, at: Operating, speeds: Floats) -> Floats:
+    """Return loads that, with the unknowns, can explain any steady readings.
+
+    That makes the control free of offset (Pannocchia and Rawlings 2003). It takes a full row rank
+    of [[A, loads], [C, 0]]. Loads on the controls come first, and then loads on single states.
+    """
+    e, n = system.equations, len(system.low)
+    terms, scales = [*at.rates, *readings(e)], np.r_[speeds, spread(e, readings(e))]
+
+    def columns(inputs: list[Term], spans: Floats) -> Floats:
+        return (at.slopes(terms, inputs) * spans / scales[:, None]).T
+
+    basis, chosen = _basis(columns(e.x, system.span)), []
+
+    def novelty(column: Floats) -> Floats:
+        return np.linalg.norm(column - column @ basis.T @ basis, axis=-1)
+
+    for column in columns(e.unknowns, np.diff(e.unknown_ranges).ravel() / 2):
+        basis = _basis(np.vstack([basis, column])) if novelty(column) > _TELLING else basis
+    pushes = columns(e.u, system.control_span / 2)
+    pushes /= np.maximum(np.abs(pushes).max(axis=1, keepdims=True), 1.0)
+    for candidates, least in (pushes, _TELLING), (np.eye(n, len(terms)), 1e-6):
+        while len(chosen) < n and novelty(candidates).max() > least:
+            chosen.append(candidates[novelty(candidates).argmax()])
+            basis = _basis(np.vstack([basis, chosen[-1]]))
+    return (np.reshape(chosen, (-1, len(terms)))[:, :n] * speeds).T
+
+
+def _basis(vectors: Floats) -> Floats:
+    """Return orthonormal rows that span these, whatever their lengths."""
+    rows = vectors.reshape(-1, vectors.shape[-1])
+    lengths = np.linalg.norm(rows, axis=1, keepdims=True)
+    rows = rows / np.maximum(lengths, max(1e-6 * lengths.max(initial=0.0), 1e-300))
+    _, sizes, axes = np.linalg.svd(rows, full_matrices=False)
+    return axes[sizes > 1e-8]

@@ -1,0 +1,88 @@
+"""The stages of a look-ahead: one sample long at first, and longer with distance."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from kernelrl.checks import Array, Floats
+from kernelrl.models.symbolic.definition import Equations
+from kernelrl.models.symbolic.terms import in_order, variables
+from kernelrl.solvers.predictive.integrators import integration_step, longest_step
+from kernelrl.solvers.predictive.settings import MOST_STAGES, MOST_STEPS, LookAhead
+
+__all__ = ["Gridder"]
+
+_NEAR, _FAR = 2e-5, 2e-3  # errors of one integration step, as shares of the ranges
+_FEW_STEPS = 48  # in a look-ahead, with which the implicit method is not even tried
+_MOST_IMPLICIT_STEPS = 4  # in one sample
+_DWELLS, _LEAST_WINDOW = 4, 8  # the length of a schedule, in dwell times and in samples
+
+
+@dataclass(frozen=True)
+class Gridder:
+    """Lays out look-aheads for one system. `near` and `far` are its longest steps, in samples."""
+
+    equations: Equations
+    stiff: bool
+    near: float
+    far: float
+
+    @classmethod
+    def of(cls, e: Equations, rest: Floats, length: float) -> "Gridder":
+        """Choose the integrator that crosses a look-ahead of this length in fewer operations."""
+        if e.discrete:
+            return cls(e, False, 1.0, 1.0)
+        near, far = longest_step(e, rest, False, [_NEAR, _FAR])
+        explicit = cls(e, False, max(near, min(far, 1 / 4)), far)
+        if explicit.operations(length) <= _FEW_STEPS * explicit.step_operations():
+            return explicit
+        near, far = longest_step(e, rest, True, [_NEAR, 2 * _FAR])
+        implicit = cls(e, True, max(near, 1 / _MOST_IMPLICIT_STEPS), max(far, 1 / 2))
+        return min(explicit, implicit, key=lambda gridder: gridder.operations(length))
+
+    def step_operations(self) -> int:
+        """Return the operations of one integration step."""
+        e, [h] = self.equations, variables(1)
+        return len(in_order(integration_step(e.x, e.rates, h, self.stiff)[0]))
+
+    def operations(self, length: float) -> float:
+        """Return those of a typical look-ahead of this length."""
+        return self.step_operations() * (16 + 2 / self.near + length / self.far)
+
+    def look_ahead(self, length: float, stages: int, even: bool = False) -> LookAhead:
+        """Return about so many stages over this many samples, beyond the longest delay.
+
+        Their lengths grow geometrically, or if `even` stop growing soon. Schedules of controls with
+        values get stages of their own, no longer than half a dwell time.
+        """
+        e = self.equations
+        lags = sorted({a.delay - min(other.delay for other in e.actuators) for a in e.actuators})
+        dwells = [max(a.dwell, 1) for a in e.actuators if a.values]
+        window = max(_DWELLS * max(dwells), _LEAST_WINDOW) if dwells else 0
+        nodes = {0, *lags, *(lag + 1 for lag in lags)}
+        if dwells:
+            piece = max(min(dwells) / 2, window / 12, 1)
+            nodes |= {lags[-1] + round(at) for at in np.arange(1, window, piece)}
+            nodes |= {lags[-1] + window}
+            rest = _geometric(max(length - window, 2 * piece), max(stages // 2, 2), 2 * piece, even)
+        else:
+            rest = _geometric(max(length - 1, 1), stages - 1, None, even)
+        ends = np.array(sorted(nodes | set((max(nodes) + rest).tolist())))[: MOST_STAGES + 1]
+        lengths = np.diff(ends)
+        steps = np.where(ends[:-1] <= lags[-1], self.near, self.far)
+        steps = lengths if e.discrete else 2 * np.ceil(lengths / np.minimum(steps, self.far) / 2)
+        steps = np.minimum(steps, MOST_STEPS).astype(np.int64)
+        return LookAhead(ends, steps, self.stiff, window, 4 * bool(dwells), 3, False, False)
+
+
+def _geometric(length: float, count: int, first: float | None, even: bool) -> Array:
+    """Return the ends of up to `count` stages, each longer than the last by one factor."""
+    powers = np.minimum(np.arange(count), 2 if even else count) + (first is None)
+    low, high = 1.0, max(length, 1.0)
+    for _ in range(60):
+        growth = math.sqrt(low * high)
+        lengths = (first or 1.0) * growth ** powers.clip(max=600 / max(math.log(growth), 1e-9))
+        low, high = (growth, high) if lengths.sum() < length else (low, growth)
+    ends = np.unique(np.rint(np.cumsum(lengths)).clip(1, math.ceil(length))).astype(np.int64)
+    return np.cumsum(np.sort(np.diff(ends, prepend=0)))

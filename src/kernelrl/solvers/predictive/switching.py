@@ -1,0 +1,130 @@
+"""Schedules for controls that take a few values, improved by local search on the model.
+
+A schedule is a few segments, each with a value and the sample at which it begins; the first is
+running. It rules for `window` samples, and the look-ahead treats the control as continuous after
+that. Every trial keeps the dwell time. Each round tries seven changes beside the schedule itself.
+"""
+
+import numpy as np
+
+from kernelrl.compute.records import routine
+from kernelrl.solvers.predictive.records import Tables, Work
+from kernelrl.solvers.predictive.rollouts import adopt, best_trial, copy_plan
+from kernelrl.solvers.predictive.stages import FAR, TRIALS, is_free, next_random
+
+__all__ = ["SEGMENTS", "improve_schedules", "shift_schedules", "write_schedules"]
+
+SEGMENTS = 8
+
+
+@routine
+def shift_schedules(t: Tables, w: Work) -> None:
+    """Move the schedules on by a sample, given what was really applied."""
+    for j in range(len(w.after)):
+        if not t.level_counts[j]:
+            continue
+        times, levels, level = w.switch_times[j], w.switch_levels[j], 0
+        for i in range(t.level_counts[j]):
+            if abs(t.levels[j, i] - w.sent[0, j]) < abs(t.levels[j, level] - w.sent[0, j]):
+                level = i
+        if w.samples == 0:
+            times[:] = FAR
+            times[0], levels[0] = -t.dwell[j], level
+        elif level != levels[0]:
+            for s in range(SEGMENTS - 1):
+                times[s], levels[s] = times[s + 1], levels[s + 1]
+            times[0], times[SEGMENTS - 1], levels[0] = 0.0, FAR, level
+        for s in range(SEGMENTS):
+            times[s] = max(times[s] - 1, -t.dwell[j] - 1.0) if times[s] < t.window else FAR
+        _repair(t, w.switch_times[j], w.switch_levels[j], j)
+
+
+@routine
+def write_schedules(t: Tables, w: Work, lane: int) -> None:
+    """Make the schedules those of a lane."""
+    for j in range(len(w.after)):
+        for s in range(SEGMENTS):
+            w.trial_times[lane, j, s] = w.switch_times[j, s]
+            w.trial_levels[lane, j, s] = w.switch_levels[j, s]
+    _write_means(t, w, lane)
+
+
+@routine
+def improve_schedules(t: Tables, w: Work, rounds: int) -> int:
+    """Keep the best schedules that are found, with their plan. Return the last round's winner."""
+    m, best = len(w.after), 0
+    for turn in range(rounds):
+        copy_plan(w, TRIALS)
+        for lane in range(TRIALS):
+            write_schedules(t, w, lane)
+        for lane in range(1, TRIALS):
+            j = int(m * next_random(w))
+            while not t.level_counts[j]:
+                j = (j + 1) % m
+            _vary(t, w, lane, j, lane if turn == 0 else 0)
+            _write_means(t, w, lane)
+        best = best_trial(t, w)
+        adopt(w, best)
+        for j in range(m):
+            for s in range(SEGMENTS):
+                w.switch_times[j, s] = w.trial_times[best, j, s]
+                w.switch_levels[j, s] = w.trial_levels[best, j, s]
+    return best
+
+
+@routine
+def _vary(t: Tables, w: Work, lane: int, j: int, urgent: int) -> None:
+    """Change a lane's schedule at random. The `urgent` changes concern the next switch."""
+    times, levels, within = w.trial_times[lane, j], w.trial_levels[lane, j], 1
+    while within < SEGMENTS - 1 and times[within] < t.window:
+        within += 1
+    first, kind = 1 + int(within * next_random(w)), next_random(w)
+    move = np.floor(np.exp(np.log(t.window + 1.0) * next_random(w) ** 2))
+    move = move if next_random(w) < 0.5 else -move
+    if 0 < urgent < 5:
+        first, kind = 1, 0.0 if urgent < 3 else 0.5
+        move = abs(move) if urgent % 2 else -times[1]
+    if kind < 0.75:  # move one switch, a pulse, or all that follow
+        last = first if kind < 0.2 else first + 1 if kind < 0.4 else SEGMENTS
+        for s in range(first, min(last + 1, SEGMENTS)):
+            times[s] += move
+    elif kind < 0.8:  # leave out a pulse
+        for s in range(first, SEGMENTS):
+            later = min(s + 2, SEGMENTS - 1)
+            times[s], levels[s] = times[later] if s + 2 < SEGMENTS else FAR, levels[later]
+    elif kind < 0.9 or t.level_counts[j] == 2:  # add one
+        begin = np.floor(times[first] - (times[first] - max(times[first - 1], 0.0)) * next_random(w))
+        for s in range(SEGMENTS - 1, first + 1, -1):
+            times[s], levels[s] = times[s - 2], levels[s - 2]
+        for s in range(first, min(first + 2, SEGMENTS)):
+            times[s], levels[s] = begin, levels[first - 1]
+    if t.level_counts[j] > 2 and (kind >= 0.8 or next_random(w) < 0.4):
+        levels[first] = np.floor(t.level_counts[j] * next_random(w))
+    _repair(t, times, levels, j)
+
+
+@routine
+def _repair(t: Tables, times: np.ndarray, levels: np.ndarray, j: int) -> None:
+    """Make each segment differ from the one before, and begin when that has dwelt long enough."""
+    for s in range(1, SEGMENTS):
+        times[s] = max(min(times[s], 1.0 * t.window), times[s - 1] + max(t.dwell[j], 1), 0.0)
+        if levels[s] == levels[s - 1]:
+            levels[s] = levels[s] - 1 if levels[s] > 0 else 1.0
+
+
+@routine
+def _write_means(t: Tables, w: Work, lane: int) -> None:
+    """Give each scheduled stage of a lane's trial the mean of its schedule."""
+    for j in range(len(w.after)):
+        times, lag, s = w.trial_times[lane, j], t.delays[j] - t.least_delay, 0
+        for k in range(w.count if t.level_counts[j] else 0):
+            if w.grid[k] < lag or is_free(t, k, j):
+                continue
+            now, end, total = 1.0 * (w.grid[k] - lag), 1.0 * (w.grid[k + 1] - lag), 0.0
+            while now < end:
+                while s + 1 < SEGMENTS and times[s + 1] <= now:
+                    s += 1
+                until = min(times[s + 1], end) if s + 1 < SEGMENTS else end
+                total += (until - now) * t.levels[j, int(w.trial_levels[lane, j, s])]
+                now = until
+            w.trials[k, len(t.terminal) + j, lane] = total / (w.grid[k + 1] - w.grid[k])
