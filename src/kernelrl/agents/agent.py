@@ -32,7 +32,7 @@ class Agent(ABC):
         kind: what files and reports call it.
         names, action_names: what the numbers of a reading, and of an action, stand for.
         info: how it was made, as plain JSON. `info["problems"]` lists reasons not to trust it.
-        initial_memory: (k,), what it knows before the first reading. Empty if it needs no memory.
+        initial_memory: (k,), what it knows before the first reading. Empty if it has no memory.
     """
 
     kind: ClassVar[str]
@@ -40,6 +40,11 @@ class Agent(ABC):
     action_names: tuple[str, ...]
     info: dict[str, Any]
     initial_memory: Floats = np.empty(0)
+
+    @property
+    def needs_memory(self) -> bool:
+        """Whether one reading does not settle its action. If not, `start` may still do better."""
+        return bool(self.initial_memory.size)
 
     @abstractmethod
     def update(self, reading: Floats, memory: Floats, applied: Array | None) -> tuple[Step, Floats]:
@@ -80,12 +85,13 @@ class Agent(ABC):
 
     def step(self, states: Any) -> Step:
         """Return the same with its status and margin, and with no warning."""
-        if self.initial_memory.size:
+        if self.needs_memory:
             raise InputError(
                 f"This {self.kind} has memory, so one reading does not settle its action. Call "
                 f"loop = {self.kind}.start() for each plant or episode, and then loop(reading)."
             )
-        return self.update(self._read(states), self.initial_memory, None)[0]
+        reading, memory = self._read(states), self.initial_memory
+        return self.update(reading, self._recall(None, reading) if memory.size else memory, None)[0]
 
     def predict(
         self,
@@ -174,17 +180,20 @@ class ControlLoop:
         """
         agent = self.agent
         reading = agent._read(reading)
-        if applied is not None:
-            names = agent.action_names
-            if isinstance(applied, Mapping) and not applied.keys() >= set(names):
-                raise InputError(f"applied needs {list(names)}, but has {list(applied)}.")
-            applied = agent._read_action(by_name(applied, names))
-            applied = _one_each(applied, reading, len(names), "applied")
+        applied = None if applied is None else self._applied(applied, reading)
         memory = agent.initial_memory
         if memory.size:
             memory = agent._recall(self.memory, reading)
         step, self.memory = agent.update(reading, memory, applied)
         return step
+
+    def _applied(self, applied: Any, reading: Floats) -> Array:
+        agent, names = self.agent, self.agent.action_names
+        if isinstance(applied, Mapping) and not applied.keys() >= set(names):
+            raise InputError(f"applied needs {list(names)}, but has {list(applied)}.")
+        return _one_each(
+            agent._read_action(by_name(applied, names)), reading, len(names), "applied"
+        )
 
 
 def _one_each(values: Array, reading: Floats, width: int, name: str) -> Array:
@@ -200,6 +209,13 @@ def _action(step: Step) -> Any:
         warnings.warn(
             "The safety filter found no control that is sure to keep the constraints, and gave "
             "the one that violates them least. step(state) returns the status.",
+            InfeasibleWarning,
+            stacklevel=3,
+        )
+    if "lost" in step.status:
+        warnings.warn(
+            "A reading has been missing for longer than the model can bridge, so the control may "
+            "not keep the constraints. step(reading) returns the status.",
             InfeasibleWarning,
             stacklevel=3,
         )

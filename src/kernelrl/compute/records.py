@@ -5,26 +5,21 @@ longer than the arithmetic of a small problem. A `Record` is a table of addresse
 loops allocate nothing, and C reads the same source with a struct in its place.
 """
 
-from contextlib import suppress
 from typing import Annotated, Any, ClassVar
 
-import numba
 import numpy as np
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
-from numba.core.caching import FunctionCache
 from numba.core.imputils import lower_getattr_generic, lower_setattr_generic
 from numba.core.typing.templates import AttributeTemplate, infer_getattr
 from numba.extending import NativeValue, models, register_model, unbox
+from numba.np.arrayobj import populate_array
 from numpy.typing import NDArray
 
 from kernelrl.checks import Array, Floats
-from kernelrl.compute.caching import keyed
 from kernelrl.compute.dependencies import digest
-from kernelrl.compute.jit import Loop
 
-__all__ = ["Indices", "Matrix", "Record", "Stack", "Vector", "entry", "routine"]
+__all__ = ["Indices", "Matrix", "Record", "Stack", "Vector", "numba_type"]
 
 Vector = Annotated[Floats, float, 1]
 Matrix = Annotated[Floats, float, 2]
@@ -33,12 +28,8 @@ Indices = Annotated[NDArray[np.int64], int, 1]
 
 _WORDS = 4  # of one field in the table: an address, and up to three lengths
 _WHOLE = ir.IntType(64)
-_OPTIONS: dict[str, Any] = {
-    "error_model": "numpy",
-    "fastmath": {"contract"},
-    "no_cfunc_wrapper": True,
-    "_nrt": False,
-}
+_NUMBERS: dict[Any, Any] = {int: types.int64, float: types.float64, bool: types.boolean}
+_NUMBERS[None] = types.none
 
 
 class Record:
@@ -72,20 +63,12 @@ class Record:
         raise TypeError("A record holds addresses, so it must be built again and not copied.")
 
 
-def routine(function: Loop) -> Loop:
-    """Compile a loop on records that only other loops call."""
-    return _cached(numba.njit(no_cpython_wrapper=True, **_OPTIONS)(function))
-
-
-def entry(function: Loop) -> Loop:
-    """Compile a loop on records for Python. It holds the GIL, so threads can share its records."""
-    return _cached(numba.njit(**_OPTIONS)(function))
-
-
-def _cached(loop: Any) -> Loop:
-    with suppress(RuntimeError):  # Numba found no folder that it may write to.
-        loop._cache = keyed(FunctionCache, loop)
-    return loop
+def numba_type(annotation: Any) -> Any:
+    """Return Numba's type for None, a kind of number, a kind of array or a class of records."""
+    if hasattr(annotation, "__metadata__"):
+        element, axes = annotation.__metadata__
+        return types.Array(_NUMBERS[element], axes, "C")
+    return _NUMBERS.get(annotation) or annotation._numba_type_
 
 
 class _RecordType(types.Type):
@@ -95,8 +78,7 @@ class _RecordType(types.Type):
 
     def type_of(self, name: str) -> Any:
         element, axes = self.fields[name]
-        number = types.float64 if element is float else types.int64
-        return types.Array(number, axes, "C") if axes else number
+        return types.Array(_NUMBERS[element], axes, "C") if axes else _NUMBERS[element]
 
 
 @register_model(_RecordType)
@@ -129,6 +111,8 @@ def _fixed_load(builder: Any, pointer: Any) -> Any:
 
 def _locate(context: Any, builder: Any, kind: _RecordType, table: Any, name: str) -> list[Any]:
     """Return a field's pointer, and then its lengths."""
+    # Loops on records have a few turns each, so unrolling them only costs time.
+    builder.function.attributes.add("optsize")
     first, field = _WORDS * list(kind.fields).index(name), kind.type_of(name)
     cells = [builder.gep(table, [_WHOLE(first + i)]) for i in range(1 + kind.fields[name][1])]
     address, *shape = (_fixed_load(builder, cell) for cell in cells)
@@ -145,8 +129,7 @@ def _get(context: Any, builder: Any, kind: _RecordType, table: Any, name: str) -
     for length in shape[:0:-1]:
         strides.insert(0, builder.mul(strides[0], length))
     array = context.make_array(kind.type_of(name))(context, builder)
-    lengths, steps = (cgutils.pack_array(builder, part) for part in (shape, strides))
-    context.populate_array(array, pointer, lengths, steps, itemsize=_WHOLE(8), meminfo=None)
+    populate_array(array, pointer, shape, strides, itemsize=_WHOLE(8), meminfo=None)
     return array._getvalue()
 
 

@@ -12,7 +12,7 @@ level of rounding for the actuators; for barriers it lets a hopeless problem hav
 
 import numpy as np
 
-from kernelrl.compute.records import routine
+from kernelrl.compute.routines import routine
 from kernelrl.solvers.predictive.records import Tables, Work
 
 __all__ = ["CHANGES", "solve_program"]
@@ -82,9 +82,13 @@ def _forward_pass(t: Tables, w: Work) -> None:
 
 @routine
 def _most_violated(w: Work) -> int:
-    width, worst, least = w.room.shape[1], -1, -_TOLERANCE
+    """Barriers get only so many places, so that the actuators' limits always find one."""
+    width, worst, least, hard = w.room.shape[1], -1, -_TOLERANCE, 4 * len(w.after)
+    places = len(w.room)
+    for i in range(w.actives):
+        places -= 1 if w.active[i] % width >= hard else 0
     for k in range(w.count):
-        for r in range(width):
+        for r in range(width if places > 0 else hard):
             if w.slack[k, r] < least:
                 new = True
                 for i in range(w.actives):

@@ -8,11 +8,11 @@ from kernelrl.checks import Floats
 from kernelrl.errors import InputError
 from kernelrl.models.symbolic.calculus import jacobian
 from kernelrl.models.symbolic.system import System
-from kernelrl.models.symbolic.terms import Term
+from kernelrl.models.symbolic.terms import Term, as_term
 from kernelrl.solvers.predictive.linear import Operating
 from kernelrl.solvers.predictive.programs import readings
 from kernelrl.solvers.predictive.settings import Estimator
-from kernelrl.solvers.predictive.smoothing import sampled, spread
+from kernelrl.solvers.predictive.smoothing import sampled, spread, sticking
 
 __all__ = ["check_sensors", "estimator"]
 
@@ -65,8 +65,13 @@ def estimator(system: System, at: Operating, pace: float) -> Estimator:
     pushes = np.maximum(np.linalg.norm(effects * hidden, axis=1), 0.1 * load_drift * speeds)
     noise = np.zeros((k + count + n,) * 2)
     if system.noisy:
-        factors = sampled(e, [entry for row in e.noise for entry in row]).reshape(-1, n, len(e.noise[0]))
+        factors = sampled(e, [entry for row in e.noise for entry in row]).reshape(
+            -1, n, len(e.noise[0])
+        )
         noise[-n:, -n:] = (factors @ factors.mT).mean(axis=0) * (1 if e.discrete else e.sample_time)
+    held = sticking(e, as_term(e.sample_time))[1][:, None]  # in each rate, and then in its causes
+    frictions = 1.25 * (held / np.where(effects != 0, np.abs(effects), np.inf)).max(axis=0)
+    frictions[k:] = np.maximum(frictions[k:], 0.1 * held.any())
     start = at.point[:n]
     doubts = system.span**2 / 12 + (start - (system.low + system.high) / 2) ** 2
     return Estimator(
@@ -75,6 +80,7 @@ def estimator(system: System, at: Operating, pace: float) -> Estimator:
         prior_variance=np.r_[halves**2 / 3, np.full(count, _FIRST_LOAD**2), doubts],
         noise=noise,
         drift=np.r_[hidden, _LAG * e.sample_time * pushes] ** 2,
+        frictions=np.r_[frictions, np.zeros(n)],
         most_boost=max(_FASTEST_DRIFT / load_drift, 1.0) ** 2,
         bridge=max(math.ceil(pace), _LEAST_BRIDGE),
     )

@@ -41,7 +41,9 @@ def integration_step(
     kept = [pace * (a - b) for a, b in zip(k1, k2, strict=True)]
     k3 = _solved(lu, [f + a for f, a in zip(at(third), kept, strict=True)])
     fourth = [a + b for a, b in zip(third, k3, strict=True)]
-    k4 = _solved(lu, [f + a - 8 / 3 * pace * b for f, a, b in zip(at(fourth), kept, k3, strict=True)])
+    k4 = _solved(
+        lu, [f + a - 8 / 3 * pace * b for f, a, b in zip(at(fourth), kept, k3, strict=True)]
+    )
     moved = [a + b for a, b in zip(fourth, k4, strict=True)]
     return moved[:n], moved[n:]
 
@@ -93,7 +95,9 @@ def _factorised(matrix: list[list[Term]]) -> list[list[Term]]:
         pivots[k] = 1 / pivots[k]
         for row in matrix[k + 1 :]:
             row[k] = row[k] * pivots[k]
-            row[k + 1 :] = [a - row[k] * b for a, b in zip(row[k + 1 :], pivots[k + 1 :], strict=True)]
+            row[k + 1 :] = [
+                a - row[k] * b for a, b in zip(row[k + 1 :], pivots[k + 1 :], strict=True)
+            ]
     return matrix
 
 

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from kernelrl.checks import Array, Floats
+from kernelrl.compute.routines import link
 from kernelrl.models.symbolic.native import Native
 from kernelrl.models.symbolic.system import System
 from kernelrl.solvers.predictive.layout import lane_count, plant_tables, tables_of, work_of
@@ -33,6 +34,11 @@ class Answers(NamedTuple):
     tightest: Array
     statuses: Array
 
+    @classmethod
+    def of(cls, out: Floats) -> "Answers":
+        """Return the answers in the rows that `run` writes."""
+        return cls(out[:, :-4], out[:, -4], out[:, -3], *out[:, -2:].T.astype(np.int64))
+
 
 class PredictiveLaw:
     """The loops' records for a system and its settings.
@@ -48,9 +54,14 @@ class PredictiveLaw:
     def __init__(
         self, system: System, settings: Settings, like: "PredictiveLaw | None" = None
     ) -> None:
+        link()
         self.system, self.settings = system, settings
         self.info: dict[str, Any] = {"problems": []}
-        loads, look, widths = settings.estimator.loads, settings.look_ahead, settings.terminal.widths
+        loads, look, widths = (
+            settings.estimator.loads,
+            settings.look_ahead,
+            settings.terminal.widths,
+        )
         self.formulas: Formulas = (
             like.formulas if like else Formulas(system.equations, loads, settings.scales.barriers)
         )
@@ -83,10 +94,12 @@ class PredictiveLaw:
     def step(self, memories: Floats, readings: Floats, applied: Floats | None = None) -> Answers:
         """Answer the readings (n, r), and update the memories (n, k) in place."""
         n, m = len(memories), len(self.system.control_low)
-        applied = np.full((n, m), np.nan) if applied is None else np.array(applied, float, order="C")
+        applied = (
+            np.full((n, m), np.nan) if applied is None else np.array(applied, float, order="C")
+        )
         readings, out = np.array(readings, float, order="C"), np.empty((n, m + 4))
         shapes = memories.shape, readings.shape, applied.shape
         if shapes != ((n, len(self.initial_memory)), (n, len(self.work.reading)), (n, m)):
             raise ValueError(f"The shapes {shapes} do not fit this controller.")
         run(self.tables, self.work, memories, readings, applied, out)
-        return Answers(out[:, :m], out[:, m], out[:, m + 1], *out[:, m + 2 :].T.astype(np.int64))
+        return Answers.of(out)

@@ -19,10 +19,10 @@ from kernelrl.solvers.predictive.switching import SEGMENTS
 
 __all__ = ["lane_count", "plant_tables", "tables_of", "work_of"]
 
+_FIRST_EFFORT = 2  # the first sample may take this many times the usual iterations
 _EXACT = 1e-7  # of its spread: the deviation of a reading that is said to have none
 _STATE_TOLERANCE, _UNKNOWN_TOLERANCE = 0.1, 0.02  # shares of the ranges
 _LOAD_TOLERANCE, _LARGEST_LOAD = 0.02, 10.0
-_SPARE_ROWS = 6  # limits that can be active beyond one for each variable
 
 
 def plant_tables(system: System, loads: int) -> dict[str, Any]:
@@ -101,16 +101,17 @@ def work_of(t: Tables, formulas: Formulas, widths: Floats, lanes: int) -> Work:
     """Return a workspace whose memory is as it must be before the first sample."""
     n, m, b, s = len(t.rest_weights), len(t.delays), len(t.clearances), len(t.signal_ranges)
     e, p, N, v, z = len(t.prior), len(t.sensor_period), len(t.steps), len(t.span), len(t.terminal)
-    active, segments = N * m + _SPARE_ROWS, SEGMENTS if t.window else 0
+    active, segments = N * m + 2 + (N if b else 0), SEGMENTS if t.window else 0
     memory = _parts(
         "memory",
-        **dict.fromkeys(["samples", "told", "boost", "damping", "random"], ()),
+        **dict.fromkeys(["samples", "effort", "told", "boost", "slipped", "damping", "random"], ()),
         **{"estimate": (e,), "covariance": (e, e), "bias": (p,), "ages": (p + s,), "signals": (s,)},
         **{"sent": (t.delays.max() + 1, m), "target": (n + m,), "costate": (n,), "trust": (b,)},
         **{"plan": (N + 1, v), "gains": (N, m, v), "planned": (N + 1,)},
         **{"last_active": (1 + active,)},
         **dict.fromkeys(["switch_times", "switch_levels"], (m, segments)),
     )
+    memory["effort"][...] = _FIRST_EFFORT
     memory["random"][...], memory["target"][:] = 20240229, t.first_target
     memory["signals"][:], memory["sent"][:] = t.signal_ranges.mean(axis=1), t.first_target[n:]
     inputs = _rows("lanes", formulas.rows, lanes, 0)
@@ -122,8 +123,12 @@ def work_of(t: Tables, formulas: Formulas, widths: Floats, lanes: int) -> Work:
         **dict.fromkeys(["nudges", "ends"], (lanes,)),
         **{"transition": (e + m, e), "product": (e, e), "sensitivity": (max(e, z),)},
         **dict.fromkeys(["kalman_gain", "correction"], (e,)),
-        **dict.fromkeys(["early_margins", "spreads", "prices"], (b,)),
-        **{"backoffs": (N, 2 * b), "normals": (N, 2 * b, v), "grid": (N + 1,)},
+        **dict.fromkeys(["early_margins", "riding", "prices", "watched"], (b,)),
+        **dict.fromkeys(["last_exposure", "last_worst", "threats"], (b,)),
+        **{"doubts": (e, e), "worst_estimates": (b, e), "worst_signals": (b, len(t.jumping))},
+        **{"escapes": (b, m), "backup_margins": (TRIALS,), "command": (m,)},
+        **dict.fromkeys(["backoffs", "alerts"], (N, 2 * b)),
+        **{"normals": (N, 2 * b, v), "grid": (N + 1,)},
         **dict.fromkeys(["count", "ending", "actives", "nearness"], ()),
         **{"jacobians": (N, z, v), "midway": (N, n, v), "middles": (N, n)},
         **dict.fromkeys(["gradients", "moves"], (N + 1, v)),
@@ -153,9 +158,7 @@ def _parts(whole: str, /, **shapes: tuple[int, ...]) -> dict[str, Floats]:
 
 def _rows(whole: str, groups: Mapping[str, Any], lanes: int, least: int) -> dict[str, Floats]:
     """Return a table with a row for each term of each group, and at least `least` in all."""
-    shapes = {
-        name: (len(terms), lanes)[-Work.fields[name][1] :] for name, terms in groups.items()
-    }
+    shapes = {name: (len(terms), lanes)[-Work.fields[name][1] :] for name, terms in groups.items()}
     spare = max(least - sum(map(len, groups.values())), 0)
     parts = _parts(whole, **shapes, spare=(spare, lanes))
     del parts["spare"]

@@ -10,7 +10,6 @@ from kernelrl.compute.lqr import lqr
 from kernelrl.models.symbolic.calculus import jacobian
 from kernelrl.models.symbolic.definition import Equations
 from kernelrl.models.symbolic.equilibria import equilibria
-from kernelrl.models.symbolic.native import compile_terms
 from kernelrl.models.symbolic.stepping import time_scale
 from kernelrl.models.symbolic.system import System
 from kernelrl.models.symbolic.terms import Term, as_term, substitute
@@ -44,8 +43,18 @@ class Operating:
     def slopes(self, terms: list[Term], inputs: list[Term]) -> Floats:
         """Return the Jacobian at the point."""
         flat = [entry for row in jacobian(terms, inputs) for entry in row]
-        values = compile_terms(self.equations.variables, flat)(self.point[None]) if flat else 0.0
-        return np.nan_to_num(np.zeros(len(flat)) + values).reshape(len(terms), len(inputs))
+        return sampled(self.equations, flat, self.point[None]).reshape(len(terms), len(inputs))
+
+    def nearby(self, terms: list[Term]) -> Floats:
+        """Return terms at points about this one, which may lie in a dead band or be stuck."""
+        e, size = self.equations, len(self.equations.ranges)
+        near, moves = (
+            np.tile(self.point, (32, 1)),
+            np.random.default_rng(0).uniform(-1, 1, (16, size)),
+        )
+        near[:, :size] += _SMALL * np.diff(e.ranges).T * np.vstack([moves, -moves])
+        near[:, -1 - len(e.u) : -1] = near[:, len(e.x) : size]
+        return sampled(e, terms, near)
 
 
 def operating_point(system: System) -> Operating:
@@ -85,6 +94,7 @@ def regulator(system: System, at: Operating, cost_scale: float) -> tuple[Termina
         small, large = (_within_limits(*model, error) for error in (_SMALL, _LARGE))
         if small is not None and large is not None:
             hessian[np.ix_(kept, kept)], pace = 2 * cost_scale * small[0], _settling(*large)
+    pace = min(pace, e.horizon / e.sample_time)
     hessian /= np.outer(spans[: n + m], spans[: n + m])
     carried = n + m * any(carries_controls(e))
     flat = [entry for row in jacobian(at.rates, [*e.x, *e.u]) for entry in row]
@@ -114,18 +124,15 @@ def _linear_model(
     e, n, m = system.equations, len(system.low), len(system.control_low)
     order = [*e.x, *e.previous, *e.u]
     rates = np.zeros((n + 2 * m, n + 2 * m))
-    rates[:n] = at.slopes(at.rates, order) * spans / spans[:n, None] * e.sample_time
+    slopes = at.nearby([entry for row in jacobian(at.rates, order) for entry in row])
+    rates[:n] = np.median(slopes, axis=0).reshape(n, -1) * spans / spans[:n, None] * e.sample_time
     rates[:n][~at.resting] = 0.0
     step = (np.eye(len(rates)) + rates if e.discrete else expm(rates))[: n + m]
     step[n:] = np.eye(m, n + 2 * m, n + m)
     _, surrogate, constants = smooth_cost(e, e.cost)
     second = [entry for row in jacobian(jacobian([surrogate], order)[0], order) for entry in row]
-    rng, size = np.random.default_rng(0), len(e.ranges)
-    near = np.tile(at.point, (32, 1))  # since a dead band has no curvature at the target itself
-    near[:, :size] += _SMALL * np.diff(e.ranges).T * rng.uniform(-1, 1, (32, size))
-    near[:, -1 - m : -1] = near[:, n:size]
-    curvatures = compile_terms(e.variables, substitute(second, constants))(near)
-    weights = np.nan_to_num(curvatures).mean(axis=0).reshape(len(order), -1) * np.outer(spans, spans)
+    weights = at.nearby(substitute(second, constants)).mean(axis=0).reshape(len(order), -1)
+    weights *= np.outer(spans, spans)
     levels, axes = np.linalg.eigh(weights * e.sample_time / (2 * cost_scale))
     weights = axes * levels.clip(0) @ axes.T
     # Where the cost says little of the states, as before a goal, the regulator must still pull.
@@ -138,7 +145,10 @@ def _within_limits(
 ) -> tuple[Floats, Floats] | None:
     """Return the cost-to-go's matrix and the closed loop, for errors of this size; or None."""
     m, n = len(slews), len(step) - len(slews)
-    level, change = np.eye(m, n + 2 * m, n + m), np.eye(m, n + 2 * m, n + m) - np.eye(m, n + 2 * m, n)
+    level, change = (
+        np.eye(m, n + 2 * m, n + m),
+        np.eye(m, n + 2 * m, n + m) - np.eye(m, n + 2 * m, n),
+    )
     usage = np.vstack([2 * level, change / np.minimum(slews, 2.0)[:, None]])
     found = None
     for price in 10.0 ** np.arange(-6, 2.1, 0.5):
@@ -159,4 +169,6 @@ def _settling(cost_to_go: Floats, closed: Floats) -> float:
     while (left := np.trace(power.T @ cost_to_go @ power)) > _SETTLED * whole and samples < 2**20:
         samples, power = 2 * samples, power @ power
     # Within the last doubling, take the decay to be exponential.
-    return samples * max(math.log(_SETTLED) / math.log(min(max(left / whole, 1e-300), _SETTLED)), 0.5)
+    return samples * max(
+        math.log(_SETTLED) / math.log(min(max(left / whole, 1e-300), _SETTLED)), 0.5
+    )

@@ -10,7 +10,7 @@ import math
 
 import numpy as np
 
-from kernelrl.compute.records import routine
+from kernelrl.compute.routines import routine
 from kernelrl.models.symbolic.native import call
 from kernelrl.solvers.predictive.records import Tables, Work
 from kernelrl.solvers.predictive.stages import fill_lanes, hold, integrate, nudge, wrapped
@@ -23,6 +23,7 @@ _ALARM = 14.0  # the squared bias, in its variances, above which the boost rises
 _RISE, _FALL = 30.0, 0.8  # of the boost in one sample, at most
 _VAGUE = 0.05  # of a range: an estimate less certain than this is kept within it
 _UNTOLD = 0.3  # of its range: the deviation of a control that acted before the start
+_SLIPPING = 20  # samples in motion, after which a load is no longer mistaken for dry friction
 _SURE = 4.0  # standard deviations
 
 
@@ -48,6 +49,9 @@ def observe(t: Tables, w: Work) -> None:
         _correct(t, w, _FIRST_PASSES)
         w.bias[:] = 0.0
         w.boost = 1.0
+    w.slipped = 0.0 if w.stuck[0] else w.slipped + 1
+    if w.slipped == 1 and not first:  # whatever was learnt of a load at rest may have been friction
+        w.boost = t.most_boost
     _confine(t, w)
     if first:
         _assume_rest(t, w)
@@ -63,6 +67,7 @@ def has_left(t: Tables, w: Work) -> bool:
     for i in range(len(w.estimate)):
         low, high = t.estimate_ranges[i, 0], t.estimate_ranges[i, 1]
         beyond = max(low - w.estimate[i], w.estimate[i] - high) - t.tolerances[i]
+        beyond -= t.frictions[i] if w.slipped < _SLIPPING else 0.0
         if beyond > 0 and beyond**2 > _SURE**2 * w.covariance[i, i]:
             return True
     return False

@@ -14,7 +14,7 @@ from kernelrl.models.symbolic.program import Program
 from kernelrl.models.symbolic.terms import Term, apply, as_term, dot, substitute, variables
 from kernelrl.solvers.predictive.integrators import integration_step
 from kernelrl.solvers.predictive.settings import carries_controls
-from kernelrl.solvers.predictive.smoothing import smooth_cost, smooth_rates
+from kernelrl.solvers.predictive.smoothing import smooth_cost, smooth_rates, sticking
 
 __all__ = ["Factor", "Formulas", "features", "ramps", "readings"]
 
@@ -77,6 +77,7 @@ class Formulas:
         self._rates = [rate + held * dot(row, pushes) for rate, row in pairs]
         self._barriers = [h * (1 / size) for h, size in zip(e.barriers, barrier_sizes, strict=True)]
         self._cost, self._final = smooth_cost(e, e.cost), smooth_cost(e, e.final_cost)
+        self._stuck = sticking(e, self._step)[0]
         self._advances: dict[bool, Program] = {}
         self._curvatures: dict[bool, Factor] = {}
 
@@ -97,6 +98,7 @@ class Formulas:
             "final_cost": [self._final[0]],
             "going": [e.goal[0] < 0 if e.goal else as_term(1)],
             "goal_margin": e.goal or [as_term(1)],
+            "stuck": [self._stuck],
             "features": [term * (1 / width) for term, width in zip(features(e), widths)],  # noqa: B905
         }
 
@@ -148,7 +150,9 @@ class Formulas:
             before, after = self.rows["before"][j], self.rows["after"][j]
             given[e.u[j]] = before + share * (after - before) if ramp else after
             earlier = given[e.u[j]] - sample * (after - before)
-            given[e.previous[j]] = earlier if ramp else apply("where", elapsed < 0.99, before, after)
+            given[e.previous[j]] = (
+                earlier if ramp else apply("where", elapsed < 0.99, before, after)
+            )
         return given
 
     def _advanced(self, stiff: bool) -> list[Term]:
@@ -177,7 +181,9 @@ class Formulas:
 
     def _factor(self, term: Term, constants: dict[Term, Term], previous: list[Term]) -> Factor:
         e, order = self.e, [*self.e.x, *previous, *self.e.u]
-        spans = np.diff(e.box)[[next(i for i, v in enumerate(e.variables) if v is x) for x in order]]
+        spans = np.diff(e.box)[
+            [next(i for i, v in enumerate(e.variables) if v is x) for x in order]
+        ]
         hessian = jacobian(jacobian([term], order)[0], order)
         upper = _modified_cholesky(hessian, spans.ravel().tolist())
         entries = {
@@ -197,7 +203,10 @@ def _modified_cholesky(matrix: list[list[Term]], spans: list[float]) -> list[lis
     The diagonal is 0 if the matrix is positive semidefinite. Variables count in their `spans`.
     """
     size = len(matrix)
-    left = [[a * (s * t) for a, t in zip(row, spans, strict=True)] for row, s in zip(matrix, spans, strict=True)]
+    left = [
+        [a * (s * t) for a, t in zip(row, spans, strict=True)]
+        for row, s in zip(matrix, spans, strict=True)
+    ]
     largest = as_term(1e-200)
     for entry in {entry: None for i, row in enumerate(left) for entry in row[i:]}:
         largest = largest if entry.equals(0) else apply("max", largest, abs(entry))

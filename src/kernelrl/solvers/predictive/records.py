@@ -50,6 +50,7 @@ class Tables(Record, constant=True):
     estimate_ranges: Matrix  # (e, 2), as declared
     estimate_bounds: Matrix  # (e, 2), beyond which no estimate goes
     tolerances: Vector  # (e,), how far beyond its range a number counts as within it
+    frictions: Vector  # (e,), how much further while the plant may be stuck
     estimate_spans: Vector
     noise: Matrix  # (e, e), the declared covariance of one sample
     drift: Vector  # (e,), the variance of one sample that stands for errors of the model
@@ -89,11 +90,13 @@ class Work(Record):
 
     memory: Vector  # the fields down to `lanes` are its parts
     samples: float  # since the start
+    effort: float  # the factor on the iterations of the next sample
     told: float  # whether the control before the first sample was given
     estimate: Vector
     covariance: Matrix
     bias: Vector  # (p,), the running mean of the normalised innovations
     boost: float  # the factor on `drift`
+    slipped: float  # the samples since dry friction last held the plant
     ages: Vector  # (p + s,), since each reading was last there
     signals: Vector
     sent: Matrix  # (longest delay + 1, m), the commands, newest first
@@ -133,6 +136,7 @@ class Work(Record):
     final_cost: Vector
     going: Vector  # 0 at the goal, and otherwise 1
     goal_margin: Vector
+    stuck: Vector
     features: Matrix
 
     reading: Vector
@@ -147,8 +151,19 @@ class Work(Record):
     correction: Vector
     start: Vector  # (z,), after the least delay
     early_margins: Vector  # (b,), until then
-    spreads: Vector
+    riding: Vector  # the back-off for staying at a limit
+    last_exposure: Vector
+    last_worst: Vector
+    watched: Indices
+    doubts: Matrix  # (e, e), the errors of the estimate that the lanes try
+    threats: Vector  # (b,), above 0 where the backup must be run
+    worst_estimates: Matrix  # (b, e)
+    worst_signals: Matrix  # (b, jumping signals)
+    escapes: Matrix  # (b, m), the signs of the changes that raise a barrier
+    backup_margins: Vector
+    command: Vector
     backoffs: Matrix  # (N, 2b), for both halves of each stage
+    alerts: Matrix
 
     count: int  # of stages
     grid: Indices  # (N + 1,)

@@ -10,7 +10,7 @@ rate (of the Hamiltonian, if `exact`) half-way through it and S the sensitivity 
 
 import numpy as np
 
-from kernelrl.compute.records import routine
+from kernelrl.compute.routines import routine
 from kernelrl.models.symbolic.native import call
 from kernelrl.solvers.predictive.records import Tables, Work
 from kernelrl.solvers.predictive.stages import fill_lanes, is_free

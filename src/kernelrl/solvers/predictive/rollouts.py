@@ -4,11 +4,12 @@ import math
 
 import numpy as np
 
-from kernelrl.compute.records import routine
+from kernelrl.compute.routines import inlined, routine
 from kernelrl.models.symbolic.native import call
 from kernelrl.solvers.predictive.records import Tables, Work
 from kernelrl.solvers.predictive.stages import (
     FAR,
+    NUDGE,
     TRIALS,
     begin_stage,
     fill_lanes,
@@ -20,10 +21,8 @@ from kernelrl.solvers.predictive.stages import (
     wrapped,
 )
 
-__all__ = ["ALERT", "adopt", "best_trial", "copy_plan", "linearise"]
+__all__ = ["adopt", "best_trial", "copy_plan", "linearise"]
 
-#: The share of a back-off below which the limits are no longer sure. Plans keep all of it.
-ALERT = 0.5
 _TIE = 1e-10  # of a merit: a later lane must win by more than rounding
 
 
@@ -114,11 +113,11 @@ def best_trial(t: Tables, w: Work) -> int:
         for half in range(2):
             integrate(t, w, (steps + half) // 2, TRIALS)
             for i in range(b):
-                backoff, price = w.backoffs[k, half * b + i], w.prices[i]
-                least = backoff + min(w.slack[k, 4 * m + half * b + i], 0.0)
+                alert, price = w.alerts[k, half * b + i], w.prices[i]
+                least = w.backoffs[k, half * b + i] + min(w.slack[k, 4 * m + half * b + i], 0.0)
                 for c in range(TRIALS):
                     w.merits[c] += price * max(least - w.lowest[i, c], 0.0)
-                    w.margins[i, c] = min(w.margins[i, c], w.lowest[i, c] - ALERT * backoff)
+                    w.margins[i, c] = min(w.margins[i, c], w.lowest[i, c] - alert)
         for c in range(TRIALS):
             w.costs[c] += w.paid[c]
         for j in range(m):
@@ -138,7 +137,7 @@ def best_trial(t: Tables, w: Work) -> int:
     return best
 
 
-@routine
+@inlined
 def _slew_room(reach: float, change: float, span: float, place: float) -> float:
     """The range comes first, if a control was applied so far beyond it that the two conflict."""
     return (reach + change) / span if reach + change > -1e-9 * span or place < 0.5 - 1e-9 else FAR
@@ -171,8 +170,8 @@ def _steer(t: Tables, w: Work, k: int, count: int) -> None:
         for c in range(count):
             control = trial[v, c]
             if free:
-                change = 0.0
-                for i in range(v):
+                change, saturated = 0.0, min(control - low, high - control) < NUDGE * t.span[v]
+                for i in range(0 if saturated else v):
                     change += w.gains[k, j, i] * gaps[i, c]
                 control += w.feedback[k, c] * change
                 control = min(max(control, w.before[j, c] - reach), w.before[j, c] + reach)

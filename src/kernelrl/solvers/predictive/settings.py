@@ -49,6 +49,7 @@ class Estimator:
     prior_variance: Floats
     noise: Floats
     drift: Floats
+    frictions: Floats
     most_boost: float
     bridge: int
 
@@ -75,7 +76,7 @@ class Terminal:
 
 @dataclass(frozen=True, eq=False)
 class LookAhead:
-    """The grid and the work of one sample; see `Tables`. `stiff` selects the implicit integrator."""
+    """The grid and the work of one sample; see `Tables`. `stiff` picks the implicit integrator."""
 
     nodes: Array
     steps: Array
@@ -149,6 +150,7 @@ def _shapes_fit(settings: Settings, e: Equations) -> bool:
         ([scales.barriers, scales.clearances], (len(e.barriers),)),
         ([estimator.loads], (n, loads)),
         ([estimator.prior, estimator.prior_variance, estimator.drift], (size,)),
+        ([estimator.frictions], (size,)),
         ([estimator.noise], (size, size)),
         ([terminal.target], (n + m,)),
         ([terminal.rest_weights, terminal.costate_bounds], (n,)),

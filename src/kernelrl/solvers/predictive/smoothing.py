@@ -18,18 +18,17 @@ from kernelrl.models.symbolic.terms import (
     variables,
 )
 
-__all__ = ["sampled", "smooth_cost", "smooth_rates", "spread"]
+__all__ = ["sampled", "smooth_cost", "smooth_rates", "spread", "sticking"]
 
 _POINTS = 256
 _RAMP = 1.5  # a switch's width, in the distances that its own jump covers in one step
 _ROUNDING = 2e-3  # of a kink, as a share of its argument's spread
 
 
-def sampled(e: Equations, terms: Sequence[Term]) -> Floats:
-    """Return the terms at points drawn from the ranges, (points, terms), with 0 for undefined."""
-    if not len(terms):
-        return np.zeros((_POINTS, 0))
-    values = compile_terms(e.variables, terms)(e.draw(_POINTS))
+def sampled(e: Equations, terms: Sequence[Term], points: Floats | None = None) -> Floats:
+    """Return the terms (points, terms), by default all over the ranges, with 0 for undefined."""
+    points = e.draw(_POINTS) if points is None else points
+    values = compile_terms(e.variables, terms)(points) if terms else np.zeros((len(points), 0))
     return np.where(np.isfinite(values), values, 0.0)
 
 
@@ -72,6 +71,20 @@ def smooth_rates(e: Equations, step: Term) -> list[Term]:
     return [new[rate] for rate in e.rates]
 
 
+def sticking(e: Equations, step: Term) -> tuple[Term, Floats]:
+    """Return whether any such switch is on or near its ramp, and how far each rate then jumps."""
+    near, sizes = as_term(0), np.zeros(len(e.x))
+    for term, jump in ({} if e.discrete else _restoring_jumps(e)).items():
+        if term.operation != "tanh":
+            near = apply(
+                "max", near, abs(term.arguments[1] - term.arguments[0]) < _RAMP * jump * step
+            )
+            on, off = (substitute(e.rates, {term: value}) for value in (1, 0))
+            gaps = sampled(e, [a - b for a, b in zip(on, off, strict=True)])
+            sizes = np.maximum(sizes, np.quantile(np.abs(gaps), 0.9, axis=0))
+    return near, sizes
+
+
 def smooth_cost(e: Equations, cost: Term) -> tuple[Term, Term, dict[Term, Term]]:
     """Return a cost with |a| as √(a² + δ²), a surrogate of it, and the surrogate's constants.
 
@@ -110,20 +123,16 @@ def _rebuilt(term: Term, below: list[Term]) -> Term:
 
 
 def _restoring_jumps(e: Equations) -> dict[Term, float]:
-    """Return the switches that lower their own arguments' rates as they turn on, and by how much."""
+    """Return the switches that lower their own arguments' rates on turning on, and by how much."""
     falls: dict[Term, Term] = {}
     for term in in_order(e.rates):
         if term.operation in ("less", "less_equal", "tanh"):
             steep = term.operation == "tanh"
             argument = term.arguments[0] if steep else term.arguments[1] - term.arguments[0]
             off, on = (
-                _rate_of(e, argument, substitute(e.rates, {term: value}))
+                along([argument], e.x, substitute(e.rates, {term: value}))[0]
                 for value in (-1 if steep else 0, 1)
             )
             falls[term] = off - on
     sizes = np.quantile(sampled(e, list(falls.values())), 0.9, axis=0)
     return {term: float(size) for term, size in zip(falls, sizes, strict=True) if size > 0}
-
-
-def _rate_of(e: Equations, term: Term, rates: list[Term]) -> Term:
-    return along([term], e.variables, [*rates, *[as_term(0)] * (len(e.variables) - len(rates))])[0]

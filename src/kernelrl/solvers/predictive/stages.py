@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from kernelrl.compute.records import routine
+from kernelrl.compute.routines import inlined, routine
 from kernelrl.models.symbolic.native import call
 from kernelrl.solvers.predictive.records import Tables, Work
 
@@ -52,7 +52,7 @@ def begin_stage(w: Work, begin: int, length: int, steps: int, count: int) -> Non
         w.length[c], w.stride[c], w.paid[c] = length, stride, 0.0
 
 
-@routine
+@inlined
 def hold(w: Work, j: int, control: float, count: int) -> None:
     """Give one control the same steady value in all lanes."""
     for c in range(count):
@@ -69,26 +69,26 @@ def integrate(t: Tables, w: Work, steps: int, count: int) -> None:
         call(t.advance, w.lanes, 0, w.x, 0, count)
 
 
-@routine
+@inlined
 def stage_steps(t: Tables, w: Work, k: int) -> int:
     """Return the integration steps of a stage, which the horizon may have cut short."""
     return w.grid[k + 1] - w.grid[k] if t.discrete else t.steps[k]
 
 
-@routine
+@inlined
 def is_free(t: Tables, k: int, j: int) -> bool:
     """Tell whether a stage's control is neither on its way already nor set by a schedule."""
     fixed = t.delays[j] - t.least_delay + (t.window if t.level_counts[j] else 0)
     return t.nodes[k] >= fixed
 
 
-@routine
+@inlined
 def nudge(value: float, middle: float, span: float) -> float:
     """Return a small step towards the middle of the range, where the model is sure to hold."""
     return NUDGE * span if value < middle else -NUDGE * span
 
 
-@routine
+@inlined
 def wrapped(gap: float, period: float) -> float:
     """Return a difference, the short way round if there is a period."""
     return gap - period * np.floor(gap / period + 0.5) if period > 0 else gap

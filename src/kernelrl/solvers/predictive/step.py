@@ -10,8 +10,9 @@ import math
 import numpy as np
 
 from kernelrl.checks import Floats
-from kernelrl.compute.records import entry, routine
+from kernelrl.compute.routines import entry, routine
 from kernelrl.solvers.predictive.active_set import solve_program
+from kernelrl.solvers.predictive.backup import filter_command
 from kernelrl.solvers.predictive.observer import has_left, observe
 from kernelrl.solvers.predictive.records import Tables, Work
 from kernelrl.solvers.predictive.riccati import backward_pass
@@ -28,13 +29,11 @@ from kernelrl.solvers.predictive.warm_start import (
     try_guesses,
 )
 
-__all__ = ["FIRST_EFFORT", "STATUSES", "TARGET_STEPS", "run", "update"]
+__all__ = ["NOT_FINITE", "STATUSES", "TARGET_STEPS", "run", "update"]
 
 #: What `update` returns, by number. C has the same numbers.
 STATUSES = "ok", "infeasible", "not finite", "", "missing", "lost", "outside", "ended"
 OK, INFEASIBLE, NOT_FINITE, _, MISSING, LOST, OUTSIDE, ENDED = range(len(STATUSES))
-#: The first sample may take this many times the usual iterations.
-FIRST_EFFORT = 2
 TARGET_STEPS = 8
 
 _JUMP = 0.02  # of a signal's range, or of a control's
@@ -46,7 +45,7 @@ _SHORTER = 0.42  # each lane's step, as a share of the last one's
 
 @entry
 def run(t: Tables, w: Work, memory: Floats, reading: Floats, applied: Floats, out: Floats) -> int:
-    """Update each plant's row of the memory; write its answer and status. Return the last status."""
+    """Update each plant's memory, and write its answer and status. Return the last status."""
     status = 0
     for plant in range(len(memory)):
         for i in range(len(w.reading)):
@@ -83,8 +82,12 @@ def update(t: Tables, w: Work) -> int:
     lane = _look_ahead(t, w, jumped)
     for k in range(len(w.planned)):
         w.planned[k] = w.grid[k]
-    _send(t, w)
+    _read_command(t, w)
     safe = _write_margin(t, w, lane)
+    for j in range(len(w.command)):
+        for i in range(len(w.sent) - 1, 0, -1):
+            w.sent[i, j] = w.sent[i - 1, j]
+        w.sent[0, j] = w.answer[j] = w.command[j]
     w.samples = w.samples + 1
     oldest = 0.0
     for i in range(len(w.ages)):
@@ -104,7 +107,7 @@ def update(t: Tables, w: Work) -> int:
 def _look_ahead(t: Tables, w: Work, jumped: bool) -> int:
     """Improve the plan, and return the lane that holds its costs and margins."""
     cold, lane = w.samples == 0, 0
-    effort = FIRST_EFFORT if cold else 1
+    effort, w.effort = int(w.effort), 1.0
     if cold:
         w.backoffs[:] = 0.0
     else:
@@ -188,8 +191,8 @@ def _converged(t: Tables, w: Work, lane: int) -> bool:
 
 
 @routine
-def _send(t: Tables, w: Work) -> None:
-    """Answer with each control's first free value, and remember it."""
+def _read_command(t: Tables, w: Work) -> None:
+    """Take each control's first free value from the plan."""
     m, carried = len(w.after), len(t.terminal)
     for j in range(m):
         k, last = 0, w.sent[0, j]
@@ -202,18 +205,17 @@ def _send(t: Tables, w: Work) -> None:
             control = control if math.isfinite(control) else last
             control = min(max(control, last - t.slew[j]), last + t.slew[j])
             control = min(max(control, t.control_ranges[j, 0]), t.control_ranges[j, 1])
-        for i in range(len(w.sent) - 1, 0, -1):
-            w.sent[i, j] = w.sent[i - 1, j]
-        w.sent[0, j] = w.answer[j] = control
+        w.command[j] = control
 
 
 @routine
 def _write_margin(t: Tables, w: Work, lane: int) -> bool:
-    """Answer with the least margin, the cost-to-go and that barrier. Return if the plan is safe."""
+    """Filter the command; answer with the least margin, the cost-to-go and the tightest barrier."""
     m, margin, tightest, least = len(w.after), np.inf, -1, np.inf
     sound = w.merits[lane] < FAR
     for i in range(len(w.prices)):
-        room = min(w.margins[i, lane], w.early_margins[i]) if sound else -np.inf
+        room = filter_command(t, w, i) if w.threats[i] > 0 else FAR
+        room = min(room, w.margins[i, lane], w.early_margins[i]) if sound else -np.inf
         margin = min(margin, room * t.barrier_sizes[i])
         if room < least:
             tightest, least = i, room

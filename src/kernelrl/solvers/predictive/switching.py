@@ -7,7 +7,8 @@ that. Every trial keeps the dwell time. Each round tries seven changes beside th
 
 import numpy as np
 
-from kernelrl.compute.records import routine
+from kernelrl.compute.records import Vector
+from kernelrl.compute.routines import routine
 from kernelrl.solvers.predictive.records import Tables, Work
 from kernelrl.solvers.predictive.rollouts import adopt, best_trial, copy_plan
 from kernelrl.solvers.predictive.stages import FAR, TRIALS, is_free, next_random
@@ -93,7 +94,9 @@ def _vary(t: Tables, w: Work, lane: int, j: int, urgent: int) -> None:
             later = min(s + 2, SEGMENTS - 1)
             times[s], levels[s] = times[later] if s + 2 < SEGMENTS else FAR, levels[later]
     elif kind < 0.9 or t.level_counts[j] == 2:  # add one
-        begin = np.floor(times[first] - (times[first] - max(times[first - 1], 0.0)) * next_random(w))
+        begin = np.floor(
+            times[first] - (times[first] - max(times[first - 1], 0.0)) * next_random(w)
+        )
         for s in range(SEGMENTS - 1, first + 1, -1):
             times[s], levels[s] = times[s - 2], levels[s - 2]
         for s in range(first, min(first + 2, SEGMENTS)):
@@ -104,7 +107,7 @@ def _vary(t: Tables, w: Work, lane: int, j: int, urgent: int) -> None:
 
 
 @routine
-def _repair(t: Tables, times: np.ndarray, levels: np.ndarray, j: int) -> None:
+def _repair(t: Tables, times: Vector, levels: Vector, j: int) -> None:
     """Make each segment differ from the one before, and begin when that has dwelt long enough."""
     for s in range(1, SEGMENTS):
         times[s] = max(min(times[s], 1.0 * t.window), times[s - 1] + max(t.dwell[j], 1), 0.0)

@@ -10,7 +10,7 @@ import math
 
 import numpy as np
 
-from kernelrl.compute.records import routine
+from kernelrl.compute.routines import routine
 from kernelrl.models.symbolic.native import call
 from kernelrl.safety.qp import nearest_point
 from kernelrl.solvers.predictive.records import Tables, Work

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from kernelrl.compute.records import routine
+from kernelrl.compute.routines import routine
 from kernelrl.solvers.predictive.records import Tables, Work
 from kernelrl.solvers.predictive.rollouts import adopt, best_trial, copy_plan
 from kernelrl.solvers.predictive.stages import TRIALS, is_free, next_random
@@ -98,7 +98,9 @@ def try_guesses(t: Tables, w: Work) -> int:
                 control = w.start[n + j] if lane == _HELD else w.target[n + j]
                 if w.grid[k] < swinging:
                     turn = phase + pace * w.grid[k]
-                    control = t.middle[v] + t.span[v] * (0.5 if turn - np.floor(turn) < 0.5 else -0.5)
+                    control = t.middle[v] + t.span[v] * (
+                        0.5 if turn - np.floor(turn) < 0.5 else -0.5
+                    )
                 if is_free(t, k, j):
                     w.trials[k, v, lane] = control
     w.slack[:] = 0.0

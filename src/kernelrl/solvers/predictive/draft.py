@@ -1,0 +1,76 @@
+"""A predictive controller from the equations alone, before any closed-loop run."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from kernelrl.models.symbolic.calculus import along
+from kernelrl.models.symbolic.system import System
+from kernelrl.solvers.predictive.estimation import check_sensors, estimator
+from kernelrl.solvers.predictive.grid import Gridder
+from kernelrl.solvers.predictive.law import PredictiveLaw
+from kernelrl.solvers.predictive.linear import Operating, operating_point, regulator
+from kernelrl.solvers.predictive.settings import Scales, Settings
+from kernelrl.solvers.predictive.smoothing import sampled, spread
+
+__all__ = ["Draft"]
+
+_CLEARANCE = 3e-4  # of a barrier's size, for the errors of integration and of linearisation
+_STAGES, _RESPONSES = 12, 2.0  # of the first look-ahead, and its length in response times
+
+
+@dataclass(frozen=True, eq=False)
+class Draft:
+    """A first controller, and the means to vary it. `pace` is the samples of a large move."""
+
+    law: PredictiveLaw
+    at: Operating
+    gridder: Gridder
+    pace: float
+
+    @classmethod
+    def of(cls, system: System) -> "Draft":
+        """Return the draft, or refuse sensors that cannot serve the limits."""
+        check_sensors(system)
+        e, at = system.equations, operating_point(system)
+        cost = _cost_scale(system)
+        terminal, pace = regulator(system, at, cost)
+        samples = e.horizon / e.sample_time
+        length = samples if samples < np.inf and not at.rests else min(_RESPONSES * pace, samples)
+        gridder = Gridder.of(e, terminal.target, length)
+        look_ahead = gridder.look_ahead(length, _STAGES)
+        sizes = spread(e, e.barriers)
+        clearances = _CLEARANCE + _bulges(system, e.sample_time / look_ahead.steps[0]) / sizes
+        scales = Scales(cost, sizes, clearances)
+        settings = Settings(scales, estimator(system, at, pace), terminal, look_ahead)
+        return cls(PredictiveLaw(system, settings), at, gridder, pace)
+
+    def varied(self, length: float, stages: int, even: bool = False, **changes: Any) -> Settings:
+        """Return the settings with another look-ahead."""
+        look_ahead = replace(self.gridder.look_ahead(length, stages, even), **changes)
+        return replace(self.law.settings, look_ahead=look_ahead)
+
+    def built(self, settings: Settings) -> PredictiveLaw:
+        """Return the law for settings that differ from the draft's in no load and no scale."""
+        return PredictiveLaw(self.law.system, settings, self.law)
+
+
+def _cost_scale(system: System) -> float:
+    """Return the size of one sample's cost, with the final cost shared among the samples."""
+    e = system.equations
+    values = sampled(e, [e.cost, e.final_cost])
+    running, final = np.abs(values - np.median(values, axis=0)).mean(axis=0)
+    running += abs(values[:, 0].mean()) * (running == 0)
+    samples = e.horizon / e.sample_time if e.horizon < np.inf else 100
+    return float(running * e.sample_time + final / samples) or 1.0
+
+
+def _bulges(system: System, step: float) -> np.ndarray:
+    """Return how far each barrier can dip between two checks: its curvature times step²/8."""
+    e = system.equations
+    if e.discrete:
+        return np.zeros(len(e.barriers))
+    curvatures = along(along(e.barriers, e.x, e.rates), e.x, e.rates)
+    dips = np.quantile(np.abs(sampled(e, curvatures)), 0.5, axis=0) * step**2 / 8
+    return np.minimum(dips, 0.01 * spread(e, e.barriers))
