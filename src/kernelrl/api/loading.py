@@ -22,6 +22,10 @@ def _restore(header: dict[str, Any], arrays: dict[str, Array]) -> Any:
         from kernelrl.agents.policy import Policy
 
         return Policy.restore(header, arrays)
+    if header["kind"] == "controller" and header.get("law") == "predictive":
+        from kernelrl.agents.predictive import PredictiveController
+
+        return PredictiveController.restore(header, arrays)
     if header["kind"] == "controller":
         from kernelrl.agents.controller import Controller
 

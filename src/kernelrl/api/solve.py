@@ -1,6 +1,7 @@
 """From equations to a controller."""
 
 from collections.abc import Callable, Mapping
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -41,8 +42,31 @@ def solve(
     effort = as_effort(effort)
     if method := as_method(method, "solve"):
         as_plain_system(system, f"method={method!r}, unlike the default,")
-    law = stages.design(system, disturbance, effort, method, rng, progress or (lambda _: None))
-    controller = Controller(law.laws, law.guard, law.info)
+    report = progress or (lambda _: None)
+    if system.plain:
+        law = stages.design(system, disturbance, effort, method, rng, report)
+        controller = Controller(law.laws, law.guard, law.info)
+    else:
+        controller = _predictive(system, disturbance, effort, rng, report)
     controller.info["seed"] = int(seed)
     warn_of(controller.info["problems"])
     return controller
+
+
+def _predictive(
+    system: System,
+    disturbance: Any,
+    effort: float,
+    rng: np.random.Generator,
+    progress: Callable[[float], None],
+) -> Any:
+    from kernelrl.agents.predictive import PredictiveController
+    from kernelrl.solvers.predictive.design import design
+
+    if disturbance is not None and (not isinstance(disturbance, Mapping) or disturbance):
+        raise InputError(
+            f"disturbance= is not for a system with {', '.join(system.extensions)}. Add the term "
+            "to the state's rate instead, and declare it with its range under [unknowns] if it is "
+            "slow, under [signals] if it is measured, or as the state's noise."
+        )
+    return PredictiveController(design(system, rng, effort, progress))
