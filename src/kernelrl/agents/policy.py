@@ -1,14 +1,17 @@
 """The agent that `train` and `fit` return."""
 
-from dataclasses import fields
+from collections.abc import Callable
+from dataclasses import dataclass, fields, replace
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
 from kernelrl.agents.agent import Agent
-from kernelrl.checks import Array, Floats
+from kernelrl.checks import Array, Floats, as_count
+from kernelrl.errors import InputError
 from kernelrl.laws.explanation import Explanation, explain
 from kernelrl.laws.files import restore_law, stored_law
+from kernelrl.laws.history import History, typical_law
 from kernelrl.laws.kernel_law import KernelLaw
 from kernelrl.laws.step import Step
 
@@ -16,7 +19,7 @@ if TYPE_CHECKING:
     from kernelrl.export.budget import Budget, Shrinking
     from kernelrl.export.interface import Interface, Module
 
-__all__ = ["Policy"]
+__all__ = ["Policy", "RecallingPolicy"]
 
 
 class Policy(Agent, KernelLaw):
@@ -27,7 +30,7 @@ class Policy(Agent, KernelLaw):
     @classmethod
     def of(cls, law: KernelLaw) -> Self:
         """Return the agent that follows a law."""
-        return cls(**{field.name: getattr(law, field.name) for field in fields(law)})
+        return cls(**_fields_of(law))
 
     def update(self, reading: Floats, memory: Floats, applied: Array | None) -> tuple[Step, Floats]:
         return Step(self.choose(reading), "ok", np.inf), memory
@@ -40,8 +43,13 @@ class Policy(Agent, KernelLaw):
         return stored_law(self)
 
     @classmethod
-    def restore(cls, header: dict[str, Any], arrays: dict[str, Array]) -> Self:
-        return cls.of(restore_law(header, arrays))
+    def restore(cls, header: dict[str, Any], arrays: dict[str, Array]) -> "Policy":
+        tree, law = header["policy"], restore_law(header, arrays)
+        if "history" not in tree:
+            return Policy.of(law)
+        history = History(*(as_count(tree["history"][f.name], f.name, 0) for f in fields(History)))
+        stacked = restore_law({"policy": tree["law"]}, arrays)
+        return RecallingPolicy(**_fields_of(law), law=stacked, history=history)
 
     def to_c(self, interface: "Interface") -> "Module":
         from kernelrl.export.policies import policy_module
@@ -60,3 +68,56 @@ class Policy(Agent, KernelLaw):
     def _read_action(self, action: Any) -> Array:
         text = np.dtype(self.action_set.dtype).kind in "US"
         return np.asarray(action) if text else super()._read_action(action)
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class RecallingPolicy(Policy):
+    """A policy that follows a `law` of the reading and its `history`.
+
+    Its values, support and maps are those of a reading under the histories that usually led to it.
+    """
+
+    law: KernelLaw
+    history: History
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        d, action_set = len(self.names), self.action_set
+        sizes = self.history.width(d, action_set), action_set.table.tolist(), 1
+        if (len(self.law.names), self.law.action_set.table.tolist(), len(self.law.scores)) != sizes:
+            raise InputError("A policy's history does not fit its law.")
+        self.initial_memory = self.history.fresh(d, action_set)
+
+    @classmethod
+    def around(cls, make: Callable[[], KernelLaw], history: History, d: int, **record: Any) -> Self:
+        """Return the agent of the law that `make` builds, with further fields."""
+        law = make()
+        typical = replace(typical_law(law, d), **record)
+        return cls(**_fields_of(typical), law=law, history=history)
+
+    def update(self, reading: Floats, memory: Floats, applied: Array | None) -> tuple[Step, Floats]:
+        rows, action_set = np.atleast_2d(reading), self.action_set
+        memory = np.atleast_2d(memory)
+        if applied is not None:
+            memory = self.history.amended(memory, action_set.encode(applied.reshape(len(rows), -1)))
+        states = self.history.stacked(rows, memory)
+        actions = self.law.choose(states if reading.ndim > 1 else states[0])
+        scores = action_set.encode(np.reshape(actions, (len(rows), -1)))
+        memory = self.history.shifted(states, scores)
+        return Step(actions, "ok", np.inf), memory if reading.ndim > 1 else memory[0]
+
+    def to_c(self, interface: "Interface") -> "Module":
+        from kernelrl.export.histories import recalling_module
+
+        return recalling_module(self.law, self.history, len(self.names), interface)
+
+    def shrunk(self, budget: "Budget", seed: int) -> tuple[Any, "Shrinking"]:
+        from kernelrl.export.shrinking import shrink_policy
+
+        whole = replace(budget, size=lambda law: budget.size(replace(self, law=law)))
+        law, shrinking = shrink_policy(self.law, whole, seed)
+        return replace(self, law=law), shrinking
+
+
+def _fields_of(law: KernelLaw) -> dict[str, Any]:
+    return {field.name: getattr(law, field.name) for field in fields(KernelLaw)}

@@ -74,7 +74,7 @@ def trial(
         "expected": promised.expected,
         "earned": promised.earned,
     }
-    ends = policy.experience is not None and policy.experience.terminated.any()
+    ends = any(data.terminated.any() for data in [policy.experience or own[0], *own, *random])
     needed = (_SIGHT_OF_ENDS if ends else _SIGHT) / (1 - policy.discount)
     figures["judged"] = horizon is None or horizon >= needed
     if not figures["judged"]:

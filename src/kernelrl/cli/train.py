@@ -7,6 +7,7 @@ import typer
 
 from kernelrl.cli.console import Force, Json, Output, Seed, finish, note, working
 from kernelrl.cli.constraints import Baseline, Constraints, controller_named, safety_text
+from kernelrl.cli.solve import Effort
 from kernelrl.errors import SimulatorError
 
 __all__ = ["collect", "train"]
@@ -29,6 +30,18 @@ def train(
     names: Annotated[str | None, typer.Option(help="What to call the state, as in x,v.")] = None,
     constraints: Constraints = None,
     baseline: Baseline = None,
+    periodic: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME[=PERIOD]", help="Angles, as in theta or heading=360."),
+    ] = None,
+    warm_start: Annotated[
+        list[Path] | None,
+        typer.Option(
+            help="A log, or a saved policy or controller, to begin from. May be repeated."
+        ),
+    ] = None,
+    effort: Effort = 1.0,
+    workers: Annotated[int, typer.Option(help="Processes that each step a copy.")] = 1,
     resume: Annotated[Path | None, typer.Option(help="Go on from this trained policy.")] = None,
     force: Force = False,
     as_json: Json = False,
@@ -41,7 +54,7 @@ def train(
     from kernelrl.api.returns import trial_text
     from kernelrl.outputs import check_output
 
-    check_output(output, "policy", force)  # A resumed policy may be saved in its own place.
+    check_output(output, "policy", force, warm_start or ())  # A resumed one may be replaced.
     try:
         with working("Training") as progress:
             policy = krl.train(
@@ -53,6 +66,10 @@ def train(
                 names=names.split(",") if names else None,
                 constraints=constraints,
                 baseline=controller_named(baseline) if baseline else None,
+                periodic=periodic,
+                warm_start=warm_start,
+                effort=effort,
+                workers=workers,
                 resume=resume,
                 progress=progress,
             )

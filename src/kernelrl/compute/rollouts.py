@@ -4,6 +4,7 @@ Termination is not sampled: each trajectory carries a weight, the discount so fa
 that it is still running. That takes much of the noise out of the returns.
 """
 
+from enum import IntEnum
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,12 +25,14 @@ from kernelrl.compute.jit import compiled, scalar
 from kernelrl.compute.simd import LANES32, exp, greater, lesser, load, splat, total, where_below
 
 __all__ = [
+    "NEWTON_STEPS",
     "PROBES",
     "REWARD_PROBES",
     "DelayLine",
     "Limits",
     "ModelArrays",
     "Penalties",
+    "Taped",
     "Trajectories",
     "advance",
     "lagged",
@@ -38,7 +41,7 @@ __all__ = [
 PROBES, REWARD_PROBES = 4, 3
 _NEGLIGIBLE = 1e-3  # mean weight
 _STEPS_PER_LOOK = 3  # at the distance from the data, which changes slowly
-_NEWTON_STEPS = 3
+NEWTON_STEPS = 3
 _RANGE_WEIGHT = 10.0  # distance for each standard deviation beyond the range of the data
 
 
@@ -127,6 +130,8 @@ class Trajectories(NamedTuple):
         gains: none, or a linear policy (k, d + 1) that is added to the shared actor.
         seeds: blocks with one seed meet the same noise and the same model.
         lags: the stages of the model's delay line.
+        nudges: for each of the first steps, what is added to the actor's action (k).
+        tape: for each of the first steps, room for the `Taped` numbers and the reward's inputs.
     """
 
     states: Array
@@ -139,6 +144,19 @@ class Trajectories(NamedTuple):
     gains: Array
     seeds: Array
     lags: Array
+    nudges: Array
+    tape: Array
+
+
+class Taped(IntEnum):
+    """The rows of a step's record. The inputs of the reward's model follow them."""
+
+    WEIGHT = 0
+    REWARD = 1
+    ODDS = 2
+    ENDS = 3
+    FINAL = 4
+    INPUTS = 5
 
 
 @compiled
@@ -194,6 +212,7 @@ def advance(
         held, barred = trajectories.held[block], trajectories.barred[block]
         gains, lags = trajectories.gains[block], trajectories.lags[block]
         holds = row(trajectories.holds, block)
+        nudges, tape = trajectories.nudges[block], trajectories.tape[block]
         for j in range(lag_count):
             first = row(lags, j) if steps[0] else _level(delay_line.resting, j % (d + k), x)
             set_row(x, first_lag + j, first)
@@ -202,6 +221,8 @@ def advance(
                 break
             evaluate(actor, x, work, out)
             _override(out, held, holds - step, barred, gains, x, d)
+            for j in range(k if step < len(nudges) else 0):
+                set_row(out, j, lesser(greater(row(out, j), -1.0), 1.0) + row(nudges, step * k + j))
             _choose(out, spans, x, d)
 
             draw = seed + step * 7919
@@ -227,6 +248,9 @@ def advance(
                 reward_spread - penalties.usual_reward_spread, ZERO
             )
             reward = _within(row(out, 0) - markdown, limits.reward, 0)
+            record = step * tape.shape[1] // LANES32
+            for i in range(first_increment + d if step < len(tape) else 0):
+                set_row(tape, record + Taped.INPUTS + i, row(x, i))
             for j in range(lag_count - 1, -1, -1):
                 newer = row(x, first_lag + j - d - k if j >= d + k else j)
                 pole = delay_line.poles[j // (d + k)]
@@ -252,6 +276,12 @@ def advance(
             odds = _excess(variance, penalties.usual_variance) * penalties.variance_slope
             odds += _excess(distance, penalties.usual_distance) * penalties.distance_slope
 
+            if step < len(tape):
+                set_row(tape, record + Taped.WEIGHT, weight)
+                set_row(tape, record + Taped.REWARD, reward)
+                set_row(tape, record + Taped.ODDS, odds)
+                set_row(tape, record + Taped.ENDS, ends)
+                set_row(tape, record + Taped.FINAL, final)
             kept = weight / (1.0 + odds)
             lost += weight - kept
             earned += (weight - kept) * penalties.if_lost + kept * ((1.0 - ends) * reward + final)
@@ -357,7 +387,7 @@ def _meet_bounds(bounds: Array, x: Array) -> Any:
 def _return_to_surfaces(surfaces: Array, x: Array, work: Array) -> None:
     """Take damped Newton steps towards g = 0, for each g(x) = (x, 1)' surface (x, 1) in turn."""
     d = surfaces.shape[1] - 1
-    for turn in range(_NEWTON_STEPS * len(surfaces)):
+    for turn in range(NEWTON_STEPS * len(surfaces)):
         s = turn % len(surfaces)
         value, slope = splat(surfaces[s, d, d]), splat(np.float32(1e-6))
         for i in range(d):

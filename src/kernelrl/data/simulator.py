@@ -2,7 +2,8 @@
 
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
+from functools import partial
 from typing import Any
 
 import gymnasium
@@ -15,6 +16,8 @@ from kernelrl.errors import InputError
 
 __all__ = ["Simulator", "opened"]
 
+MAX_WORKERS = 64
+_ENVIRONMENTS = gymnasium.Env, gymnasium.vector.VectorEnv
 _CHUNK = 10_000  # transitions that wait as Python objects before they become arrays
 _OLD_API = (
     "The old Gym API, whose step returns four values, is not supported. Subclass gymnasium.Env, "
@@ -28,22 +31,43 @@ _OLD_SIGNS = re.compile(
 
 
 @contextmanager
-def opened(env: Any, seed: int) -> Iterator["Simulator"]:
-    """Yield a simulator of an id, an Env or a VectorEnv. One made here is closed afterwards."""
-    if isinstance(env, gymnasium.Env | gymnasium.vector.VectorEnv):
+def opened(env: Any, seed: int, workers: int = 1) -> Iterator["Simulator"]:
+    """Yield a simulator of an id, a factory, an Env or a VectorEnv.
+
+    One made here is closed afterwards. Several `workers` each step a copy in a process of its own.
+    """
+    if not 1 <= workers <= MAX_WORKERS:
+        raise InputError(f"workers must be from 1 to {MAX_WORKERS}, not {workers}.")
+    if isinstance(env, _ENVIRONMENTS):
+        if workers > 1:
+            raise InputError("workers needs an id, or a function that makes the environment.")
         yield Simulator(env, seed)
         return
-    if not isinstance(env, str):
-        old = f" {_OLD_API}" if hasattr(env, "step") else ""
-        raise InputError(
-            f"Expected a Gymnasium id, Env or VectorEnv, not {type(env).__name__}.{old}"
-        )
-    try:
-        made = gymnasium.make(env)
-    except (gymnasium.error.Error, ImportError, ValueError) as error:
-        raise InputError(f"Cannot make the environment {env!r}: {error}") from error
-    with made:
+    made = _made(env)
+    if workers > 1:
+        made.close()
+        if not isinstance(made, gymnasium.Env):
+            raise InputError("workers needs a function that makes one Env, not a VectorEnv.")
+        copies = [partial(_made, env)] * workers
+        made = gymnasium.vector.AsyncVectorEnv(copies, autoreset_mode="SameStep")
+    with closing(made):
         yield Simulator(made, seed)
+
+
+def _made(env: Any) -> Any:
+    if isinstance(env, str):
+        try:
+            return gymnasium.make(env)
+        except (gymnasium.error.Error, ImportError, ValueError) as error:
+            raise InputError(f"Cannot make the environment {env!r}: {error}") from error
+    made = env() if callable(env) else env
+    if not isinstance(made, _ENVIRONMENTS):
+        old = f" {_OLD_API}" if hasattr(made, "step") else ""
+        raise InputError(
+            "Expected a Gymnasium id, Env or VectorEnv, or a function that makes one, not "
+            f"{type(made).__name__}.{old}"
+        )
+    return made
 
 
 class Simulator:
@@ -65,6 +89,7 @@ class Simulator:
         self.env, self.vectorised = env, isinstance(env, gymnasium.vector.VectorEnv)
         self.count: int = env.num_envs if self.vectorised else 1
         self.action_space = env.single_action_space if self.vectorised else env.action_space
+        self.continuous = isinstance(self.action_space, gymnasium.spaces.Box)
         observations = env.single_observation_space if self.vectorised else env.observation_space
         self.layout = layout_of(observations)
         self.structure = None if len(self.layout.get("shape", ())) == 1 else self.layout
@@ -128,9 +153,8 @@ class Simulator:
         self._compact()
         columns = [np.concatenate(parts)[:most] for parts in zip(*self._chunks, strict=True)]
         order = np.argsort(columns[-1], kind="stable")
-        continuous = isinstance(self.action_space, gymnasium.spaces.Box)
         reading = {"observations": self.structure} if self.structure else {}
-        shared: Any = {"names": self.names, "continuous": continuous, "reading": reading}
+        shared: Any = {"names": self.names, "continuous": self.continuous, "reading": reading}
         return Transitions(*(column[order] for column in columns), **shared)
 
     def _advance(self, actions: Array) -> tuple[Any, Any, Any, Any]:

@@ -12,6 +12,7 @@ from kernelrl.errors import InputError
 from kernelrl.laws.actions import ActionSet, Component
 from kernelrl.laws.evidence import Evidence
 from kernelrl.laws.kernel_law import KernelLaw
+from kernelrl.laws.network import Network
 from kernelrl.laws.smoother import Projection, Smoother
 
 __all__ = ["restore_law", "stored_law"]
@@ -58,7 +59,9 @@ def restore_law(header: dict[str, Any], arrays: dict[str, Array]) -> KernelLaw:
         centres, table, linear = (numbers(tree[name]) for name in ("centres", "table", "linear"))
         kernel, neighbors = _KERNELS[tree["kernel"]], tree["neighbors"] and int(tree["neighbors"])
         where, quadratic = projection(tree["projection"]), numbers(tree["quadratic"])
-        return Smoother(kernel, where, centres, table, linear, neighbors, quadratic)
+        layers = tree.get("network")
+        network = layers and Network(**{name: numbers(place) for name, place in layers.items()})
+        return Smoother(kernel, where, centres, table, linear, neighbors, quadratic, network)
 
     tree = header["policy"]
     actions, evidence, experience = tree["action_set"], tree["evidence"], tree["experience"]

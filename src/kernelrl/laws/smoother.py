@@ -16,6 +16,7 @@ from kernelrl.compute.simd import packed
 from kernelrl.compute.sums import FAR, kernel_matrix, normalised_weights
 from kernelrl.compute.threads import over_rows
 from kernelrl.errors import InputError
+from kernelrl.laws.network import Network
 
 __all__ = ["Projection", "Smoother"]
 
@@ -66,7 +67,7 @@ class Smoother:
 
     q holds the products p[i] p[j] for j ≤ i, in the order of `np.tril_indices`.
     The weights w_j are the kernel's values at |p - centres[j]|, scaled to sum to 1: over all
-    centres, or over the nearest `neighbors` of them.
+    centres, or over the nearest `neighbors` of them. A `network` of p may be added.
     """
 
     kernel: type[kernels.Kernel]
@@ -76,11 +77,17 @@ class Smoother:
     linear: Floats | None = None
     neighbors: int | None = None
     quadratic: Floats | None = None
+    network: Network | None = None
 
     def __post_init__(self) -> None:
         (m, outputs), width = self.table.shape, self.projection.matrix.shape[1]
         terms = (self.linear, width), (self.quadratic, width * (width + 1) // 2)
         terms_fit = all(term is None or term.shape == (rows, outputs) for term, rows in terms)
+        if self.network:
+            terms_fit &= (len(self.network.first) - 1, self.network.readout.shape[1]) == (
+                width,
+                outputs,
+            )
         count_fits = self.neighbors is None or 0 < self.neighbors <= m
         if not (m and self.centres.shape == (m, width) and terms_fit and count_fits):
             raise InputError("The arrays of a smoother do not fit together.")
@@ -103,6 +110,8 @@ class Smoother:
             out = points.dot(self.linear)
         if self.quadratic is not None:
             _add_quadratic(points, self.quadratic, out)
+        if self.network:
+            out += self.network(points)
         loop, cost, arguments = self._prepared
         over_rows(loop, len(points), cost, points, *arguments, out)
         return out

@@ -34,6 +34,10 @@ def actor_basis(
 
 def as_scores(actor: Expansion, whitening: Whitening) -> Smoother:
     """Return an actor as a function of the user's states."""
+    if actor.layers:
+        d, k = len(actor.offset), actor.weights.shape[1]
+        nothing = np.zeros((1, d)), np.zeros((1, k)), np.zeros((d, k))
+        return Smoother(Gaussian, whitening.projection, *nothing, network=actor.network)
     own, metric = whitening.projection, actor.metric / actor.widths[0]
     counts = 1, len(metric), len(actor.pairs)
     constant, linear, quadratic, table = np.split(actor.weights.copy("C"), np.cumsum(counts))
@@ -49,6 +53,8 @@ def as_actor(scores: Smoother, whitening: Whitening) -> Expansion:
     """Undo `as_scores`, in what may be another whitening."""
     own, theirs, none = whitening.projection, scores.projection, scores.table[:0]
     offset, metric = (theirs.offset - own.offset) @ own.matrix, whitening.inverse @ theirs.matrix
+    if scores.network:
+        return Expansion.of(scores.network.after(offset, metric))
     assert scores.linear is not None
     linear, quadratic = _substituted(
         scores.linear, none if scores.quadratic is None else scores.quadratic, metric

@@ -6,6 +6,7 @@ whose errors would otherwise ripple everywhere. The emphasis depends on where a 
 on how it turned out, so a rare jump still counts in full.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -13,12 +14,20 @@ from scipy import ndimage
 
 from kernelrl.checks import Array, Floats
 from kernelrl.compute.rollouts import PROBES
+from kernelrl.models.regression.descent import fit_network
 from kernelrl.models.regression.expansion import Expansion, products
 from kernelrl.models.regression.metrics import Units, learn_metric
 from kernelrl.models.regression.ridge import Regression, least_squares
 from kernelrl.models.regression.samples import Samples, at_most
 
-__all__ = ["LOG_SPREADS", "Dynamics", "find_surfaces", "learn_dynamics"]
+__all__ = [
+    "LOG_SPREADS",
+    "Dynamics",
+    "LearnDynamics",
+    "find_surfaces",
+    "learn_deep_dynamics",
+    "learn_dynamics",
+]
 
 LOG_SPREADS = np.log(0.01), 0.0
 _CENTRES_PER_ROOT, _CENTRES = 5.0, (16, 600)
@@ -58,6 +67,10 @@ class Dynamics(NamedTuple):
         return (self.function(regressors)[:, -PROBES:] ** 2).sum(axis=1)
 
 
+#: Learns dynamics with so many posterior draws.
+LearnDynamics = Callable[[Samples, np.random.Generator, int], Dynamics]
+
+
 def learn_dynamics(samples: Samples, rng: np.random.Generator, draws: int = 0) -> Dynamics:
     """Regress the increments on their regressors."""
     regressors, increments = samples.regressors(), samples.increments
@@ -77,6 +90,20 @@ def learn_dynamics(samples: Samples, rng: np.random.Generator, draws: int = 0) -
     weights = np.hstack([mean.weights, spread.weights, ridge.probes(PROBES, rng)])
     deviations = ridge.deviations(draws, ridge.errors, rng) @ found.units.scale
     return Dynamics(basis.with_weights(weights), noise, float(ridge.errors.mean()), deviations)
+
+
+def learn_deep_dynamics(
+    samples: Samples, width: int, steps: int, rng: np.random.Generator
+) -> Dynamics:
+    """Regress the increments on learnt features, which also give the posterior variance."""
+    regressors, increments = samples.regressors(), samples.increments
+    mean = Expansion.of(fit_network(regressors, increments, width, steps, rng))
+    rows = at_most(2 * _NOISE_POOL, np.arange(len(samples)), rng)
+    standard = Units.of(increments, np.eye(increments.shape[1])).standard(increments[rows])
+    ridge = Regression(mean, regressors[rows], standard).ridge()
+    spread, noise = _spread(mean, regressors, increments, rng)
+    weights = np.hstack([mean.weights, spread.weights, ridge.probes(PROBES, rng)])
+    return Dynamics(mean.with_weights(weights), noise, float(ridge.errors.mean()), np.zeros(0))
 
 
 def find_surfaces(points: Array) -> Array:

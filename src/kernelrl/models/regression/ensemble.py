@@ -3,13 +3,16 @@
 from collections.abc import Callable, Sequence
 from copy import copy
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from kernelrl.checks import Array, Floats
+from kernelrl.compute.adjoints import backpropagate
+from kernelrl.compute.jit import Loop
 from kernelrl.compute.neighbors import Neighbors
-from kernelrl.compute.rollouts import Trajectories, advance
-from kernelrl.compute.simd import LANES32
+from kernelrl.compute.rollouts import Taped, Trajectories, advance
+from kernelrl.compute.simd import LANES32, aligned
 from kernelrl.compute.threads import over_rows
 from kernelrl.laws.actions import ActionSet
 from kernelrl.models.interface import Outcomes
@@ -26,6 +29,7 @@ Actor = Callable[[Array], Array]
 
 _HORIZONS = 2.5  # in units of 1 / (1 - discount); the rest is extrapolated
 _LONGEST = 1500
+_LONGEST_ADJOINT = 4.0  # times the horizon
 _WEIGHT_OF_STARTS = 0.75
 _SHARES = 0.7, 0.2  # of the states to improve at: those that the actor visits, and starts
 _SHAKE, _SHAKE_OF_STARTS = 0.04, 0.3  # of the gap between two states, or two starts
@@ -57,6 +61,15 @@ class Assessment:
         """Return by how much this score is above the other, and the standard error of that."""
         gaps = (self.worth - other.worth).astype(float)
         return float(gaps.mean()), float(gaps.std() / len(gaps) ** 0.5)
+
+
+class Gradients(NamedTuple):
+    """For each (block, lane, step): the state, its weight, ∂V/∂scores and the value V."""
+
+    points: Array
+    weights: Array
+    pushes: Array
+    values: Array
 
 
 class Ensemble:
@@ -100,6 +113,12 @@ class Ensemble:
     def with_pessimism(self, pessimism: Pessimism) -> "Ensemble":
         other = copy(self)
         other.arrays = [model.arrays(self.discount, pessimism) for model in self.models]
+        return other
+
+    def without_noise(self) -> "Ensemble":
+        """Return the first model alone, taking its mean steps."""
+        other, first = copy(self), self.arrays[0]
+        other.models, other.arrays = self.models[:1], [first._replace(noise=0 * first.noise)]
         return other
 
     def blank(self, count: int, points: Array | None = None) -> Expansion:
@@ -166,6 +185,8 @@ class Rollouts:
         holds: Array | int = 0,
         linear: Array | None = None,
         seed: int | None = None,
+        nudged: int = 0,
+        taped: int = 0,
     ) -> None:
         self._ensemble, self._size, self.step = ensemble, len(starts), 0
         n, k = len(starts), ensemble.action_set.width
@@ -180,6 +201,7 @@ class Rollouts:
         def zeros(columns: int) -> Array:
             return np.zeros((self._branches * blocks, columns * LANES32), np.float32)
 
+        recorded = Taped.INPUTS + len(ensemble.models[0].reward_model.offset)
         self._arrays = Trajectories(
             states=each_branch(starts),
             earned=zeros(1),
@@ -191,6 +213,8 @@ class Rollouts:
             gains=zeros(0) if linear is None else each_branch(linear),
             seeds=np.tile(seeds, self._branches),
             lags=zeros(ensemble.samples.lags.shape[1]),
+            nudges=np.zeros((self._branches * blocks, nudged, k * LANES32), np.float32),
+            tape=aligned((self._branches * blocks, taped, recorded * LANES32), np.float32),
         )
 
     @property
@@ -208,6 +232,13 @@ class Rollouts:
     @property
     def lost(self) -> Array:
         return self._unpack(self._arrays.lost)[..., 0]
+
+    def restart(self, starts: Array, nudges: Array) -> "Rollouts":
+        """Begin again in one branch, adding nudges (blocks, steps, k, 64) to the actions."""
+        arrays, self.step = self._arrays, 0
+        arrays.states[:], arrays.nudges[:] = to_blocks(starts), nudges.reshape(arrays.nudges.shape)
+        arrays.earned[:], arrays.lost[:], arrays.weight[:] = 0, 0, 1
+        return self
 
     def run(self, actor: Actor, steps: int) -> "Rollouts":
         """Take more steps."""
@@ -232,17 +263,37 @@ class Rollouts:
         spent = np.maximum(weight - self.weight, weight * (1 - self._ensemble.discount**stretch))
         return self.earned + self.weight * (self.earned - earned) / (spent + 1e-12)
 
+    def gradients(self, actor: Expansion, values: Array, slopes: Array) -> Gradients:
+        """Backpropagate through the taped steps, from the values and slopes where they ended."""
+        ensemble, tape, (_, d) = self._ensemble, self._arrays.tape, slopes.shape
+        blocks, steps, k = len(tape), tape.shape[1], ensemble.action_set.width
+        out = aligned((blocks, steps, k + 1, LANES32), np.float32)
+        beyond = to_blocks(np.column_stack([slopes, values]))
+        task = actor.arrays, ensemble.action_set.table, ensemble.discount, self._arrays, beyond
+        self._share(
+            backpropagate, 2 * steps, actor, *task, _LONGEST_ADJOINT * ensemble.horizon, out
+        )
+        records = tape.reshape(blocks, steps, -1, LANES32).transpose(0, 3, 1, 2)
+        found = out.transpose(0, 3, 1, 2)
+        points = records[..., Taped.INPUTS : Taped.INPUTS + d]
+        return Gradients(points, records[..., Taped.WEIGHT], found[..., :k], found[..., k])
+
     def _advance(self, actor: Expansion, steps: int) -> None:
         ensemble, span = self._ensemble, (self.step, self.step + steps)
         task = actor.arrays, ensemble.action_set.table, ensemble.discount, self._arrays, span
+        self._share(advance, steps, actor, *task)
+        self.step += steps
 
-        def advance_all(start: int, stop: int) -> None:
+    def _share(self, loop: Loop, steps: int, actor: Expansion, *task: Any) -> None:
+        """Run a loop over the blocks, each on its own model."""
+        ensemble = self._ensemble
+
+        def run(start: int, stop: int) -> None:
             for member, model in enumerate(ensemble.arrays):
-                advance(start, stop, model, (member, len(ensemble.arrays)), *task)
+                loop(start, stop, model, (member, len(ensemble.arrays)), *task)
 
         cost = steps * (actor.cost + ensemble.models[0].dynamics.function.cost)
-        over_rows(advance_all, len(self._arrays.seeds), cost)
-        self.step += steps
+        over_rows(run, len(self._arrays.seeds), cost)
 
     def _unpack(self, blocks: Array) -> Array:
         rows = from_blocks(blocks, len(blocks) * LANES32).copy()

@@ -11,6 +11,7 @@ from kernelrl.compute.neighbors import Neighbors
 from kernelrl.compute.placement import k_centres
 from kernelrl.compute.simd import LANES32, aligned, packed
 from kernelrl.compute.threads import over_rows
+from kernelrl.laws.network import Network
 
 __all__ = ["Expansion", "draw", "from_blocks", "metric_from", "products", "to_blocks"]
 
@@ -44,6 +45,7 @@ class Expansion:
 
     The features are 1, z, the products that `pairs` lists, and exp(-|z @ metric - c|² / (2 w²))
     for each of `centres` and `widths`. If `normalised`, those Gaussians are scaled to sum to 1.
+    With `layers`, the units of that `Network` come before the Gaussians.
     """
 
     offset: Floats
@@ -53,6 +55,20 @@ class Expansion:
     widths: Floats
     normalised: bool
     weights: Array
+    layers: tuple[Array, ...] = ()
+
+    @classmethod
+    def of(cls, network: Network) -> "Expansion":
+        """Return the expansion that is just this network."""
+        d = len(network.first) - 1
+        gaussians = np.zeros((0, 0)), np.zeros(0), False
+        layers = network.first, network.second
+        return cls(np.zeros(d), np.zeros((d, 0)), _NO_PAIRS, *gaussians, network.readout, layers)
+
+    @property
+    def network(self) -> Network:
+        """What `of` was given."""
+        return Network(self.layers[0], self.layers[1], self.weights)
 
     @classmethod
     def over(
@@ -119,15 +135,15 @@ class Expansion:
         return (values[:, 0] - values[:, 1]).transpose(0, 2, 1) / (2 * step)
 
     def penalties(self, linear: float, quadratic: float = 1.0) -> Floats:
-        """Return each weight's ridge penalty, which is 1 for a Gaussian."""
-        return np.repeat(
-            [linear, quadratic, 1.0], [1 + len(self.metric), len(self.pairs), len(self.centres)]
-        )
+        """Return each weight's ridge penalty, which is 1 for a Gaussian or a unit."""
+        counts = 1 + len(self.metric), len(self.pairs)
+        return np.repeat([linear, quadratic, 1.0], [*counts, len(self.weights) - sum(counts)])
 
     @property
     def cost(self) -> float:
         """Roughly the nanoseconds that one block takes."""
-        return len(self.weights) * (5.0 + 0.6 * (self.metric.shape[1] + self.weights.shape[1]))
+        each = 5.0 + 0.6 * (self.metric.shape[1] + self.weights.shape[1])
+        return len(self.weights) * each + 0.6 * sum(layer.size for layer in self.layers)
 
     @cached_property
     def arrays(self) -> ExpansionArrays:
@@ -139,7 +155,8 @@ class Expansion:
         weights[:, : self.weights.shape[1]] = self.weights
         centres = (terms / self.widths[:, None] ** 2).astype(np.float32, order="C")
         affine = affine.astype(np.float32, order="C")
-        return ExpansionArrays(affine, self.pairs, centres, self.normalised, weights)
+        layers = (w.astype(np.float32, order="C") for w in self.layers or [weights[:0, :0]] * 2)
+        return ExpansionArrays(affine, self.pairs, centres, self.normalised, weights, *layers)
 
     def _features_and_exponents(self, points: Array) -> Array:
         blocks = to_blocks(points)

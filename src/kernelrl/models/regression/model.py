@@ -16,7 +16,13 @@ import numpy as np
 from kernelrl.checks import Array, Floats
 from kernelrl.compute.rollouts import DelayLine, Limits, ModelArrays, Penalties
 from kernelrl.data.episodes import reward_range
-from kernelrl.models.regression.dynamics import LOG_SPREADS, Dynamics, find_surfaces, learn_dynamics
+from kernelrl.models.regression.dynamics import (
+    LOG_SPREADS,
+    Dynamics,
+    LearnDynamics,
+    find_surfaces,
+    learn_dynamics,
+)
 from kernelrl.models.regression.expansion import Expansion, draw
 from kernelrl.models.regression.rewards import learn_reward
 from kernelrl.models.regression.samples import Samples, at_most
@@ -119,7 +125,11 @@ class RegressionModel:
 
 
 def learn_model(
-    samples: Samples, rng: np.random.Generator, draws: int = 0, among: Array | None = None
+    samples: Samples,
+    rng: np.random.Generator,
+    draws: int = 0,
+    among: Array | None = None,
+    learn: LearnDynamics = learn_dynamics,
 ) -> RegressionModel:
     """Learn a model. Its centres are drawn at random, so two models err in different ways.
 
@@ -131,7 +141,7 @@ def learn_model(
     rows = at_most(_MOST_SAMPLES, chosen if len(chosen) else going, rng)
     regressors = samples[rows].regressors()
     surfaces = find_surfaces(at_most(4000, samples.points, rng))
-    dynamics = learn_dynamics(samples[rows], rng, draws)
+    dynamics = learn(samples[rows], rng, draws)
     reward_model, deviations = learn_reward(
         samples[rows], dynamics.increments(regressors), rng, draws
     )

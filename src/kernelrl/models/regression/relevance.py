@@ -15,7 +15,7 @@ from kernelrl.models.regression.expansion import Expansion, products
 from kernelrl.models.regression.ridge import Regression
 from kernelrl.models.regression.samples import Whitening, at_most
 
-__all__ = ["without_noise"]
+__all__ = ["held_out_errors", "standardised", "without_noise"]
 
 _MOST_SAMPLES, _SAMPLES_PER_DIMENSION = 4000, 40
 _CENTRES = 96
@@ -38,11 +38,12 @@ def without_noise(whitening: Whitening, data: Transitions, rng: np.random.Genera
     terminations = at_most(_MOST_SAMPLES // 4, np.flatnonzero(ended), rng)
     samples = whitening.samples(data[np.union1d(at_most(_MOST_SAMPLES, going, rng), terminations)])
     increments = samples.increments @ kept * ~samples.terminated[:, None]
-    outcomes = np.column_stack([increments, samples.rewards, samples.terminated])
-    outcomes = (outcomes - outcomes.mean(axis=0)) / (outcomes.std(axis=0) + 1e-6)
+    outcomes = standardised(
+        np.column_stack([increments, samples.rewards, samples.terminated]), 1e-6
+    )
     narrow = np.hstack([samples.points @ kept, samples.actions])
-    with_all = _errors(samples.inputs, outcomes, d, rng)
-    if (_errors(narrow, outcomes, kept.shape[1], rng) > _TOLERATED * with_all + 1e-4).any():
+    with_all = held_out_errors(samples.inputs, outcomes, d, rng)
+    if (held_out_errors(narrow, outcomes, kept.shape[1], rng) > _TOLERATED * with_all + 1e-4).any():
         return whitening
     switches = np.zeros((0, 2, kept.shape[1] + 1), np.float32)
     projection = whitening.projection.then(kept)
@@ -51,13 +52,19 @@ def without_noise(whitening: Whitening, data: Transitions, rng: np.random.Genera
     )
 
 
-def _errors(inputs: Array, outcomes: Floats, d: int, rng: np.random.Generator) -> Floats:
-    basis = Expansion.over(
-        inputs,
-        np.eye(inputs.shape[1]),
-        _CENTRES,
-        rng,
-        overlap=1.6,
-        pairs=products(d, inputs.shape[1]),
-    )
+def held_out_errors(
+    inputs: Array, outcomes: Floats, d: int, rng: np.random.Generator, present: int | None = None
+) -> Floats:
+    """Return the squared errors of a small fit to standardised outcomes.
+
+    The first d inputs are the state, and those after the first `present` enter only linearly.
+    """
+    metric = np.eye(inputs.shape[1], present)
+    pairs = products(d, metric.shape[1])
+    basis = Expansion.over(inputs, metric, _CENTRES, rng, overlap=1.6, pairs=pairs)
     return Regression(basis, inputs, outcomes).ridge().errors
+
+
+def standardised(values: Array, least: float = 1e-30) -> Floats:
+    """Return columns with mean 0 and, unless their spread is near `least`, variance 1."""
+    return (values - values.mean(axis=0)) / (values.std(axis=0) + least)

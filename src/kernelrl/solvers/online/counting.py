@@ -24,20 +24,14 @@ _ENDED = 0  # stands for the state after termination, which is worth an average 
 
 
 class CountingExplorer:
-    """Gives scores for the actions of a list. `earlier` are transitions that it starts from."""
+    """Gives scores for the actions of a list."""
 
-    def __init__(
-        self, action_set: ActionSet, rng: np.random.Generator, earlier: Transitions | None
-    ) -> None:
+    def __init__(self, action_set: ActionSet, rng: np.random.Generator) -> None:
         self._actions = {action.item(): i for i, action in enumerate(action_set.listed())}
         self._rng, self._until_sweep = rng, 0
         self._places: dict[bytes, int] = {b"": _ENDED}
         self._values = [_UNTRIED]
         self._successors: dict[tuple[int, int], Counter[int]] = {}
-        if earlier:
-            steps = earlier.states, earlier.actions, earlier.next_states, earlier.terminated
-            for step in zip(*steps, strict=True):
-                self.learn(*step)
 
     @property
     def has_untried(self) -> bool:
@@ -50,6 +44,10 @@ class CountingExplorer:
         after = _ENDED if terminated else self._place(next_state)
         self._successors.setdefault(pair, Counter())[after] += 1
         self._until_sweep -= 1
+
+    def learn_all(self, data: Transitions) -> None:
+        for step in zip(data.states, data.actions, data.next_states, data.terminated, strict=True):
+            self.learn(*step)
 
     def __call__(self, states: Floats) -> Floats:
         if self._until_sweep <= 0 and self._successors:

@@ -12,9 +12,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from kernelrl.checks import Floats
+from kernelrl.data.transitions import Transitions
 from kernelrl.laws.actions import ActionSet
 
-__all__ = ["Behaviour", "Scores"]
+__all__ = ["Behaviour", "EarlyResets", "Scores"]
 
 Scores = Callable[[Floats], Floats]
 
@@ -22,6 +23,8 @@ _RATES = 0.0, 0.02, 0.1, 0.3
 _LEAST_NOISE_SCALE = 0.1
 _LONGEST_HOLD = 50
 _LONGEST_MODE = 200
+_SHORTEST_EPISODE, _LONG_EPISODE = 0.5, 2.5  # in units of 1 / (1 - discount)
+_ENOUGH_STARTS = 150
 
 
 @dataclass
@@ -50,6 +53,10 @@ class Behaviour:
         self._share, self._floor = 0.0, -np.inf
         self._explorers: Callable[[], Sequence[Scores]] = list
         self._modes = [self._mode() for _ in range(count)]
+
+    @property
+    def has_policy(self) -> bool:
+        return self._policy is not None
 
     def adopt(
         self,
@@ -106,3 +113,25 @@ class Behaviour:
             explorers = self._explorers()
             return _Mode(_RATES[1], explorers[int(rng.integers(len(explorers)))], noise_scale)
         return _Mode(_RATES[rng.integers(len(_RATES))] if self._policy else 1.0, None, noise_scale)
+
+
+class EarlyResets:
+    """Cuts long episodes short, since a few starts say little of the others, or of their targets.
+
+    An episode outlasts n steps with a chance in proportion to 1 / n, so some still run to the end.
+    """
+
+    def __init__(self, discount: float, rng: np.random.Generator) -> None:
+        self._unit, self._rng, self._shortest = 1 / (1 - discount), rng, np.inf
+
+    def consider(self, data: Transitions, limit: int | None, possible: bool) -> None:
+        """Cut from now on if episodes are long and few, and only a time limit ends them."""
+        lengths = np.unique(data.episodes, return_counts=True)[1]
+        length = lengths.max() if data.truncated.any() else limit or np.inf
+        few = length > _LONG_EPISODE * self._unit and len(lengths) < _ENOUGH_STARTS
+        cuts = possible and few and not data.terminated.any()
+        self._shortest = max(_SHORTEST_EPISODE * self._unit, _LONGEST_HOLD) if cuts else np.inf
+
+    def due(self, length: int) -> bool:
+        """Return whether to cut an episode that has reached this length."""
+        return length >= self._shortest and self._rng.random() * length < 1

@@ -12,6 +12,8 @@ _HASTY_SAMPLES = 3000
 _SAMPLES_PER_ITERATION = 3000
 _SMALL_LOG = 25_000
 _SAMPLES_TO_TILT = 8000
+_DESCENTS, _ASCENTS, _LATE = 18, 4, 1.5  # the first two are times the root of the samples
+_WIDTH = 64
 
 
 class Effort(NamedTuple):
@@ -28,6 +30,8 @@ class Effort(NamedTuple):
         tilts: the most times that a search for an added linear policy follows those.
         anchors: states at which the policy's values are worked out.
         draws: from each member's posterior, which stand in for it; or 0.
+        width, descents: of a network for the dynamics, and its steps of descent; or 0.
+        ascents: steps of gradient ascent on a network actor.
     """
 
     members: int
@@ -40,14 +44,30 @@ class Effort(NamedTuple):
     tilts: int
     anchors: int = 1024
     draws: int = 0
+    width: int = 0
+    descents: int = 0
+    ascents: int = 0
 
     @classmethod
-    def for_round(cls, samples: int, late: bool, first: bool) -> "Effort":
-        """Return the effort for a round of `train`. Early plans only steer the next steps."""
+    def for_round(
+        cls, samples: int, late: bool, first: bool, smooth: bool, factor: float
+    ) -> "Effort":
+        """Return the effort for a round of `train`. Early plans only steer the next steps.
+
+        `smooth` says that the actions are continuous, and `factor` is the user's `effort`.
+        """
         iterations = int(np.clip(samples / _SAMPLES_PER_ITERATION, 6, 16))
         if late or first:  # from 12 to 52, since more data allow a finer policy
             iterations = 4 * iterations - 12
         effort = cls._of(samples, members=2 if late else 1, least_states=512, iterations=iterations)
+        work = factor * samples**0.5 * (_LATE if late else 1)
+        effort = effort._replace(
+            states=_packs(factor * effort.states, 256, 16_384),
+            search=effort.search * factor**0.5,
+            width=_WIDTH,
+            descents=int(_DESCENTS * work + 1) * smooth,
+            ascents=int(_ASCENTS * work) * smooth,
+        )
         if late or samples >= _HASTY_SAMPLES:
             return effort
         return effort._replace(trials=LANES32, look=1.3, search=0.6, iterations=3, anchors=192)

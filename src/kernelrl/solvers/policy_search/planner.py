@@ -19,6 +19,7 @@ from kernelrl.laws.rules import Rules, positions_of
 from kernelrl.laws.smoother import Projection, Smoother
 from kernelrl.models.regression.actors import as_scores
 from kernelrl.models.regression.divergence import non_divergent
+from kernelrl.models.regression.dynamics import LearnDynamics, learn_dynamics
 from kernelrl.models.regression.ensemble import Assessment, Ensemble, Rollouts
 from kernelrl.models.regression.expansion import Expansion
 from kernelrl.models.regression.lags import with_lags
@@ -63,6 +64,7 @@ class Planner:
         weights: Floats | None = None,
         depth: int = 0,
         time_limit: float = np.inf,
+        dynamics: LearnDynamics = learn_dynamics,
     ) -> None:
         data = data if learn else data[non_divergent(data)]
         whitening = Whitening.of(data, action_set)  # With lags, a direction may matter only later.
@@ -75,7 +77,10 @@ class Planner:
             with_lags(self.whitening.samples(data, weights), depth), action_set
         )
         if learn is None:
-            members = [learn_model(samples, rng, effort.draws) for _ in range(effort.members)]
+            members = [
+                learn_model(samples, rng, effort.draws, learn=dynamics)
+                for _ in range(effort.members)
+            ]
         else:
             members = learn(self.whitening, samples, rng, effort.members, effort.draws)
         models = [

@@ -1,0 +1,149 @@
+"""What `train` makes of its data after each round, and what it carries to the next."""
+
+from collections import deque
+
+import numpy as np
+
+from kernelrl.checks import Floats
+from kernelrl.data.transitions import Transitions
+from kernelrl.laws.actions import ActionSet
+from kernelrl.laws.smoother import Smoother
+from kernelrl.models.regression.actors import as_actor, as_scores
+from kernelrl.models.regression.choices import Examples
+from kernelrl.models.regression.ensemble import Assessment
+from kernelrl.models.regression.model import Pessimism
+from kernelrl.models.regression.samples import Samples
+from kernelrl.models.regression.selection import DynamicsSelection
+from kernelrl.solvers.online.exploration import Scores
+from kernelrl.solvers.online.look_ahead import LookAhead
+from kernelrl.solvers.policy_search.effort import Effort
+from kernelrl.solvers.policy_search.planner import Planner
+from kernelrl.solvers.policy_search.policy_gradient import ascend, imitation
+from kernelrl.solvers.policy_search.policy_iteration import fit_actor
+
+__all__ = ["Learner", "has_aim"]
+
+_PESSIMISM = Pessimism(0.005)
+_REMEMBERED = 4
+_LESSONS, _LEAST_LESSONS = 2000, 100
+_IMITATED = 4096  # states
+# What a look-ahead must gain, in typical values, to be worth following or catching up with.
+_ROOM, _ROOM_OF_NETWORKS = 0.02, 0.005
+_HEAT = 0.25  # of the steps of gradient ascent, for each contender
+
+
+class Learner:
+    """Models of the data so far, and the best actor on them.
+
+    Attributes:
+        planner, best: of the last round. There is no best while nothing gives an aim.
+        past: the last rounds' scores, the latest first.
+        lessons: the latest states, with the scores that the look-ahead or the user chose there.
+    """
+
+    def __init__(
+        self, action_set: ActionSet, discount: float, effort: float, rng: np.random.Generator
+    ) -> None:
+        self._action_set, self._discount, self._effort, self._rng = (
+            action_set,
+            discount,
+            effort,
+            rng,
+        )
+        self._dynamics = DynamicsSelection()
+        self._has_room = False
+        self.planner: Planner | None = None
+        self.best: Assessment | None = None
+        self.past: list[Smoother] = []
+        self.lessons: deque[tuple[Floats, Floats]] = deque(maxlen=_LESSONS)
+
+    def learn(self, data: Transitions, rounds_left: int, chosen: Smoother | None = None) -> Planner:
+        """Model the data, and find the best actor unless one is `chosen`."""
+        late, smooth = rounds_left <= 2, bool(self._action_set.ranged.all())
+        limit = np.bincount(data.episodes).max() if data.truncated.any() else np.inf
+        effort = Effort.for_round(len(data), late, not self.past, smooth, self._effort)
+        self._dynamics.prepare(effort.width, effort.descents)
+        task = data, self._action_set, self._discount, _PESSIMISM, effort, self._rng
+        planner = Planner(*task, time_limit=limit, dynamics=self._dynamics)
+        self.planner, self.best = planner, None
+        if chosen:
+            self.best = self._assess(planner, chosen)
+        elif late or has_aim(planner.ensemble.samples):
+            self.best = self._best(planner, rounds_left)
+        if self.best:
+            scores = as_scores(self.best.actor, planner.whitening)
+            self.past = [scores, *self.past[: _REMEMBERED - 1]]
+        return planner
+
+    def teach(self, states: Floats, scores: Floats) -> None:
+        """Take in choices that are worth imitating."""
+        self.lessons.extend(zip(states[-_LESSONS:], scores[-_LESSONS:].copy(), strict=True))
+
+    def forget(self, width: int) -> None:
+        """Drop what does not suit new states of this width."""
+        self.past = []
+        if self.lessons and len(self.lessons[0][0]) != width:
+            self.lessons.clear()
+
+    def behaviour(self) -> Scores | None:
+        """Return what to follow: the best actor or, while that gains much on it, a look-ahead."""
+        if not (self.planner and self.best):
+            return None
+        return self._look_ahead(self.planner, self.best) if self._has_room else self.past[0]
+
+    def _look_ahead(self, planner: Planner, known: Assessment) -> LookAhead:
+        return LookAhead(planner.ensemble, planner.whitening.projection, known, self.teach)
+
+    def _examples(self, planner: Planner) -> Examples:
+        states, scores = map(np.array, zip(*self.lessons, strict=True))
+        return Examples(planner.whitening.projection(states), scores, np.ones(len(states)))
+
+    def _assess(self, planner: Planner, scores: Smoother) -> Assessment:
+        return planner.ensemble.assess(as_actor(scores, planner.whitening))
+
+    def _best(self, planner: Planner, rounds_left: int) -> Assessment:
+        """Improve the best of the past plans and, unless this is the last round, of fresh ones."""
+        known = [self._assess(planner, scores) for scores in self.past]
+        if self.lessons and not known:
+            examples, blank = (
+                self._examples(planner),
+                planner.ensemble.blank(planner.effort.centres),
+            )
+            known = [planner.ensemble.assess(fit_actor(blank, self._action_set.table, examples, 4))]
+        ranked = sorted(known, key=lambda each: -each.score)
+        if not self.past or (rounds_left > 1 and not (ranked[0].actor.layers and rounds_left % 2)):
+            ranked = planner.proposals(known, search=rounds_left % 2 == 0 or not self.past)
+        best = ranked[0]
+        if not best.actor.layers:
+            kernels = [each for each in ranked if not each.actor.layers]
+            best = planner.improved(kernels[: 1 + (rounds_left == 2)])
+        if not planner.effort.ascents:
+            return best
+        room = self._look_ahead(planner, best).headroom() * (1 - self._discount)
+        self._has_room = room > _ROOM
+        worthwhile = room > (_ROOM_OF_NETWORKS if best.actor.layers else _ROOM)
+        return self._ascended(planner, best) if worthwhile else best
+
+    def _ascended(self, planner: Planner, best: Assessment) -> Assessment:
+        """Train networks from the best actor and from the look-ahead's choices."""
+        ensemble, steps, starts = planner.ensemble, planner.effort.ascents, [best]
+        if not best.actor.layers:
+            points = ensemble.states_of(best, _IMITATED)
+            starts = [ensemble.assess(imitation(points, best.actor(points), self._rng))]
+        if self._has_room and len(self.lessons) >= _LEAST_LESSONS:
+            pupil = imitation(*self._examples(planner)[:2], self._rng)
+            starts.append(ensemble.assess(pupil))
+            starts = [ascend(ensemble, start, int(_HEAT * steps)) for start in starts]
+            steps -= 2 * int(_HEAT * steps)
+        found = ascend(ensemble, max(starts, key=lambda each: each.score), steps)
+        return found if found.score > best.score else best
+
+
+def has_aim(samples: Samples) -> bool:
+    """Return whether anything but the price of the action has been seen to affect the return."""
+    if samples.terminated.any():
+        return True
+    prices = np.column_stack([samples.actions, samples.actions**2, np.abs(samples.actions)])
+    prices = np.column_stack([prices, np.ones(len(prices))]).astype(float)
+    unexplained = samples.rewards - prices @ np.linalg.lstsq(prices, samples.rewards)[0]
+    return bool(np.abs(unexplained).max() > 1e-4)
