@@ -6,6 +6,7 @@ from kernelrl.checks import Array, Floats
 from kernelrl.compute.averages import LARGEST
 from kernelrl.export.formulas import kernel_function
 from kernelrl.export.source import Source, filled, literal
+from kernelrl.laws.network import Network
 from kernelrl.laws.smoother import Projection, Smoother
 
 __all__ = ["nearest_function", "projection_function", "smoother_function"]
@@ -74,6 +75,8 @@ def smoother_function(source: Source, smoother: Smoother) -> str:
     if smoother.quadratic is not None:
         weights = source.table("curvatures", smoother.quadratic)
         polynomial += filled("quadratic.c", weights=weights, width=width, outputs=outputs)
+    if smoother.network:
+        polynomial += f"    {_network_function(source, smoother.network)}(point, out);\n"
     text = filled(
         "average.c",
         project=projection_function(source, smoother.projection),
@@ -90,6 +93,13 @@ def smoother_function(source: Source, smoother: Smoother) -> str:
         polynomial=polynomial,
     )
     return source.function("average", text)
+
+
+def _network_function(source: Source, network: Network) -> str:
+    tables = {name: source.table(name, weights) for name, weights in vars(network).items()}
+    (inputs, units), outputs = network.first.shape, network.readout.shape[1]
+    sizes = {"width": inputs - 1, "units": units, "outputs": outputs}
+    return source.function("network", filled("network.c", f=source.suffix, **tables, **sizes))
 
 
 def _distance_function(source: Source, centres: Floats) -> str:
