@@ -67,7 +67,7 @@ def optimum(task, episodes):
 
 
 def careful_log(task, seed):
-    """Log the baseline with held disturbances of its action, and keep the episodes that are safe."""
+    """Log the baseline with held disturbances of its action, and keep the safe episodes."""
     plant, rng, rows = Plant(task), np.random.default_rng(seed), []
     spans = np.ptp(task.ranges, axis=1)
     while len(rows) < STEPS:

@@ -13,6 +13,7 @@ from functools import lru_cache
 import numpy as np
 
 from kernelrl.checks import Array, Floats
+from kernelrl.compute.points import wrapped
 from kernelrl.models.posterior.basis import Basis, best_basis
 from kernelrl.models.posterior.draws import DRAWS, Draws
 from kernelrl.models.posterior.evidence import Prior, regress
@@ -36,8 +37,7 @@ class Dynamics:
         means, factors: (d, F) the weights, and (d, F, F) a root of their covariance.
         log_noise: as in `Draws`.
         correlation: (d, d) a root of the correlation between the states' noise.
-        persistence: (d,) how many times faster residuals add up than independent ones would.
-        noise_share: (d,) the noise's typical size, as a share of the increments'.
+        periods: (d,) of the states that are angles, or 0.
     """
 
     basis: Basis
@@ -45,17 +45,17 @@ class Dynamics:
     factors: Floats
     log_noise: Floats
     correlation: Floats
-    persistence: Floats
-    noise_share: Floats
+    periods: Floats
 
     def increments(self, inputs: Floats) -> Floats:
         """Return the mean increments (n, d) for states and actions side by side."""
         return self.basis.features(inputs) @ self.means.T
 
-    def surprise(self, inputs: Floats, increments: Floats) -> float:
+    def surprise(self, inputs: Floats, following: Floats) -> float:
         """Return the largest miss of these steps, in deviations of the noise alone."""
         features, (weights, ends) = self.basis.features(inputs), np.hsplit(self.log_noise, [-2])
         deviations = np.exp(np.clip(features @ weights.T, *ends.T))
+        increments = wrapped(following - inputs[:, : len(self.periods)], self.periods)
         return float(np.max(np.abs(increments - features @ self.means.T) / deviations))
 
     def draws(self, steps: int, widened: bool = True) -> Draws:
@@ -66,19 +66,22 @@ class Dynamics:
         normals = _normals(steps * d, 1).reshape(steps, d, DRAWS)
         noise = widened * WIDENING * self.correlation @ normals
         basis, noise = self.basis, noise.astype(np.float32).astype(float)  # which halves its C
-        parts = basis.scaling, basis.pairs, basis.centres, weights, self.log_noise, noise
+        scaling = np.vstack([basis.scaling, np.pad(self.periods, (0, len(basis.scale) - d))])
+        parts = scaling, basis.pairs, basis.centres, weights, self.log_noise, noise
         return Draws(*map(np.ascontiguousarray, parts))
 
 
 def learn_dynamics(
     inputs: Floats,
-    increments: Floats,
+    following: Floats,
+    periods: Floats,
     room: Floats,
     earlier: Dynamics | None,
     rng: np.random.Generator,
 ) -> Dynamics:
     """Fit rows that are in the order of time, and calibrate on those with the least `room`."""
-    (n, d), nearest = increments.shape, np.argsort(room)
+    (n, d), nearest = following.shape, np.argsort(room)
+    increments = wrapped(following - inputs[:, :d], periods)
     critical = nearest[: max(n // 2, 100)]
     unit = np.sqrt(np.mean(increments**2, axis=0))
     unit = np.maximum(unit, 1e-9 * np.abs(inputs[:, :d]).max(axis=0) + 1e-30)
@@ -98,10 +101,9 @@ def learn_dynamics(
         precisions = (deviations * outlying) ** -2
         posterior = regress(features, targets, basis.prior, precisions)
     scaled = misses / deviations
-    persistence = _persistence(scaled)
     typical = np.sqrt(np.mean(scaled[critical] ** 2, axis=0))
     tails = np.abs(scaled[critical]).max(axis=0) / _WORST
-    excess = np.maximum(np.maximum(typical * persistence, tails), 1.0)
+    excess = np.maximum(np.maximum(typical * _persistence(scaled), tails), 1.0)
     shift = np.log(excess * unit)
     log_noise = np.column_stack([log_weights @ whitening.T, logs.min(axis=0), logs.max(axis=0)])
     log_noise[:, [0, -2, -1]] += shift[:, None]
@@ -118,8 +120,7 @@ def learn_dynamics(
         unit[:, None, None] * (whitening @ factors),
         log_noise,
         np.linalg.cholesky(products / np.outer(sizes, sizes)),
-        persistence,
-        np.sqrt(np.mean(misses[critical] ** 2, axis=0)),
+        periods,
     )
 
 

@@ -68,7 +68,7 @@ def learn_backups(
     trusted: Floats | None,
     rng: np.random.Generator,
 ) -> Backups:
-    """Return backups for `STATES` states. The tables hold the last ones, and the longest rollout."""
+    """Return backups for `STATES` states. `tables` has the last ones, and the longest noise."""
     search = _Search(tables, dynamics, states)
     first = [*search.constants(), *search.regulators(safest), *tables.gains]
     pool = np.array([*first, *([] if trusted is None else [trusted])])
@@ -141,7 +141,7 @@ class _Search:
         return self._raw(scaled * np.minimum(30 / np.abs(scaled).max((1, 2), keepdims=True), 1))
 
     def worths(self, laws: Floats) -> Floats:
-        """Return what each law is worth at each state: mostly for its least margin, and its last."""
+        """Return each law's worth at each state: mostly for its least margin, and its last."""
         margins = self._margins(self.tables, laws, self.steps)
         return _worth(margins.min(axis=1)) + 0.2 * _worth(margins[:, -1] / 3)
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from kernelrl.checks import Floats
 from kernelrl.errors import InputError
-from kernelrl.models.symbolic.definition import MAX_BARRIERS
+from kernelrl.models.symbolic.definition import MAX_BARRIERS, MAX_STATES
 from kernelrl.models.symbolic.entries import Scope
 from kernelrl.models.symbolic.native import Native, compile_terms
 from kernelrl.models.symbolic.parsing import barriers_of
@@ -29,6 +29,11 @@ class Constraints:
     @classmethod
     def parse(cls, entries: Any, names: Sequence[str]) -> Self:
         """Read a list of constraints such as ["core <= 100"], or one alone."""
+        if len(names) > MAX_STATES:
+            raise InputError(
+                f"With constraints the state may have at most {MAX_STATES} numbers, not "
+                f"{len(names)}. Keep the columns that matter."
+            )
         x, entries = variables(names), [entries] if isinstance(entries, str) else entries
         try:
             barriers, labels = barriers_of(Scope(x, [], [], timed=False), entries)

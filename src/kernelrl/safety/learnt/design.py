@@ -1,11 +1,10 @@
-"""Build the safety filter from samples: the model, the standoff from each limit, and the backups."""
+"""Build the filter from samples: the model, the standoffs from the limits, the backups."""
 
 from typing import NamedTuple
 
 import numpy as np
 
 from kernelrl.checks import Array, Floats
-from kernelrl.compute.points import wrapped
 from kernelrl.data.episodes import first_rows
 from kernelrl.data.transitions import Transitions
 from kernelrl.laws.actions import ActionSet
@@ -13,7 +12,7 @@ from kernelrl.models.posterior.dynamics import Dynamics, learn_dynamics
 from kernelrl.safety.learnt.actions import as_numbers, codes_of, tabulated
 from kernelrl.safety.learnt.backups import STATES, clone, learn_backups
 from kernelrl.safety.learnt.constraints import Constraints
-from kernelrl.safety.learnt.rollouts import OVERTIME, Actions, Tables
+from kernelrl.safety.learnt.rollouts import OVERTIME, SIZE, Actions, Tables
 from kernelrl.safety.learnt.shield import Shield
 
 __all__ = ["Design", "design"]
@@ -22,6 +21,7 @@ _APPROACH = 0.5  # of the samples' least margin: the filter goes no nearer than 
 _STANDOFFS = 2e-3, 0.1  # of a barrier's size; between them the least one is (_FEW / samples)^1.5
 _FEW = 50
 _LONGEST = 100, 400  # steps of a rollout, between which the episodes' length decides
+_RUN, _MOST_RUNS = 50, 300
 _PUSH = 12  # steps at most, by which samples are pushed on towards the brink
 
 
@@ -46,20 +46,14 @@ def design(
     """
     actions, starts = tabulated(action_set), data.states[first_rows(data)]
     longest = int(np.clip(np.unique(data.episodes, return_counts=True)[1].max(), *_LONGEST))
-    margins = constraints(np.vstack([starts, data.next_states]))
-    finite = np.where(np.isfinite(margins), margins, 0.0)
-    sizes = np.quantile(np.abs(finite), 0.9, axis=0)
-    sizes = np.where(sizes > 0, sizes, 1.0)
-    # An episode may start anywhere, so only where the plant went tells how far the model is tested.
-    nearest = np.abs(finite[len(starts) :]).min(axis=0)
-    least = np.clip((_FEW / len(data)) ** 1.5, *_STANDOFFS)
-    standoffs = np.maximum(_APPROACH * nearest, least * sizes)
-
+    barriers = _sizes_and_standoffs(constraints(data.next_states))
     data = data if data.terminated.all() else data[~data.terminated]
+    room = (constraints(data.states) / barriers[SIZE]).min(axis=1)
+    rows = _thinned(room, rng)
+    data, room = data[rows], room[rows]
     inputs = np.hstack([data.states, codes_of(actions, as_numbers(action_set, data.actions))])
-    room = (constraints(data.states) / sizes).min(axis=1)
-    increments = wrapped(data.next_states - data.states, data.periods)
-    dynamics = learn_dynamics(inputs, increments, room, earlier and earlier.dynamics, rng)
+    before = earlier.dynamics if earlier else None
+    dynamics = learn_dynamics(inputs, data.next_states, data.periods, room, before, rng)
 
     outputs, d = len(actions.codes) or actions.limits.shape[1], data.states.shape[1]
     last = earlier.shield.tables if earlier else None
@@ -67,25 +61,37 @@ def design(
         dynamics.draws(longest),
         actions,
         np.array([constraints.native.address]),
-        np.array([sizes, standoffs]),
+        barriers,
         last.gains if last else np.zeros((0, outputs, d + 1)),
         last.horizons if last else np.zeros(0, np.int64),
         _order(dynamics, actions, data.states[rng.integers(len(data), size=32)]),
     )
     states = _brink(dynamics, actions, constraints, data.states, room, rng)
     states[: STATES // 6] = starts[rng.integers(len(starts), size=STATES // 6)]
-    safest = (
-        inputs[room >= np.quantile(room.clip(-1), 0.8)].mean(axis=0)
-        if room.max() > -1
-        else inputs[0]
-    )
+    safest = inputs[np.argsort(-room)[: len(room) // 5 + 1]].mean(axis=0)
     law = None if trusted is None else clone(actions, trusted[0], codes_of(actions, trusted[1]))
     gains, horizons = learn_backups(tables, dynamics, states, safest, law, rng)
-    draws = tables.draws._replace(
-        noise=tables.draws.noise[: max(horizons.max(), 2 * longest // OVERTIME)].copy()
-    )
+    noise = tables.draws.noise[: max(horizons.max(), 2 * longest // OVERTIME)].copy()
+    draws = tables.draws._replace(noise=noise)
     tables = tables._replace(draws=draws, gains=gains, horizons=horizons)
     return Design(Shield(constraints, tables), dynamics)
+
+
+def _sizes_and_standoffs(margins: Floats) -> Floats:
+    """Return `Tables.barriers`. The filter nears a limit by halves, and slowly if data are few."""
+    margins = np.abs(np.where(np.isfinite(margins), margins, 0.0))
+    sizes = np.quantile(margins, 0.9, axis=0)
+    sizes = np.where(sizes > 0, sizes, 1.0)
+    least = np.clip((_FEW / len(margins)) ** 1.5, *_STANDOFFS)
+    return np.array([sizes, np.maximum(_APPROACH * margins.min(axis=0), least * sizes)])
+
+
+def _thinned(room: Floats, rng: np.random.Generator) -> Array:
+    """Return the rows to learn from: of very many, the runs nearest to a limit and some others."""
+    runs = np.arange(len(room)) // _RUN
+    order = np.argsort(np.minimum.reduceat(room, np.arange(0, len(room), _RUN)))
+    rng.shuffle(order[_MOST_RUNS // 2 :])
+    return np.flatnonzero(np.isin(runs, order[:_MOST_RUNS]))
 
 
 def _brink(

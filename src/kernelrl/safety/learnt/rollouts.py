@@ -75,7 +75,7 @@ class Tables(NamedTuple):
 
 
 #: With a column for each draw: the model's inputs, the barriers, the backup's outputs, and the
-#: model's two work arrays. Last, each barrier's least clearance and margin, and latest value in draw 0.
+#: model's two work arrays. Last, each barrier's least clearance and margin, and its latest value.
 Work = tuple[Floats, Floats, Floats, Floats, Floats, Floats]
 
 

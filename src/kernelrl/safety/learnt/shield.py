@@ -77,7 +77,7 @@ class Shield:
         )
         features = size + pairs + centres + 2
         shapes = {
-            "scaling": (3, size),
+            "scaling": (4, size),
             "pairs": (pairs, 2),
             "centres": (centres, size),
             "weights": (d, features, DRAWS),

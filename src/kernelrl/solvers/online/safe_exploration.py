@@ -99,7 +99,7 @@ class SafeExploration:
         """Have the filter learnt again soon if a step surprised its model."""
         if self.latest and not self._alarmed:
             inputs = np.append(state, codes_of(self.actions, action[None]))[None]
-            self._alarmed = self.latest.dynamics.surprise(inputs, after - state) > _SURPRISING
+            self._alarmed = self.latest.dynamics.surprise(inputs, after[None]) > _SURPRISING
 
     def learn(self, samples: int) -> Design:
         """Return the filter for this many samples, which is learnt unless it is the latest."""
