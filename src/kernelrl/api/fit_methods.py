@@ -1,6 +1,7 @@
 """`fit` by KBRL or KBSF. The policy gets the same verdict as the default learner's."""
 
 import warnings
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -39,8 +40,9 @@ def fit_by(
     evaluator, data, rng = found.evaluator, found.episodes, np.random.default_rng(seed)
     effort = Effort.for_log(len(data))._replace(members=1)
     planner = Planner(data, evaluator.action_set, evaluator.discount, PESSIMISM, effort, rng)
-    report = portion(progress, 0.1, 0.7)
-    settings = tune(planner, _MOVES, seed, representatives=representatives, progress=report)
+    settings = tune(planner, _MOVES, seed, progress=portion(progress, 0.1, 0.7))
+    if representatives is not None:
+        settings = replace(settings, representatives=representatives)
     estimator: KBRL | KBSF
     if method == "kbrl":
         data = _affordable(planner.data, rng)

@@ -38,6 +38,7 @@ class Settings:
         widths: of k, for each state dimension.
         blur: the width of kbar, as a share of the spacing of the representatives.
         representatives: their number, or the states themselves.
+        returns: states, and what the policy was found to earn from them; or None.
     """
 
     widths: Floats
@@ -47,6 +48,7 @@ class Settings:
     potential: Potential
     discount: float
     seed: int
+    returns: tuple[Floats, Floats] | None = None
 
     @property
     def kernel(self) -> Gaussian:
@@ -94,7 +96,16 @@ class Settings:
         return tuple(self._with_potential(part, 1.0) for part in parts)
 
     def law(self, estimator: KBRL | KBSF, data: Transitions, **fields: Any) -> KernelLaw:
-        """Return the estimator's policy, in the actions and rewards of the data."""
+        """Return the estimator's policy, in the actions and rewards of the data.
+
+        Smoothing and shaping both bias its values. So the quadratic that is added to all of them,
+        and which changes no choice, is fitted to the `returns`.
+        """
+        if self.returns is not None:
+            states, earned = self.returns
+            missing = earned - estimator.q_values(states).max(axis=1) - self.potential(states)
+            levelled = replace(self, potential=self.potential.raised(states, missing), returns=None)
+            return levelled.law(estimator, data, **fields)
         action_set, critic = self.levels.action_set, None
         if not action_set.is_list:
             states, q_values = self._table(estimator, data)

@@ -2,17 +2,17 @@
 
 The widths that predict Bellman targets best on held-out samples are a good start, but they do not
 give the best policy. So each candidate's KBSF policy is also run on a regression model of the
-samples, and a pattern search follows those returns. The model only judges: no policy uses it.
+samples, and a pattern search follows those returns. The model judges, and picks no action.
 """
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from kernelrl.checks import Array, Floats
-from kernelrl.data.transitions import Transitions
 from kernelrl.kernels import Gaussian
 from kernelrl.models.regression.actors import as_actor
 from kernelrl.models.regression.ensemble import Assessment
@@ -24,14 +24,13 @@ from kernelrl.solvers.policy_search.planner import Planner
 
 __all__ = ["tune"]
 
-_MOST_ROWS = 30_000
+_MOST_ROWS, _HELD_OUT, _RETURNS = 30_000, 1500, 2000
 _SAMPLES_PER_REPRESENTATIVE, _REPRESENTATIVES = 20, (64, 500)
 _BLUR, _BLURS = 0.5, (0.15, 1.5)
-_LEVELS, _REACHES = (5, 3, 9), (1.3, 1.0, 2.0)  # for one component; the first are tried first
-_PLAIN_STEPS, _SHAPED_STEPS = 2, 5
-_HELD_OUT, _WIDEST = 1500, 6.0  # samples; and standard deviations
-_FACTORS = 1.7, 1.3  # by which a width moves, in the first sweep and in later ones
-_CLEAR = 1.0  # standard errors of a gain
+_WIDTHS = 1e-3, 6.0  # their limits, in standard deviations
+_LEVELS = (5, 1.3), (3, 1.5), (9, 1.15), (5, 1.0)  # for each component, with their reach
+_PLAIN_STEPS, _SHAPED_STEPS = 2, 5  # of cross-validation, each on the last one's targets
+_FACTORS = 1.7, 1.3, 1.3  # by which a width moves, in each sweep of the search
 
 
 class _Trial(NamedTuple):
@@ -43,32 +42,32 @@ class _Trial(NamedTuple):
     assessment: Assessment
 
 
+#: Maps the best trial so far to other settings, or to None if there are none that way.
+_Move = Callable[[_Trial], Settings | None]
+
+
 def tune(
     planner: Planner,
     moves: int,
     seed: int,
-    *,
     earlier: Settings | None = None,
-    representatives: int | Floats | None = None,
     progress: Callable[[float], None] = lambda _: None,
 ) -> Settings:
     """Return the best settings for the planner's data, after up to `moves` moves of the search."""
     search = _Search(planner, seed)
-    start = search.first
-    if earlier is not None and (earlier.potential.periods == start.potential.periods).all():
-        kept = {"widths": earlier.widths, "blur": earlier.blur, "potential": earlier.potential}
-        trials = [search.run(start), search.run(replace(start, **kept))]  # type: ignore[arg-type]
-    else:
-        trials = [search.run(start)]
+    trials = [search.run(search.first)]
+    if earlier is not None and (earlier.potential.periods == planner.data.periods).all():
+        count = search.first.representatives
+        trials.append(search.run(replace(earlier, representatives=count)))
     for steps, shaping in (_PLAIN_STEPS, False), (_SHAPED_STEPS, True):
         trial = trials[0]
         for _ in range(steps):
             trials.append(trial := search.run(search.validated(trial, shaping)))
-    best = max(trials, key=lambda trial: trial.assessment.score)
-    best = search.climb(best, moves, progress)
-    if representatives is not None:
-        return replace(best.settings, representatives=representatives)
-    return best.settings
+    best = search.climb(max(trials, key=lambda trial: trial.assessment.score), moves, progress)
+    runs, whitening = best.assessment, planner.whitening
+    rows = at_most(_RETURNS, np.arange(len(runs.values)), np.random.default_rng(seed))
+    earned = whitening.values(runs.values[rows], best.settings.discount)
+    return replace(best.settings, returns=(whitening.states(runs.visited[rows]), earned))
 
 
 class _Search:
@@ -76,12 +75,13 @@ class _Search:
         self.planner, self.action_set = planner, planner.whitening.action_set
         rng = np.random.default_rng(seed)
         self.data = data = planner.data[at_most(_MOST_ROWS, np.arange(len(planner.data)), rng)]
-        self.order = rng.permutation(len(data))
-        self.spread = np.where(np.ptp(data.states, axis=0) > 0, data.states.std(axis=0), 1.0)
+        self.order, varies = rng.permutation(len(data)), np.ptp(data.states, axis=0) > 0
+        self.spread, d = np.where(varies, data.states.std(axis=0), 1.0), len(varies)
+        #: All the widths together, and then each alone.
+        self.directions = [np.ones(d), *np.eye(d)[varies & (d > 1)]]
         count = int(np.clip(len(data) / _SAMPLES_PER_REPRESENTATIVE, *_REPRESENTATIVES))
-        widths = self.spread * len(data) ** (-1 / (len(self.spread) + 4))  # Scott's rule
-        self.levels = self._levels(_LEVELS[0], _REACHES[0])
-        rest = self.levels, Potential.zero(data), planner.ensemble.discount, seed
+        widths = self.spread * len(data) ** (-1 / (d + 4))  # Scott's rule
+        rest = self._levels(*_LEVELS[0]), Potential.zero(data), planner.ensemble.discount, seed
         self.first = Settings(widths, _BLUR, count, *rest)
 
     def run(self, settings: Settings) -> _Trial:
@@ -96,10 +96,8 @@ class _Search:
 
     def validated(self, trial: _Trial, shaping: bool) -> Settings:
         """Return the trial's settings with cross-validated widths, after `shaping` if asked."""
-        settings, targets, states = trial.settings, trial.targets, self.data.states
-        if shaping:
-            settings = self._reshaped(trial)
-            targets = targets - settings.potential(states) + trial.settings.potential(states)
+        settings, states = self._reshaped(trial) if shaping else trial.settings, self.data.states
+        targets = trial.targets + trial.settings.potential(states) - settings.potential(states)
         labels = settings.levels.labels(self.data.actions)[self.order]
         held = np.arange(len(labels)) < min(_HELD_OUT, len(labels) // 4)
         folds = [
@@ -107,67 +105,50 @@ class _Search:
             for own in labels == np.unique(labels)[:, None]
             if (own & held).any() and (own & ~held).any()
         ]
-
-        def error(widths: Floats) -> float:
-            return _held_out_error(Gaussian(widths, self.data.periods), states, targets, folds)
-
-        widths, least = settings.widths, error(settings.widths)
-        for direction in self._directions():
+        least = _held_out_error(settings.kernel, states, targets, folds)
+        for direction in self.directions:
             for step in _FACTORS[0] ** direction, _FACTORS[0] ** -direction:
-                while self._allows(widths * step) and (new := error(widths * step)) < least:
-                    widths, least = widths * step, new
-        return replace(settings, widths=widths)
+                while other := self._widened(settings, step):
+                    if not (error := _held_out_error(other.kernel, states, targets, folds)) < least:
+                        break
+                    settings, least = other, error
+        return settings
 
     def climb(self, best: _Trial, moves: int, progress: Callable[[float], None]) -> _Trial:
-        """Take each move that clearly raises the return, and repeat it while it does."""
+        """Take each move that raises the return by a standard error, for as long as it does."""
         left = moves
-        for factor in *_FACTORS, _FACTORS[-1]:
-            for alternatives in self._moves(factor):
-                for move in alternatives:
-                    origin = best
-                    while left and self._differs(settings := move(best), best.settings):
-                        trial, left = self.run(settings), left - 1
-                        progress(1 - left / moves)
-                        gain, error = trial.assessment.lead(best.assessment)
-                        if not gain > _CLEAR * error:
-                            break
-                        best = trial
-                    if best is not origin:
+        for alternatives in self._moves():
+            origin = best
+            for move in alternatives:
+                while left and (settings := move(best)):
+                    trial, left = self.run(settings), left - 1
+                    progress(1 - left / moves)
+                    gain, error = trial.assessment.lead(best.assessment)
+                    if not gain > error:
                         break
+                    best = trial
+                if best is not origin:
+                    break
         return best
 
-    def _moves(self, factor: float) -> Iterator[list[Callable[[_Trial], Settings]]]:
+    def _moves(self) -> Iterator[list[_Move]]:
         """Yield groups of moves, of which one at most can help."""
 
-        def scaling(name: str, step: Floats | float) -> Callable[[_Trial], Settings]:
-            return lambda t: replace(t.settings, **{name: getattr(t.settings, name) * step})
+        def widen(step: Floats) -> _Move:
+            return lambda trial: self._widened(trial.settings, step)
 
-        def choosing(count: int, reach: float) -> Callable[[_Trial], Settings]:
-            levels = self._levels(count, reach)
-            return lambda trial: replace(trial.settings, levels=levels)
+        for factor in _FACTORS:
+            yield [partial(_blurred, 1 / factor), partial(_blurred, factor)]
+            yield [self._reshaped]
+            if self.action_set.ranged.any() and factor == _FACTORS[0]:
+                yield from ([partial(_with_levels, self._levels(*each))] for each in _LEVELS[1:])
+            for direction in self.directions:
+                yield [widen(factor**-direction), widen(factor**direction)]
 
-        yield [scaling("blur", 1 / factor), scaling("blur", factor)]
-        yield [self._reshaped]
-        if self.action_set.ranged.any() and factor == _FACTORS[0]:
-            for count, reach in (3, 1.5), (9, 1.15), (5, 1.0):
-                yield [choosing(count, reach)]
-        for direction in self._directions():
-            yield [scaling("widths", factor**-direction), scaling("widths", factor**direction)]
-
-    def _differs(self, new: Settings, old: Settings) -> bool:
-        """Whether a move changes anything, and stays within the limits."""
-        same = vars(new).items(), vars(old).items()
-        changed = any(a is not b for (_, a), (_, b) in zip(*same, strict=True))
-        return changed and self._allows(new.widths) and _BLURS[0] < new.blur < _BLURS[1]
-
-    def _directions(self) -> list[Floats]:
-        """Return all the widths together, and then each alone."""
-        d = len(self.spread)
-        return [np.ones(d), *np.eye(d)[np.ptp(self.data.states, axis=0) * (d > 1) > 0]]
-
-    def _allows(self, widths: Floats) -> bool:
-        ratios = widths / self.spread
-        return bool(ratios.max() < _WIDEST and ratios.min() > 1e-3)
+    def _widened(self, settings: Settings, step: Floats) -> Settings | None:
+        ratios = settings.widths * step / self.spread
+        allowed = ratios.min() > _WIDTHS[0] and ratios[step > 1].max(initial=0) < _WIDTHS[1]
+        return replace(settings, widths=settings.widths * step) if allowed else None
 
     def _reshaped(self, trial: _Trial) -> Settings:
         potential = trial.settings.potential.raised(self.data.states, trial.values)
@@ -176,6 +157,15 @@ class _Search:
     def _levels(self, count: int, reach: float) -> Levels:
         components = len(self.action_set.components)
         return Levels.of(self.action_set, self.data.actions, count * components, reach)
+
+
+def _blurred(factor: float, trial: _Trial) -> Settings | None:
+    blur = factor * trial.settings.blur
+    return replace(trial.settings, blur=blur) if _BLURS[0] < blur < _BLURS[1] else None
+
+
+def _with_levels(levels: Levels, trial: _Trial) -> Settings | None:
+    return None if levels is trial.settings.levels else replace(trial.settings, levels=levels)
 
 
 def _held_out_error(

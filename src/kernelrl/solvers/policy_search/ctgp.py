@@ -61,7 +61,7 @@ def improve_by_ctgp(ensemble: Ensemble, first: Assessment, rounds: int, centres:
 def value_functions(
     ensemble: Ensemble, actor: Expansion, points: Array, mean: float
 ) -> Iterator[Multilevel]:
-    """Yield the actor's value less the prior `mean`, learnt at these points by narrowing kernels."""
+    """Yield the actor's value less the prior `mean`, learnt at these points, after each width."""
     steps = _steps(ensemble, points, ensemble.action_set.picked(actor(points))[None])
     rewards, weights, drift, covariance = (part[0] for part in steps)
     motion = np.hstack([drift, covariance.reshape(len(points), -1) / 2])
