@@ -31,7 +31,7 @@ _PESSIMISM = Pessimism(0.005)
 _AIMLESS = 0.75  # the explorers' share of the episodes, while the rewards give nothing to aim for
 _EPSILON = 0.15
 _UPDATES = 4  # of iKBSF in a round
-_MOVES, _LATE_MOVES = 0, 24  # of the search for its settings
+_MOVES, _LATE_MOVES = 3, 24  # of the search for its settings
 _ROUNDS, _LATE_ROUNDS = 2, 8  # of CTGP
 
 

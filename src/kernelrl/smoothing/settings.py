@@ -103,8 +103,8 @@ class Settings:
         """
         if self.returns is not None:
             states, earned = self.returns
-            missing = earned - estimator.q_values(states).max(axis=1) - self.potential(states)
-            levelled = replace(self, potential=self.potential.raised(states, missing), returns=None)
+            missing = earned - estimator.q_values(states).max(axis=1)
+            levelled = replace(self, potential=self.potential.fitted(states, missing), returns=None)
             return levelled.law(estimator, data, **fields)
         action_set, critic = self.levels.action_set, None
         if not action_set.is_list:

@@ -47,10 +47,9 @@ class Potential:
         ahead = np.where(data.terminated, 0.0, self(data.next_states))
         return data.rewards + discount * ahead - self(data.states)
 
-    def raised(self, states: Floats, values: Floats) -> Self:
-        """Return this potential plus the least-squares fit of these values."""
-        more = np.linalg.lstsq(self._features(states), values, rcond=1e-6)[0]
-        return replace(self, weights=self.weights + more)
+    def fitted(self, states: Floats, values: Floats) -> Self:
+        """Return the potential that fits these values best."""
+        return replace(self, weights=np.linalg.lstsq(self._features(states), values, rcond=1e-3)[0])
 
     def added_to(self, smoother: Smoother, columns: Floats) -> Smoother:
         """Return a kernel's average, with Φ times `columns` added to its outputs."""

@@ -2,7 +2,7 @@
 
 The widths that predict Bellman targets best on held-out samples are a good start, but they do not
 give the best policy. So each candidate's KBSF policy is also run on a regression model of the
-samples, and a pattern search follows those returns. The model judges, and picks no action.
+samples, and a pattern search follows those returns. They also give the shaping potential.
 """
 
 from collections.abc import Callable, Iterator
@@ -24,20 +24,19 @@ from kernelrl.solvers.policy_search.planner import Planner
 
 __all__ = ["tune"]
 
-_MOST_ROWS, _HELD_OUT, _RETURNS = 30_000, 1500, 2000
+_MOST_ROWS, _HELD_OUT, _RETURNS = 30_000, 1500, 6000
 _SAMPLES_PER_REPRESENTATIVE, _REPRESENTATIVES = 20, (64, 500)
 _BLUR, _BLURS = 0.5, (0.15, 1.5)
 _WIDTHS = 1e-3, 6.0  # their limits, in standard deviations
 _LEVELS = (5, 1.3), (3, 1.5), (9, 1.15), (5, 1.0)  # for each component, with their reach
-_PLAIN_STEPS, _SHAPED_STEPS = 2, 5  # of cross-validation, each on the last one's targets
+_PLAIN_STEPS, _SHAPED_STEPS = 2, 3  # of cross-validation, each on the last one's targets
 _FACTORS = 1.7, 1.3, 1.3  # by which a width moves, in each sweep of the search
 
 
 class _Trial(NamedTuple):
-    """`values` are the shaped ones at the samples' starts, and `targets` their Bellman targets."""
+    """`targets` are the samples' Bellman targets, in shaped rewards."""
 
     settings: Settings
-    values: Floats
     targets: Floats
     assessment: Assessment
 
@@ -64,10 +63,7 @@ def tune(
         for _ in range(steps):
             trials.append(trial := search.run(search.validated(trial, shaping)))
     best = search.climb(max(trials, key=lambda trial: trial.assessment.score), moves, progress)
-    runs, whitening = best.assessment, planner.whitening
-    rows = at_most(_RETURNS, np.arange(len(runs.values)), np.random.default_rng(seed))
-    earned = whitening.values(runs.values[rows], best.settings.discount)
-    return replace(best.settings, returns=(whitening.states(runs.visited[rows]), earned))
+    return replace(best.settings, returns=search.returns(best))
 
 
 class _Search:
@@ -89,10 +85,17 @@ class _Search:
         data, prepared = self.data, settings.prepared(self.data)
         estimator = settings.kbsf(data).fit(prepared)
         [scores], [average] = settings.scores(estimator, data), estimator.policy_.scores
-        values, ahead = (average(states).max(axis=1) for states in (data.states, data.next_states))
-        targets = prepared.rewards + settings.discount * ahead * ~data.terminated
+        ahead = average(data.next_states).max(axis=1) * ~data.terminated
+        targets = prepared.rewards + settings.discount * ahead
         assessment = self.planner.ensemble.assess(as_actor(scores, self.planner.whitening))
-        return _Trial(settings, values, targets, assessment)
+        return _Trial(settings, targets, assessment)
+
+    def returns(self, trial: _Trial) -> tuple[Floats, Floats]:
+        """Return states of a trial's runs, and what the runs earned from there."""
+        runs, whitening = trial.assessment, self.planner.whitening
+        rows = at_most(_RETURNS, np.arange(len(runs.values)), np.random.default_rng(0))
+        earned = whitening.values(runs.values[rows], trial.settings.discount)
+        return whitening.states(runs.visited[rows]), earned
 
     def validated(self, trial: _Trial, shaping: bool) -> Settings:
         """Return the trial's settings with cross-validated widths, after `shaping` if asked."""
@@ -151,7 +154,7 @@ class _Search:
         return replace(settings, widths=settings.widths * step) if allowed else None
 
     def _reshaped(self, trial: _Trial) -> Settings:
-        potential = trial.settings.potential.raised(self.data.states, trial.values)
+        potential = trial.settings.potential.fitted(*self.returns(trial))
         return replace(trial.settings, potential=potential)
 
     def _levels(self, count: int, reach: float) -> Levels:
