@@ -194,7 +194,7 @@ class Exchanger(Plant):
         return (x[1] - s[0]) ** 2 + 100 * (u[0] - before[0]) ** 2
 
     def margins(self, x):
-        return [83 - x[1]]
+        return [88 - x[1]]
 
     def errors(self, x, s):
         return [(x[1] - s[0]) / 30]

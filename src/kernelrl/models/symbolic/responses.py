@@ -17,7 +17,7 @@ _SHORTEST = 10  # samples in a stretch that is judged
 _TAIL = 0.2  # the share of a stretch in which it counts as steady
 _BAND = 0.02  # for settling, as a share of the step
 _RIPPLE, _SWITCHED_RIPPLE = 0.05, 0.2  # the most that may last, as shares of the span
-_LEAST_DISTANCE = 0.05  # of the span; a start that is nearer its set-point makes no step
+_LEAST_DISTANCE = 0.05  # of the span; a nearer start, or one that strays first, makes no step
 
 
 class Transient(NamedTuple):
@@ -143,10 +143,13 @@ def _stretches(given: Floats, setpoints: Floats) -> list[tuple[int, int]]:
 def _transient(
     e: Equations, item: Tracked, run: int, start: int, errors: Floats, setpoints: Floats
 ) -> Transient:
+    peak = float(np.abs(errors).max())
     if start:
         step = float(_short_way(setpoints[start] - setpoints[start - 1], item.period))
+        step *= bool(setpoints[start - 1] == setpoints[max(start - 2, 0)])  # a ramp's end is none
     else:
-        step = -float(errors[0]) if abs(errors[0]) >= _LEAST_DISTANCE * item.span else 0.0
+        step = -float(errors[0])
+        step *= abs(step) >= max(_LEAST_DISTANCE * item.span, peak / 2)
     if item.period:
         errors = np.unwrap(errors[::-1], period=item.period)[::-1]
     steady = len(errors) - round(_TAIL * len(errors))
@@ -157,5 +160,4 @@ def _transient(
     last = np.flatnonzero(~(wander <= band)).max(initial=-1)
     settling = np.inf if last >= steady else float(last + 1) * e.sample_time
     overshoot = max(float((errors / step).max()), 0.0) if step else np.nan
-    peak = float(np.abs(errors).max())
     return Transient(run, start * e.sample_time, step, offset, overshoot, settling, peak)
