@@ -15,7 +15,7 @@ from kernelrl.errors import InputError
 from kernelrl.laws.step import Step
 from kernelrl.models.symbolic.calculus import depends
 from kernelrl.models.symbolic.system import System
-from kernelrl.solvers.predictive.law import Answers, PredictiveLaw
+from kernelrl.solvers.predictive.law import ALONE, Answers, PredictiveLaw
 from kernelrl.solvers.predictive.settings import Settings
 from kernelrl.solvers.predictive.step import NOT_FINITE, STATUSES, run
 
@@ -26,7 +26,6 @@ if TYPE_CHECKING:
 __all__ = ["PredictiveController", "PredictiveLoop"]
 
 _STATUSES = np.array(STATUSES)
-_ALONE = 8  # the first sample's effort where no later sample will improve on it
 
 
 @Controller.register
@@ -115,7 +114,7 @@ class PredictiveController(Agent):
         """Return the first answers to complete readings, their memories, and if there are many."""
         given = Agent._read(self, readings)
         memories = self.law.memories(len(np.atleast_2d(given)))
-        self.law.part(memories, "effort")[:] = _ALONE
+        self.law.part(memories, "effort")[:] = ALONE
         return self.law.step(memories, np.atleast_2d(given)), memories, given.ndim > 1
 
 

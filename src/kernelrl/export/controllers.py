@@ -22,12 +22,13 @@ from kernelrl.export.translation import Translator
 from kernelrl.kernels import Gaussian
 from kernelrl.laws.smoother import Projection
 from kernelrl.models.symbolic import native
+from kernelrl.models.symbolic.system import System
 from kernelrl.safety.correction import correct
 from kernelrl.safety.filter import SafetyFilter
 from kernelrl.solvers.optimal_control.filtered import FilteredLaw
 from kernelrl.solvers.optimal_control.laws import LocalLaws, _blend_rows, _embed, embed
 
-__all__ = ["controller_module"]
+__all__ = ["action_limits", "controller_module"]
 
 _SAMPLES = 256
 _ROLES = {
@@ -111,15 +112,15 @@ def _filter(source: Source, guard: SafetyFilter, single: bool) -> dict[str, Any]
         *_tables(source, filter_shapes=guard._shapes),
         View("out", "double", (1, m + 3)),
     )
+    return {"correct": correction.code, "outputs": m + 3, **action_limits(source, system, single)}
+
+
+def action_limits(source: Source, system: System, single: bool) -> dict[str, Any]:
+    """Return the templates' `low` and `high`, within which an action stays even as a float."""
     low, high = system.control_low, system.control_high
     if single:
         low, high = _float_at_least(low), -_float_at_least(-high)
-    return {
-        "correct": correction.code,
-        "outputs": m + 3,
-        "low": source.table("least_action", low),
-        "high": source.table("most_action", high),
-    }
+    return {"low": source.table("least_action", low), "high": source.table("most_action", high)}
 
 
 def _programs(source: Source, guard: SafetyFilter) -> tuple[Array, Callable[..., Scalar]]:

@@ -82,7 +82,12 @@ def library(source: Source) -> dict[Any, Callable[..., Any]]:
         real = as_scalar(x).element == "double"
         return _called("fabs", "double", x) if real else helper("size_of", "a < 0 ? -a : a", x)
 
+    def whole(x: Any) -> Any:
+        return int(x) if is_constant(x) else _called("(long)", "long", x)
+
     return {
+        **{f: partial(_called, f.__name__, "long") for f in (math.isnan, math.isfinite)},
+        int: whole,
         **{getattr(m, f): partial(_called, f, "double") for m in (np, math) for f in _FUNCTIONS},
         **{np.empty: _fresh, np.zeros: _fresh, np.int64: int, np.bool_: bool, len: len},
         min: partial(extreme, min, "lesser_of", "<"),

@@ -2,10 +2,10 @@
 
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import IntEnum
 from importlib.metadata import version
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -79,7 +79,7 @@ class Module:
 
     Attributes:
         public: the functions that the header declares. `source` has all that they need.
-        samples: typical states, from which the test vectors are drawn.
+        samples, answers: typical states, from which test vectors are drawn, and what C must give.
         spans: the range of each of an action's numbers, or 0 where it must be exact.
         definitions, declarations: further text for the header.
         memory, update: an agent's first memory, and the statements that turn `reading` and
@@ -92,13 +92,15 @@ class Module:
     public: str
     state_names: Sequence[str]
     action_names: Sequence[str]
-    samples: Floats
-    answers: Answers
     spans: Floats
+    samples: Floats = field(default_factory=lambda: np.empty((0, 0)))
+    answers: Answers | None = None
     definitions: str = ""
     declarations: str = ""
     memory: Sequence[float] = ()
     update: Sequence[str] = ()
+
+    _SELF_TEST: ClassVar[str] = "self_test.c"
 
     @property
     def size(self) -> int:
@@ -110,6 +112,7 @@ class Module:
         return filled(
             "file.h",
             **self._words,
+            **self._header_words,
             bytes=self.size,
             remembered=len(self.memory) or 1,
             states=self._enumerated("state", self.state_names),
@@ -121,6 +124,8 @@ class Module:
     def code(self, header_name: str) -> str:
         """Return the text of the .c file."""
         vectors, body = self._vectors(), self.source.text(self._functions)
+        tests = {f"test_{name}": initialiser(values) for name, values in vectors.items()}
+        count = len(vectors["states"])
         wide = not self.source.single or uses_double(body)
         return filled(
             "file.c",
@@ -128,8 +133,8 @@ class Module:
             header=header_name,
             widths=_NEEDS_DOUBLE if wide else "",
             body=body,
-            vectors=len(vectors["states"]),
-            **{f"test_{name}": initialiser(values) for name, values in vectors.items()},
+            vectors=count,
+            self_test=filled(self._SELF_TEST, **self._words, **tests, vectors=count),
         )
 
     @property
@@ -138,12 +143,22 @@ class Module:
         return {**self.interface.words, "kind": self.kind, "version": made_by, "real": real}
 
     @property
+    def _header_words(self) -> dict[str, Any]:
+        act = filled("act.h", **self._words)
+        return {"statuses": "", "invalid": "NaN or infinite", "act": act, "with_memory": ""}
+
+    @property
+    def _start(self) -> str:
+        """The statements that fill a fresh memory."""
+        clear = f"for (int i = 0; i < {len(self.memory) or 1}; i++) memory->values[i] = 0;"
+        firsts = {i: literal(x, self.source.single) for i, x in enumerate(self.memory) if x}
+        return block([clear, *(f"memory->values[{i}] = {first};" for i, first in firsts.items())])
+
+    @property
     def _functions(self) -> str:
-        firsts = [literal(value, self.source.single) for value in self.memory or [0.0]]
-        start = block(f"memory->values[{i}] = {first};" for i, first in enumerate(firsts))
         direct = "(void)memory;", f"return {self.interface.prefix}_act(reading, action);"
         loop = filled(
-            "loop.c", **self.interface.words, start=start, update=block(self.update or direct)
+            "loop.c", **self.interface.words, start=self._start, update=block(self.update or direct)
         )
         return f"{self.public}\n\n{loop}"
 
@@ -153,6 +168,7 @@ class Module:
 
     def _vectors(self) -> dict[str, Array]:
         """Return typical and remote states whose answers do not hang on rounding."""
+        assert self.answers is not None
         rng, single = np.random.default_rng(0), self.interface.single
         dtype, tolerances = np.float32 if single else float, _TOLERANCE[single] * self.spans
         drawn = rng.choice(self.samples, 2 * _VECTORS)

@@ -1,13 +1,13 @@
 """The values of a loop that is being translated to C, and arithmetic on them.
 
-A value is a Python constant, a `Scalar`, a `View` or a tuple of values. Every shape is known, so
-whatever depends only on shapes and constants is worked out here and leaves no C behind.
+A value is a Python constant, a `Scalar`, a `View`, a `Struct` or a tuple of values. Every shape is
+known, so whatever depends only on shapes and constants is worked out here and leaves no C behind.
 """
 
 import ast
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -15,7 +15,18 @@ import numpy as np
 
 from kernelrl.export.source import CArray, literal
 
-__all__ = ["Fresh", "Scalar", "View", "as_scalar", "binary", "choice", "is_constant", "unary"]
+__all__ = [
+    "Fresh",
+    "Scalar",
+    "Struct",
+    "View",
+    "as_scalar",
+    "binary",
+    "choice",
+    "is_constant",
+    "symbol",
+    "unary",
+]
 
 # How tightly C's operators bind.
 _CHOICE, _LOGIC, _COMPARISON, _SUM, _PRODUCT, _PREFIX, _ATOM = range(7)
@@ -24,7 +35,8 @@ _OPERATORS: dict[type, tuple[str, int, Callable[..., Any]]] = {
     ast.Sub: ("-", _SUM, operator.sub),
     ast.Mult: ("*", _PRODUCT, operator.mul),
     ast.Div: ("/", _PRODUCT, operator.truediv),
-    ast.FloorDiv: ("", _PRODUCT, operator.floordiv),
+    ast.FloorDiv: ("/", _PRODUCT, operator.floordiv),  # of counts, which are not negative
+    ast.Mod: ("%", _PRODUCT, operator.mod),
     ast.Pow: ("", _PRODUCT, operator.pow),
     ast.Lt: ("<", _COMPARISON, operator.lt),
     ast.LtE: ("<=", _COMPARISON, operator.le),
@@ -102,6 +114,15 @@ class Fresh:
     shape: tuple[int, ...]
 
 
+class Struct:
+    """A record, whose attributes are values. Functions that use it take the `parameter`, if any."""
+
+    def __init__(self, fields: Mapping[str, Any], parameter: tuple[str, str] | None = None) -> None:
+        vars(self).update(fields, parameter=parameter)
+
+    parameter: tuple[str, str] | None  # a name and its declaration
+
+
 def is_constant(value: Any) -> bool:
     """Return whether this is a number that is known now."""
     return isinstance(value, int | float | np.number | np.bool_)
@@ -133,7 +154,7 @@ def unary(kind: type, value: Any) -> Any:
 
 def binary(kind: type, left: Any, right: Any) -> Any:
     """Return the result of one of Python's operators."""
-    symbol, level, fold = _OPERATORS[kind]
+    sign, level, fold = _OPERATORS[kind]
     if is_constant(left) and is_constant(right):
         return fold(left, right)
     if kind in (ast.And, ast.Or) and is_constant(left):
@@ -141,22 +162,32 @@ def binary(kind: type, left: Any, right: Any) -> Any:
     for one, other in (left, right), (right, left):
         if type(one) is int and (kind, one) in ((ast.Add, 0), (ast.Mult, 1)):
             return other
-    if not symbol:
+    if not sign:
         raise NotImplementedError(f"{kind.__name__} needs constants")
     a, b = as_scalar(left), as_scalar(right)
+    if kind in (ast.FloorDiv, ast.Mod) and _wider(a, b) == "double":
+        raise NotImplementedError(f"{kind.__name__} needs whole numbers")
     if kind is ast.Div and a.element == b.element == "long":
         a = Scalar(f"(double){a.at(_ATOM)}", "double", _PREFIX)
     element = _wider(a, b) if level >= _SUM else "long"
     least = _SUM if kind is ast.BitOr else level + 1  # compilers warn of subtler nesting
-    return Scalar(
-        f"{a.at(level if level >= _SUM else least)} {symbol} {b.at(least)}", element, level
-    )
+    return Scalar(f"{a.at(level if level >= _SUM else least)} {sign} {b.at(least)}", element, level)
+
+
+def symbol(kind: type) -> str:
+    """Return C's sign for one of Python's operators."""
+    return _OPERATORS[kind][0]
 
 
 def choice(test: Scalar, yes: Any, no: Any) -> Any:
-    """Return `yes if test else no`, for numbers or tuples of them."""
+    """Return `yes if test else no`, for numbers, arrays with like rows, or tuples of them."""
     if isinstance(yes, tuple):
         return tuple(choice(test, a, b) for a, b in zip(yes, no, strict=True))
+    if isinstance(yes, View):
+        if (yes.element, yes.shape[1:]) != (no.element, no.shape[1:]):
+            raise NotImplementedError("a choice needs arrays whose rows are alike")
+        base = f"({test.at(_LOGIC)} ? {yes.code} : {no.code})"
+        return View(base, yes.element, yes.shape, yes.constant or no.constant, Scalar("0", "long"))
     a, b = as_scalar(yes), as_scalar(no)
     return Scalar(f"{test.at(_LOGIC)} ? {a.at(_LOGIC)} : {b.at(_LOGIC)}", _wider(a, b), _CHOICE)
 

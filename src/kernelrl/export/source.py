@@ -28,7 +28,16 @@ __all__ = [
 ]
 
 _TYPES = {"f8": "double", "f4": "float", "u1": "uint8_t", "u2": "uint16_t", "u4": "uint32_t"}
-_PUBLIC_ENDINGS = "_act", "_step", "_filter", "_memory", "_start", "_update", "_self_test"
+_PUBLIC_ENDINGS: tuple[str, ...] = (
+    "_act",
+    "_step",
+    "_filter",
+    "_memory",
+    "_start",
+    "_update",
+    "_self_test",
+)
+_PUBLIC_ENDINGS += "_update_applied", "_estimate"
 _COMMENT = re.compile(r"/\*.*?\*/", re.DOTALL)
 _WORD = re.compile(r"(?<![\w.])[A-Za-z_]\w*")
 # tests/export and benchmarks/export.py hold these against what compilers make.
@@ -140,7 +149,7 @@ class Source:
         """Return a bound on the bytes that an optimising compiler makes of `text`."""
         parts = [public, *(part for _, part in self._needed(public))]
         functions = [_COMMENT.sub("", part) for part in parts if isinstance(part, str)]
-        operations = sum(len(_OPERATION.findall(text)) for text in functions)
+        operations = sum(len(_OPERATION.findall(text.replace("->", "."))) for text in functions)
         code = _BYTES_PER_FUNCTION * len(functions) + _BYTES_PER_OPERATION * operations
         tables = sum(part.nbytes + _ALIGNMENT for part in parts if not isinstance(part, str))
         return _BYTES_PER_FILE + code + _BYTES_PER_ENTRY * sum(self._unrolled.values()) + tables

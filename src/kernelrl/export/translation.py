@@ -1,9 +1,9 @@
 """Translate the loops that Numba compiles into C, so that their algorithms are written only once.
 
-The loops must be plain: numbers, whole or partial indexing, tuples, `range` loops, branches, calls
-of other such loops, and `np.empty` or `np.zeros` of shapes that follow from the arguments' shapes.
-Anything else raises NotImplementedError. Arrays go on the stack. A function that returns a tuple
-is inlined, and may return only at its end.
+The loops must be plain: numbers, whole or partial indexing, tuples, records, `range` loops,
+branches, calls of other such loops, and `np.empty` or `np.zeros` of shapes that follow from the
+arguments' shapes. Anything else raises NotImplementedError. Arrays go on the stack. A function that
+returns a tuple is inlined, and may return only at its end.
 """
 
 import ast
@@ -18,10 +18,21 @@ from functools import cache
 from typing import Any
 
 from kernelrl.export.evaluation import evaluate, library
-from kernelrl.export.operands import Fresh, Scalar, View, as_scalar, binary, is_constant
+from kernelrl.export.operands import (
+    Fresh,
+    Scalar,
+    Struct,
+    View,
+    as_scalar,
+    binary,
+    is_constant,
+    symbol,
+)
 from kernelrl.export.source import Source, block, unique
 
 __all__ = ["Translator"]
+
+_INDIRECT = re.compile(r"\[|->|\w\(")  # reads memory or calls a function
 
 
 class Translator:
@@ -38,6 +49,10 @@ class Translator:
         def parameter(stem: str, value: Any) -> Any:
             if isinstance(value, tuple):
                 return tuple(parameter(f"{stem}{i}", part) for i, part in enumerate(value))
+            if isinstance(value, Struct):
+                if value.parameter:
+                    passed.append((function.name(value.parameter[0]), *value.parameter[::-1]))
+                return value
             if is_constant(value) or (
                 isinstance(value, View) and value.shared and not value.offset
             ):
@@ -89,7 +104,7 @@ class _Function:
         """Return the body, with the declarations that it needs, and no warning of the unread."""
         body = "\n".join(lines)
         uses = Counter(re.findall(r"\w+", body))
-        stores = Counter(re.findall(r"^ *(\w+)(?:\[.*\])? = ", body, re.MULTILINE))
+        stores = Counter(re.findall(r"^ *(\w+)(?:\[.*\])? [-+*/]?= ", body, re.MULTILINE))
         declared = {name: line for name, line in self.declarations.items() if line and uses[name]}
         unread = [f"(void){name};" for name in declared if uses[name] == stores[name]]
         return f"{{\n{block([*declared.values(), *unread, *lines])}\n}}"
@@ -139,7 +154,11 @@ class _Frame:
                     yield from self._assign(target, self.value(given))
             case ast.AugAssign():
                 old, change = self.value(node.target), self.value(node.value)
-                yield from self._assign(node.target, binary(type(node.op), old, change))
+                new = binary(type(node.op), old, change)
+                if new is not old and isinstance(old, Scalar) and self._is_stored(node.target, new):
+                    yield f"{old.code} {symbol(type(node.op))}= {as_scalar(change).code};"
+                else:
+                    yield from self._assign(node.target, new)
             case ast.If():
                 yield from self._branch(node)
             case ast.For(iter=ast.Call(func=ast.Name(id="range"), args=bounds), orelse=[]):
@@ -157,6 +176,11 @@ class _Frame:
             case _:
                 raise NotImplementedError(f"there is no C for {ast.unparse(node)}")
 
+    def _is_stored(self, target: ast.expr, new: Scalar) -> bool:
+        """Return whether a target is a place in C that can hold this value."""
+        named = not isinstance(target, ast.Name) or target.id in self.variables
+        return named and self.value(target).element == new.element
+
     def _branch(self, node: ast.If) -> Iterator[str]:
         if is_constant(test := self.value(node.test)):
             yield from self.lines(node.body if test else node.orelse)
@@ -170,7 +194,7 @@ class _Frame:
         start, stop, step = (0, *bounds, 1) if len(bounds) == 1 else (*bounds, 1)[:3]
         if is_constant(start) and is_constant(stop) and not range(start, stop, step):
             return
-        if isinstance(stop, Scalar) and (not stop.code.isidentifier() or self._moves(node)):
+        if isinstance(stop, Scalar) and (_INDIRECT.search(stop.code) or self._moves(node)):
             stop = yield from self._held(stop)
         assert isinstance(node.target, ast.Name)
         counter = self._variable(node.target.id, as_scalar(start))

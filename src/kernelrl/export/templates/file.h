@@ -23,15 +23,12 @@ enum {
     ${P}_OK = 0,
     /* No action is sure to keep the constraints. The one written violates them least. */
     ${P}_INFEASIBLE = 1,
-    /* An input is NaN or infinite. Nothing was written. */
+    /* An input is $invalid. Nothing was written. */
     ${P}_NOT_FINITE = 2,
     /* The rules forbid every action in this state. Nothing was written. */
-    ${P}_ALL_FORBIDDEN = 3
+    ${P}_ALL_FORBIDDEN = 3$statuses
 };
-
-/* Write the action for a state, and return one of the statuses above. */
-int ${p}_act(const $number *state, $number *action);
-$declarations
+$act$declarations
 /* What it remembers of one plant. Start it once, and then update it with each reading, which
    writes the action and returns a status. */
 typedef struct {
@@ -39,7 +36,7 @@ typedef struct {
 } ${p}_memory;
 void ${p}_start(${p}_memory *memory);
 int ${p}_update(${p}_memory *memory, const $number *reading, $number *action);
-
+$with_memory
 /* Return how many test vectors give another answer than Python did. It is compiled only under
    -D${P}_SELF_TEST, or under -D${P}_SELF_TEST_MAIN, which adds a main() that runs it. */
 int ${p}_self_test(void);

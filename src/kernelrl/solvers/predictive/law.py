@@ -14,7 +14,10 @@ from kernelrl.solvers.predictive.programs import Formulas
 from kernelrl.solvers.predictive.settings import Settings
 from kernelrl.solvers.predictive.step import run
 
-__all__ = ["Answers", "PredictiveLaw"]
+__all__ = ["ALONE", "Answers", "PredictiveLaw"]
+
+#: The first sample's effort where no later sample will improve on it.
+ALONE = 8
 
 _compiled = lru_cache(maxsize=32)(Native)
 
@@ -85,10 +88,14 @@ class PredictiveLaw:
         """Return fresh memories for this many plants."""
         return np.tile(self.initial_memory, (count, 1))
 
-    def part(self, memories: Floats, name: str) -> Floats:
-        """Return a field of `Work` from each memory (n, k), as a view."""
+    def place(self, name: str) -> int:
+        """Return where a field of `Work` begins in the memory."""
         field = getattr(self.work, name)
-        first = (field.ctypes.data - self.work.memory.ctypes.data) // 8 if field.size else 0
+        return (field.ctypes.data - self.work.memory.ctypes.data) // 8 if field.size else 0
+
+    def part(self, memories: Floats, name: str) -> Floats:
+        """Return that field from each memory (n, k), as a view."""
+        field, first = getattr(self.work, name), self.place(name)
         return memories[:, first : first + field.size].reshape(len(memories), *field.shape)
 
     def step(self, memories: Floats, readings: Floats, applied: Floats | None = None) -> Answers:

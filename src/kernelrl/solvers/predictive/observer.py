@@ -15,9 +15,10 @@ from kernelrl.models.symbolic.native import call
 from kernelrl.solvers.predictive.records import Tables, Work
 from kernelrl.solvers.predictive.stages import fill_lanes, hold, integrate, nudge, wrapped
 
-__all__ = ["has_left", "observe"]
+__all__ = ["FIRST_PASSES", "has_left", "observe"]
 
-_FIRST_PASSES = 8  # linearisations of the sensors about the first reading
+#: Linearisations of the sensors about the first reading.
+FIRST_PASSES = 8
 _SMOOTHING = 0.2  # the newest innovation's weight in `bias`
 _ALARM = 14.0  # the squared bias, in its variances, above which the boost rises
 _RISE, _FALL = 30.0, 0.8  # of the boost in one sample, at most
@@ -46,7 +47,7 @@ def observe(t: Tables, w: Work) -> None:
             w.estimate[i] = t.prior[i]
             for j in range(len(w.estimate)):
                 w.covariance[i, j] = t.prior_variance[i] if i == j else 0.0
-        _correct(t, w, _FIRST_PASSES)
+        _correct(t, w, FIRST_PASSES)
         w.bias[:] = 0.0
         w.boost = 1.0
     w.slipped = 0.0 if w.stuck[0] else w.slipped + 1
@@ -190,7 +191,7 @@ def _assume_rest(t: Tables, w: Work) -> None:
     fill_lanes(t, w, 0.0, 2)
     for j in range(m):
         hold(w, j, w.sent[0, j], 2)
-    for turn in range(_FIRST_PASSES * m):
+    for turn in range(FIRST_PASSES * m):
         j = turn % m
         if not math.isnan(w.applied[j]):
             continue

@@ -128,6 +128,8 @@ def _look_ahead(t: Tables, w: Work, jumped: bool) -> int:
         if iteration and len(w.prices):
             tighten(t, w, compensate_delay(t, w))
         if not linearise(t, w):
+            if iteration:
+                break
             _start_afresh(t, w)
             linearise(t, w)
         backward_pass(t, w)
