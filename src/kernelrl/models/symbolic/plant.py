@@ -1,6 +1,7 @@
 """The plant that simulations run: Runge-Kutta steps of the drift, with Euler-Maruyama noise."""
 
 import math
+from collections.abc import Callable
 from functools import reduce
 
 import numpy as np
@@ -11,7 +12,15 @@ from kernelrl.models.symbolic.friction import advance_with_friction, sticking_st
 from kernelrl.models.symbolic.native import compile_terms
 from kernelrl.models.symbolic.stepping import MOST_STEPS, advance, steps_needed
 from kernelrl.models.symbolic.system import System
-from kernelrl.models.symbolic.terms import OPERATIONS, apply, as_term, dot, substitute, variables
+from kernelrl.models.symbolic.terms import (
+    OPERATIONS,
+    Term,
+    apply,
+    as_term,
+    dot,
+    substitute,
+    variables,
+)
 
 __all__ = ["Plant", "steps_per_sample"]
 
@@ -36,10 +45,16 @@ class Plant:
     """Advances many states by one sample, in `steps` integration steps.
 
     The goal `stops` them, and with `friction` a state sticks where dry friction can hold it.
+    `method` replaces the integrator: from a step's length to the next state and its cost.
     """
 
     def __init__(
-        self, system: System, steps: int | None = None, stops: bool = True, friction: bool = False
+        self,
+        system: System,
+        steps: int | None = None,
+        stops: bool = True,
+        friction: bool = False,
+        method: Callable[[float], tuple[list[Term], Term]] | None = None,
     ) -> None:
         e = system.equations
         sticking = sticking_states(e) if friction else []
@@ -49,7 +64,9 @@ class Plant:
         self.system, self.steps = system, 1 if e.discrete else steps
         h, push, draws = e.sample_time / self.steps, variables(len(e.x)), variables(len(e.noise[0]))
         [cost, weight], lowest = variables(2), variables(len(e.barriers))
-        if sticking:
+        if method is not None:
+            moved, paid = method(h)
+        elif sticking:
             moved, paid = advance_with_friction(system, h, sticking, push)
         else:
             moved, paid = advance(system, e.x, e.u, h, push=push)
