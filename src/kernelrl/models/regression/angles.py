@@ -22,7 +22,8 @@ __all__ = ["find_periods"]
 _WINDING = 360.0, 2 * np.pi
 _TURNS = (*_WINDING, 2.0, 1.0)
 _FILLED = 0.9  # of a turn
-_LONGEST_STEP = 0.25  # of a turn
+_LONGEST_STEP = 0.3  # of a turn
+_SMOOTH = 0.3  # the least correlation of one step with the next
 _LEAST_SAMPLES, _MOST_SAMPLES = 200, 3000
 _BETTER, _WORSE = 0.8, 2.0  # factors on a squared error
 _NEGLIGIBLE = 1e-3  # of a variance
@@ -57,7 +58,9 @@ def _suspects(data: Transitions) -> Iterator[tuple[int, float, bool]]:
             jumps = np.round(turns)
             wraps = bool(jumps.any() and span <= 1.001 * turn)
             winds = turn in _WINDING and bulk > _FILLED * turn and not jumps.any()
-            if (wraps or winds) and 0 < np.quantile(np.abs(turns - jumps), 0.99) < _LONGEST_STEP:
+            steps = turns - jumps
+            smooth = steps[1:] @ steps[:-1] > _SMOOTH * (steps @ steps)
+            if (wraps or winds) and smooth and np.abs(steps).max() < _LONGEST_STEP:
                 yield j, turn, wraps
 
 

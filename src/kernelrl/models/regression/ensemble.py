@@ -29,7 +29,6 @@ Actor = Callable[[Array], Array]
 
 _HORIZONS = 2.5  # in units of 1 / (1 - discount); the rest is extrapolated
 _LONGEST = 1500
-_LONGEST_ADJOINT = 4.0  # times the horizon
 _WEIGHT_OF_STARTS = 0.75
 _SHARES = 0.7, 0.2  # of the states to improve at: those that the actor visits, and starts
 _SHAKE, _SHAKE_OF_STARTS = 0.04, 0.3  # of the gap between two states, or two starts
@@ -271,7 +270,7 @@ class Rollouts:
         beyond = to_blocks(np.column_stack([slopes, values]))
         task = actor.arrays, ensemble.action_set.table, ensemble.discount, self._arrays, beyond
         self._share(
-            backpropagate, 2 * steps, actor, *task, _LONGEST_ADJOINT * ensemble.horizon, out
+            backpropagate, 2 * steps, actor, *task, float(ensemble.horizon), out
         )
         records = tape.reshape(blocks, steps, -1, LANES32).transpose(0, 3, 1, 2)
         found = out.transpose(0, 3, 1, 2)

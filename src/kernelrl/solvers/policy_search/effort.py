@@ -65,7 +65,7 @@ class Effort(NamedTuple):
             states=_packs(factor * effort.states, 256, 16_384),
             search=effort.search * factor**0.5,
             width=_WIDTH,
-            descents=int(_DESCENTS * work + 1) * smooth,
+            descents=int(_DESCENTS * work + 1) * (smooth or samples >= _HASTY_SAMPLES),
             ascents=int(_ASCENTS * work) * smooth,
         )
         if late or samples >= _HASTY_SAMPLES:

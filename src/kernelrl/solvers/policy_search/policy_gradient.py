@@ -23,7 +23,7 @@ _STRETCH, _LONGEST_STRETCH = 0.25, 128  # the first is of the trials' span
 _RATE, _CRITIC_RATE = 0.025, 0.01
 _LANES, _BATCH = LANES32, 512
 _STEPS_PER_ASSESSMENT = 40
-_OUTLYING = 10.0  # times the upper quartile of the trajectories' gradients
+_UNCLIPPED = 0.75  # the share of the trajectories whose gradients count in full
 
 
 def imitation(points: Array, scores: Array, rng: np.random.Generator) -> Expansion:
@@ -72,7 +72,7 @@ def _sampled(found: Gradients, rng: np.random.Generator) -> tuple[Array, Array]:
     lengths = np.nan_to_num(np.abs(found.pushes).sum(axis=-1), posinf=0.0)
     sizes = lengths * found.weights
     totals = sizes.sum(axis=-1, keepdims=True) + 1e-20
-    sizes *= np.minimum(1, _OUTLYING * np.quantile(totals, 0.75) / totals)
+    sizes *= np.minimum(1, np.quantile(totals, _UNCLIPPED) / totals)
     where = _drawn(sizes, _BATCH * sizes.any(), rng)
     return found.points[where], found.pushes[where] / lengths[where][:, None]
 
