@@ -47,7 +47,7 @@ def solve_program(t: Tables, w: Work) -> None:
     for i in range(w.actives):
         w.last_active[1 + i] = w.active[i]
         barrier = w.active[i] % width - 4 * m
-        if barrier >= 0:
+        if b and barrier >= 0:
             w.prices[barrier % b] = max(w.prices[barrier % b], 2 * w.multipliers[i])
 
 

@@ -1,15 +1,33 @@
-"""From equations to a predictive controller."""
+"""From equations to a predictive controller.
 
+1. A draft follows from the equations: the observer, the regulator and a first look-ahead.
+2. Paired closed-loop runs choose the look-ahead's length, its stages and its terminal value.
+3. Other runs validate the winner.
+
+A plant whose responses take thousands of samples is tried with a longer sample time.
+"""
+
+import math
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 
 from kernelrl.compute.threads import serial_blas
 from kernelrl.models.symbolic.system import System
-from kernelrl.solvers.predictive.draft import Draft
+from kernelrl.solvers.predictive.draft import Choice, Draft
 from kernelrl.solvers.predictive.law import PredictiveLaw
+from kernelrl.solvers.predictive.operations import usual_operations
+from kernelrl.solvers.predictive.runs import Bench, coarsened
+from kernelrl.solvers.predictive.selection import Selection
+from kernelrl.solvers.predictive.validation import validate
 
 __all__ = ["design"]
+
+_SLOW, _COARSE_PACE = 250, 60  # samples of a response, above which runs take longer samples
+_OPERATIONS = 8e9  # of the runs that choose, at effort 1; validation takes half as many
+_CHOOSING, _FEWEST, _MOST_VALIDATING = 8, 4, 48  # runs
+_CANDIDATES = 8  # for which the budget should last
 
 
 @serial_blas()
@@ -19,7 +37,52 @@ def design(
     effort: float = 1.0,
     progress: Callable[[float], None] = lambda _: None,
 ) -> PredictiveLaw:
-    """Return a controller for any system."""
-    law = Draft.of(system).law
+    """Return a validated controller for any system. Its `info` says how it did."""
+    draft = tried = Draft.of(system)
+    slow = draft.pace > _SLOW and not system.equations.discrete
+    factor = math.ceil(draft.pace / _COARSE_PACE) if slow else 1
+    if factor > 1:
+        tried = Draft.of(coarsened(system, factor))
+    most, budget = 2 * math.ceil(_MOST_VALIDATING * max(effort, 1) / 2), effort * _OPERATIONS
+    bench = Bench.of(tried, most + 2 * _CHOOSING, rng)
+    progress(0.1)
+
+    def affordable(law: PredictiveLaw, operations: float, most: int) -> int:
+        each = usual_operations(law) * bench.scenario.signals.shape[1]
+        return 2 * min(max(int(operations / each), _FEWEST) // 2, most // 2)
+
+    count = affordable(tried.law, budget / _CANDIDATES, _CHOOSING * (1 + (effort > 2)))
+    selection = Selection(
+        tried, bench.part(slice(count)), budget, lambda x: progress(0.1 + 0.7 * x)
+    )
+    selection.search()
+    choice = selection.winner
+    law = tried.built(tried.settings(choice))
+    thorough = tried.built(tried.settings(_more_thorough(tried, selection.best)))
+    held_out = bench.part(slice(-affordable(law, budget / 3, most), None))
+    info = validate(tried, law, thorough, held_out)
+    if factor > 1:  # further stages lead up to the long sample
+        stages = choice.stages + math.ceil(math.log(factor, 3))
+        law = draft.built(
+            draft.settings(replace(choice, length=choice.length * factor, stages=stages))
+        )
+    look, dt = law.settings.look_ahead, system.sample_time
+    law.info = info | {
+        "method": "look-ahead" + ", kernel value" * choice.kernel,
+        "look_ahead": {
+            "time": float(look.nodes[-1] * dt),
+            "stages": len(look.steps),
+            "iterations": look.iterations,
+        },
+        "bridge": law.settings.estimator.bridge * dt,
+        "simulated_sample_time": factor * dt,
+    }
     progress(1.0)
     return law
+
+
+def _more_thorough(draft: Draft, choice: Choice) -> Choice:
+    system = draft.law.system
+    length = min(1.5 * choice.length, system.horizon / system.sample_time)
+    stages, iterations = max(round(1.5 * choice.stages), 16), 2 * choice.iterations
+    return replace(choice, length=length, stages=stages, iterations=iterations)

@@ -1,6 +1,7 @@
 """A predictive controller from the equations alone, before any closed-loop run."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -9,15 +10,33 @@ from kernelrl.models.symbolic.calculus import along
 from kernelrl.models.symbolic.system import System
 from kernelrl.solvers.predictive.estimation import check_sensors, estimator
 from kernelrl.solvers.predictive.grid import Gridder
+from kernelrl.solvers.predictive.kernel_value import MOST_DIMENSIONS, with_kernel_value
 from kernelrl.solvers.predictive.law import PredictiveLaw
 from kernelrl.solvers.predictive.linear import Operating, operating_point, regulator
-from kernelrl.solvers.predictive.settings import Scales, Settings
+from kernelrl.solvers.predictive.settings import MOST_STAGES, Scales, Settings, Terminal
 from kernelrl.solvers.predictive.smoothing import sampled, spread
 
-__all__ = ["Draft"]
+__all__ = ["Choice", "Draft"]
 
 _CLEARANCE = 3e-4  # of a barrier's size, for the errors of integration and of linearisation
-_STAGES, _RESPONSES = 12, 2.0  # of the first look-ahead, and its length in response times
+_RESPONSES = 2.0  # the length of the first look-ahead, in response times
+
+
+@dataclass(frozen=True)
+class Choice:
+    """A look-ahead of `length` samples; see `Tables` and `Gridder.look_ahead` for the rest.
+
+    With `kernel` it ends in the kernel value function.
+    """
+
+    length: float
+    stages: int = 12
+    even: bool = False
+    iterations: int = 3
+    rounds: int = 4
+    exact: bool = False
+    explores: bool = False
+    kernel: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,6 +47,7 @@ class Draft:
     at: Operating
     gridder: Gridder
     pace: float
+    choice: Choice
 
     @classmethod
     def of(cls, system: System) -> "Draft":
@@ -39,12 +59,46 @@ class Draft:
         samples = e.horizon / e.sample_time
         length = samples if samples < np.inf and not at.rests else min(_RESPONSES * pace, samples)
         gridder = Gridder.of(e, terminal.target, length)
-        look_ahead = gridder.look_ahead(length, _STAGES)
+        choice = Choice(length)
+        look_ahead = gridder.look_ahead(length, choice.stages)
         sizes = spread(e, e.barriers)
         clearances = _CLEARANCE + _bulges(system, e.sample_time / look_ahead.steps[0]) / sizes
         scales = Scales(cost, sizes, clearances)
         settings = Settings(scales, estimator(system, at, pace), terminal, look_ahead)
-        return cls(PredictiveLaw(system, settings), at, gridder, pace)
+        return cls(PredictiveLaw(system, settings), at, gridder, pace, choice)
+
+    @property
+    def is_tracking(self) -> bool:
+        """Whether the cost is flat at the target, so that the dynamics' curvature is slight."""
+        e, scale = self.at.equations, self.law.settings.scales.cost
+        slopes = self.at.slopes([e.cost], [*e.x, *e.u]) * np.diff(e.ranges).T * e.sample_time
+        endless = e.horizon == np.inf and not e.goal
+        return self.at.rests and endless and bool(np.abs(slopes).max() < 0.05 * scale)
+
+    @property
+    def avoids_goal(self) -> bool:
+        """Whether going on earns more than it costs, so that the goal is no aim."""
+        e = self.at.equations
+        running, final = sampled(e, [e.cost, e.final_cost]).mean(axis=0)
+        return bool(running * self.pace * e.sample_time < final or running < 0)
+
+    def allows(self, choice: Choice) -> bool:
+        """Tell whether a choice makes sense for this system, and is of a bounded size."""
+        e = self.at.equations
+        small = len(e.x) + len(e.signals) <= MOST_DIMENSIONS
+        smoothable = small and e.horizon == np.inf and not e.discrete
+        return choice.stages <= MOST_STAGES // 2 + 8 and (smoothable or not choice.kernel)
+
+    def settings(self, choice: Choice) -> Settings:
+        """Return the settings of a choice."""
+        work = {name: getattr(choice, name) for name in ("iterations", "exact", "explores")}
+        work["rounds"] = choice.rounds * bool(self.law.settings.look_ahead.window)
+        settings = self.varied(choice.length, choice.stages, choice.even, **work)
+        return replace(settings, terminal=self._kernel_terminal) if choice.kernel else settings
+
+    @cached_property
+    def _kernel_terminal(self) -> Terminal:
+        return with_kernel_value(self.law.system, self.law.settings)
 
     def varied(self, length: float, stages: int, even: bool = False, **changes: Any) -> Settings:
         """Return the settings with another look-ahead."""

@@ -27,18 +27,20 @@ class Gridder:
     stiff: bool
     near: float
     far: float
+    explicit_step: float  # what `near` is for the explicit method
 
     @classmethod
     def of(cls, e: Equations, rest: Floats, length: float) -> "Gridder":
         """Choose the integrator that crosses a look-ahead of this length in fewer operations."""
         if e.discrete:
-            return cls(e, False, 1.0, 1.0)
+            return cls(e, False, 1.0, 1.0, 1.0)
         near, far = longest_step(e, rest, False, [_NEAR, _FAR])
-        explicit = cls(e, False, max(near, min(far, 1 / 4)), far)
+        near = max(near, min(far, 1 / 4))
+        explicit = cls(e, False, near, far, near)
         if explicit.operations(length) <= _FEW_STEPS * explicit.step_operations():
             return explicit
         near, far = longest_step(e, rest, True, [_NEAR, 2 * _FAR])
-        implicit = cls(e, True, max(near, 1 / _MOST_IMPLICIT_STEPS), max(far, 1 / 2))
+        implicit = cls(e, True, max(near, 1 / _MOST_IMPLICIT_STEPS), max(far, 1 / 2), explicit.near)
         return min(explicit, implicit, key=lambda gridder: gridder.operations(length))
 
     def step_operations(self) -> int:

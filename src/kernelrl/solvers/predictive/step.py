@@ -29,7 +29,7 @@ from kernelrl.solvers.predictive.warm_start import (
     try_guesses,
 )
 
-__all__ = ["NOT_FINITE", "STATUSES", "TARGET_STEPS", "run", "update"]
+__all__ = ["INFEASIBLE", "NOT_FINITE", "STATUSES", "TARGET_STEPS", "run", "update"]
 
 #: What `update` returns, by number. C has the same numbers.
 STATUSES = "ok", "infeasible", "not finite", "", "missing", "lost", "outside", "ended"
