@@ -10,7 +10,7 @@ from kernelrl.agents.controller import Controller
 from kernelrl.api.methods import as_method
 from kernelrl.archive import PathLike
 from kernelrl.checks import as_count, as_effort
-from kernelrl.errors import warn_of
+from kernelrl.errors import InputError, warn_of
 from kernelrl.models.symbolic.system import System, as_plain_system, as_system
 from kernelrl.solvers.optimal_control import stages
 
