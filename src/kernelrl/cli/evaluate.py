@@ -14,7 +14,7 @@ from kernelrl.cli.simulate import (
     Unknowns,
     conditions,
     evaluate_on_system,
-    runs_on_system,
+    system_among,
 )
 from kernelrl.errors import InputError
 
@@ -63,10 +63,10 @@ def evaluate(
     from kernelrl.data.ids import remembered_id
 
     policy = krl.load(file)
-    if runs_on_system(policy, against):
+    if system := system_among(policy, against):
         options = {"episodes": episodes, "duration": duration, "seed": seed}
-        options |= conditions(log_options, unknown)
-        evaluate_on_system(policy, against[0] if against else None, starts, as_json, **options)
+        options |= conditions(system, starts, log_options, unknown)
+        evaluate_on_system(policy, system, as_json, **options)
     elif starts or unknown or duration is not None:
         raise InputError(
             "--from, --unknown and --duration are for controllers that run on a system."

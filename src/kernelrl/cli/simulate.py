@@ -1,4 +1,4 @@
-"""`kernelrl evaluate CONTROLLER SYSTEM`: run a controller on a system, and report on it."""
+"""What `evaluate` and `report` need to run an agent on a system: options, and the summary."""
 
 import re
 from collections.abc import Mapping
@@ -12,8 +12,9 @@ from kernelrl.errors import InputError
 
 if TYPE_CHECKING:
     from kernelrl.models.symbolic.simulation import Simulation
+    from kernelrl.models.symbolic.system import System
 
-__all__ = ["Duration", "Starts", "Unknowns", "conditions", "evaluate_on_system", "runs_on_system"]
+__all__ = ["Duration", "Starts", "Unknowns", "conditions", "evaluate_on_system", "system_among"]
 
 Starts = Annotated[
     list[str] | None,
@@ -39,12 +40,20 @@ Unknowns = Annotated[
 ]
 
 
-def conditions(log_options: Mapping[str, Any], unknowns: list[str] | None) -> dict[str, Any]:
-    """Return what --signal and --unknown say, as the arguments of `evaluate` and `report`."""
+def conditions(
+    system: "System",
+    starts: list[str] | None,
+    log_options: Mapping[str, Any],
+    unknowns: list[str] | None,
+) -> dict[str, Any]:
+    """Return what --from, --signal and --unknown say, as arguments of `evaluate` and `report`."""
     for option in log_options.keys() - {"signal"}:
         raise InputError(f"--{option.replace('_', '-')} says how to read a log, not a system.")
-    signals, hidden = log_options.get("signal", ""), ",".join(unknowns or [])
-    return {"signals": _profiles(signals, "--signal"), "unknowns": _profiles(hidden, "--unknown")}
+    return {
+        "starts": [_state(text, system.state_names) for text in starts] if starts else None,
+        "signals": _profiles(log_options.get("signal", ""), "--signal"),
+        "unknowns": _profiles(",".join(unknowns or []), "--unknown"),
+    }
 
 
 def _profiles(text: str, option: str) -> Any:
@@ -61,31 +70,28 @@ def _profiles(text: str, option: str) -> Any:
     return profiles
 
 
-def runs_on_system(agent: Any, against: list[str] | None) -> bool:
-    """Return whether a command's arguments ask for runs on a system."""
+def system_among(agent: Any, against: list[str] | None) -> "System | None":
+    """Return the system that a command's arguments ask for runs on, if they do."""
+    import kernelrl as krl
     from kernelrl.api.evaluate import is_system
     from kernelrl.data.ids import is_id
 
     if not against:
-        return hasattr(agent, "system")
+        return getattr(agent, "system", None)
     if not is_system(against[0]) and (agent.kind != "controller" or is_id(against[0])):
-        return False
+        return None
     if len(against) > 1:
         raise InputError(f"A {agent.kind} is run on one system file, not on {len(against)}.")
-    return True
+    return krl.read_system(against[0])
 
 
-def evaluate_on_system(
-    agent: Any, source: str | None, starts: list[str] | None, as_json: bool, **options: Any
-) -> None:
-    """Simulate on the system in a file, which may differ from a controller's own, or on that."""
+def evaluate_on_system(agent: Any, system: "System", as_json: bool, **options: Any) -> None:
+    """Simulate on a system, which may differ from a controller's own, and print the result."""
     import kernelrl as krl
     from kernelrl.models.symbolic.simulation import divergences
 
     with working("Simulating") as progress:
-        system = agent.system if source is None else krl.read_system(source)
-        states = [_state(text, system.state_names) for text in starts] if starts else None
-        runs = krl.evaluate(agent, system, starts=states, progress=progress, **options)
+        runs = krl.evaluate(agent, system, progress=progress, **options)
     result = _figures(agent, runs) | {"problems": divergences(system, runs)}
     finish(result, "\n".join(_sentences(runs, result)), as_json)
 

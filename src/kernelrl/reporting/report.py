@@ -49,6 +49,7 @@ def report(
     *,
     episodes: int | None = None,
     duration: float | None = None,
+    starts: Any = None,
     signals: Any = None,
     unknowns: Any = None,
     seed: int = 0,
@@ -65,8 +66,8 @@ def report(
         output: the HTML file to write, if any.
         episodes: how many episodes or runs. By default, as many as take about a second.
         duration: how long a controller's runs last. By default, as long as in its solve.
-        signals, unknowns: on a system, as for `simulate`. By default, steps across the signals'
-            ranges, and other unknowns in each run.
+        starts, signals, unknowns: on a system, as for `evaluate`. With any of them, the page is one
+            of time traces.
         force: replace `output` even if it is not an unchanged report.
     """
     agent, seed = as_agent(policy), as_count(seed, "seed", 0)
@@ -83,14 +84,15 @@ def report(
             ),
         )
     title = title or f"Report on a {agent.kind}"
-    conditions = {"duration": duration, "signals": signals, "unknowns": unknowns}
+    conditions = {"starts": starts, "signals": signals, "unknowns": unknowns}
+    given = [name for name, value in conditions.items() if value is not None]
     system = _system(agent, against)
     if system is None:
-        if signals is not None or unknowns is not None:
-            raise InputError("signals and unknowns are for runs on a system.")
+        if given:
+            raise InputError(f"{given[0]} is for runs on a system.")
         findings = _try_policy(subject := as_subject(agent), against, episodes, seed, progress)
         result = _with_maps(subject, findings, agent.info.get("method", "learning"), title)
-    elif _is_plain(agent, system) and signals is None and unknowns is None:
+    elif _is_plain(agent, system) and not given:
         from kernelrl.reporting.controllers import on_system
 
         findings = on_system(subject := as_subject(agent), system, episodes, duration, seed)
@@ -98,6 +100,7 @@ def report(
     else:
         from kernelrl.reporting.tracking import judge_loop, loop_page
 
+        conditions["duration"] = duration
         verdict, runs = judge_loop(agent, system, episodes, seed, conditions, progress)
         solved = agent.kind == "controller"
         verdict.adopt(agent.info["problems"], "solve" if solved else "fit")

@@ -74,8 +74,13 @@ def _graded(runs: Simulation, own: bool) -> Judgement:
         if off > _FAILURES * len(transients):
             slips.append(f"{name} stayed up to {shown(response.offset)} from its set-point.")
     kept = " and kept the constraints" * bool(system.constraints)
-    did = "settled at its set-points" if any(r.transients for r in responses.values()) else None
-    clean = f"It {did or 'stayed bounded'}{kept} in {count} simulated run{'s' * (count > 1)}."
+    feats = {
+        "reached the goal": system.has_goal and runs.reached.all(),
+        "ran to its horizon": runs.times[-1] > system.horizon - system.sample_time / 2,
+        "settled at its set-points": any(response.transients for response in responses.values()),
+    }
+    did = next((text for text, true in feats.items() if true), "stayed bounded")
+    clean = f"It {did}{kept} in {count} simulated run{'s' * (count > 1)}."
     grade: Grade = "poor" if problems else "fair" if slips else "good" if own else "unrated"
     figures = {
         "runs": count,
@@ -96,6 +101,8 @@ def _confidence(runs: Simulation, own: bool, conditions: Mapping[str, Any]) -> I
         yield f"The signals {'were as given' if given else 'made steps across their ranges'}."
     if e.unknowns and (runs.unknowns[:, 0] != runs.unknowns[0, 0]).any():
         yield "Each run had its own values of the unknowns, which the controller was not told."
+    if conditions.get("starts") is None and (not e.signals or e.goal or e.horizon < np.inf):
+        yield "The runs began in random states within the ranges."
     if not own:
         yield "This system is not the one that it was made for, so its guarantee does not apply."
     if e.discrete:
@@ -168,11 +175,13 @@ def _traces(heading: str, runs: Simulation, chosen: Mapping[str, int]) -> Iterat
             )
         else:
             others.append(figure(title, plot, _LOW))
-    notes = "Lines are true values, without the sensors' noise. Grey is beyond a limit."
+    notes = {
+        "Grey is beyond a limit.": True,
+        "Lines are true values, without the sensors' noise.": runs.system.sensor_names,
+        f"Only the first {_MOST_TRACES} quantities are drawn.": len(found) > _MOST_TRACES,
+    }
     yield tag("h2", heading)
-    yield tag(
-        "p", notes + f" Only the first {_MOST_TRACES} are drawn." * (len(found) > _MOST_TRACES)
-    )
+    yield tag("p", " ".join(text for text, applies in notes.items() if applies))
     yield tag("div", *main, kind="grid wide")
     yield tag("div", *others, kind="grid")
 
