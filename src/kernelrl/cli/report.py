@@ -9,7 +9,7 @@ import typer
 from kernelrl.cli.console import Force, Json, Output, Seed, finish, working
 from kernelrl.cli.evaluate import Against, logs_among
 from kernelrl.cli.logs import LogOptions, read_log, takes_log_options
-from kernelrl.cli.simulate import Duration, Unknowns, conditions, runs_on_system
+from kernelrl.cli.simulate import Duration, Starts, Unknowns, conditions, system_among
 from kernelrl.errors import InputError
 
 __all__ = ["report"]
@@ -25,6 +25,7 @@ def report(
     against: Against = None,
     output: Output = Path("report.html"),
     episodes: Episodes = None,
+    starts: Starts = None,
     duration: Duration = None,
     unknown: Unknowns = None,
     title: Annotated[str | None, typer.Option(help="The page's heading.")] = None,
@@ -47,10 +48,10 @@ def report(
     policy = krl.load(file)
     source: Any = against[0] if against else None
     given: dict[str, Any] = {}
-    if runs_on_system(policy, against):
-        given = conditions(log_options, unknown)
-    elif unknown:
-        raise InputError("--unknown is for controllers that run on a system.")
+    if system := system_among(policy, against):
+        source, given = system, conditions(system, starts, log_options, unknown)
+    elif starts or unknown:
+        raise InputError("--from and --unknown are for controllers that run on a system.")
     elif policy.kind == "policy" and (logs := logs_among(against, log_options)):
         check_output(output, "report", force, expand(logs))
         source = read_log(logs, log_options, policy)
