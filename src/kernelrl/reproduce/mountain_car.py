@@ -80,9 +80,9 @@ def _evaluators(interval: float) -> dict[str, ValueEstimator]:
     kernel = Gaussian(0.2)
     return {
         "CTGP": CTGP(kernel, noise=0.1, coherence=0.7),
-        "CTKF": CTKF(kernel, step=1.8, coherence=0.7, eps=0.01, passes=_PASSES),
+        "CTKF": CTKF(kernel, step=1.8, coherence=0.7, eps=0.01, passes=_PASSES, anneal=True),
         "GPTD": GPTD(kernel, noise=0.1 * interval**2, coherence=0.7),
-        "DTKF": DTKF(kernel, step=0.4, coherence=0.7, passes=_PASSES),
+        "DTKF": DTKF(kernel, step=0.4, coherence=0.7, passes=_PASSES, anneal=True),
     }
 
 

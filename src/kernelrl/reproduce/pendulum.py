@@ -26,8 +26,8 @@ from kernelrl.safety.filter import SafetyFilter
 __all__ = ["PENDULUM", "pendulum_system"]
 
 _TASK = "kernelrl/ContinuousTimePendulum-v0"
-_DISCOUNT_RATE, _FALL_COST = 0.01, 100.0
-_INTERVALS, _UPDATES, _DURATION = (0.01, 0.1), 5, 0.5
+_DISCOUNT_RATE, _FALL_COST = 0.01, 300.0
+_INTERVALS, _UPDATES, _DURATION = (0.01, 0.1), 5, 0.1
 _EVALUATORS = [method(Gaussian(0.2), noise=0.1, coherence=0.95) for method in (CTGP, GPTD)]
 
 _LEARNING = Curve("After each update", "updates", "seconds upright")
@@ -38,7 +38,9 @@ def pendulum_system() -> System:
     """Return the task's equations, with the fall that ends an episode as the goal.
 
     A system has no terminal cost. But C at the end is worth as much as C at the start and a cost
-    rate of -β C until the end, and the first of those changes no decision.
+    rate of -β C until the end, and the first of those changes no decision. C is such that
+    β C exceeds the cost rate at full torque: else a value function that sees only a few seconds
+    ahead finds it cheaper to let the pendulum fall from 30 degrees than to hold it.
     """
     refund = _DISCOUNT_RATE * _FALL_COST
     return System(
@@ -60,7 +62,7 @@ def _paper(samples: int, seed: int) -> Readings:
     for interval, evaluator in product(_INTERVALS, _EVALUATORS):
         name = f"{type(evaluator).__name__} at {interval:g} s"
         search = PolicyIteration(evaluator, interval=interval, barrier=guard, seed=seed)
-        search.set_params(duration=_DURATION, iterations=_UPDATES, tol=0)
+        search.set_params(duration=_DURATION, warm_start=True, iterations=_UPDATES, tol=0)
         starts = partial(task.draw_starts, math.ceil(round(samples * interval / _DURATION, 6)))
         _, seconds = timed(search.fit, guard.system, starts=starts)
         for update, policy in enumerate(search.policies_[:-1]):

@@ -1,6 +1,6 @@
 """The scikit-learn style estimator behind every pair of an operator and a learner."""
 
-from copy import deepcopy
+from copy import copy, deepcopy
 from dataclasses import dataclass, replace
 from typing import Any, Literal, Self
 
@@ -72,6 +72,7 @@ class ValueEstimator(BaseEstimator):
     feature_names_in_: Array
     _fit: Fit
     _memory: _Memory
+    _prior: "ValueEstimator | None" = None
 
     def __init__(
         self,
@@ -88,15 +89,19 @@ class ValueEstimator(BaseEstimator):
         costs: ArrayLike,
         *,
         anchors: Anchors | None = None,
+        prior: "ValueEstimator | None" = None,
         **dynamics: Any,
     ) -> Self:
         """Learn afresh from states (n, d), their costs (n,) and the operator's keywords.
 
         Those are `drift` and `covariance` in continuous time, where a cost is a rate, and
         `next_states`, `terminated` and `episodes` in discrete time. `anchors` is a pair of states
-        and their known values.
+        and their known values. A `prior` is another fitted estimator, whose value function is the
+        prior mean in place of 0.
         """
-        return self._learn(states, costs, anchors, dynamics, resume=False)
+        if prior is not None and (prior is self or not hasattr(prior, "basis_")):
+            raise InputError("prior must be another value estimator, already fitted.")
+        return self._learn(states, costs, anchors, dynamics, prior, resume=False)
 
     def partial_fit(
         self,
@@ -107,12 +112,13 @@ class ValueEstimator(BaseEstimator):
         **dynamics: Any,
     ) -> Self:
         """Learn from further samples, as in `fit`. Earlier samples and anchors still count."""
-        return self._learn(states, costs, anchors, dynamics, resume=hasattr(self, "coef_"))
+        resume = hasattr(self, "coef_")
+        return self._learn(states, costs, anchors, dynamics, self._prior, resume)
 
     def predict(self, states: ArrayLike, return_std: bool = False) -> Any:
         """Return the value at states (n, d) or one state, and with `return_std` its deviation."""
         rows, pick = self._queries(states)
-        values = self._value.values(rows)[pick]
+        values = sum(part._value.values(rows) for part in self._parts())[pick]
         if not return_std:
             return values
         return values, self._fit.deviations(Functionals.values_at(rows))[pick]
@@ -120,7 +126,7 @@ class ValueEstimator(BaseEstimator):
     def gradient(self, states: ArrayLike) -> Floats:
         """Return the value's gradient: (n, d), or (d,) for one state."""
         rows, pick = self._queries(states)
-        return self._value.gradients(rows)[pick]
+        return sum(part._value.gradients(rows) for part in self._parts())[pick]
 
     def predict_cost(self, states: ArrayLike, return_std: bool = False, **dynamics: Any) -> Any:
         """Return U V under these dynamics (G.1), and its deviation without the noise (G.2)."""
@@ -135,7 +141,7 @@ class ValueEstimator(BaseEstimator):
             functionals = self.operator.functionals(rows, **given)  # type: ignore[union-attr]
         else:
             functionals = self._memory.embedding.functionals(rows)
-        costs = self._fit.means(functionals)[pick]
+        costs = self._means(functionals)[pick]
         return (costs, self._fit.deviations(functionals)[pick]) if return_std else costs
 
     def score(self, states: ArrayLike, costs: ArrayLike, **dynamics: Any) -> float:
@@ -151,7 +157,7 @@ class ValueEstimator(BaseEstimator):
         if dynamics or self._memory.embedding:
             predicted = self.predict_cost(states, **dynamics)
         else:
-            predicted = self._fit.means(interpolated(self.kernel_, self._memory.recent, rows))
+            predicted = self._means(interpolated(self.kernel_, self._memory.recent, rows))
         scale = observed.var() if np.ptp(observed) else observed[0] ** 2 or 1.0
         return float(1 - np.mean((predicted - observed) ** 2) / scale)
 
@@ -165,8 +171,21 @@ class ValueEstimator(BaseEstimator):
             method.add_request(param="anchors", alias=True)
         return request
 
+    def _parts(self) -> list[Any]:
+        """Return the estimators whose own functions add up to the value."""
+        return [self, *(self._prior._parts() if self._prior else [])]
+
+    def _means(self, functionals: Functionals) -> Floats:
+        return np.sum([part._fit.means(functionals) for part in self._parts()], axis=0)
+
     def _learn(
-        self, states: Any, costs: Any, anchors: Any, dynamics: dict[str, Any], resume: bool
+        self,
+        states: Any,
+        costs: Any,
+        anchors: Any,
+        dynamics: dict[str, Any],
+        prior: "ValueEstimator | None",
+        resume: bool,
     ) -> Self:
         if resume:
             self._check_names(states)
@@ -178,6 +197,9 @@ class ValueEstimator(BaseEstimator):
         samples["anchors"] = _as_anchors(anchors, rows.shape[1], names)
         kernel = self.kernel_ if resume else _as_kernel(self.kernel, rows)
         batch, memory = self._observe(kernel, samples, self._memory if resume else None)
+        if prior is not None:
+            as_rows(rows[:1], "states", prior.n_features_in_)
+            batch = replace(batch, targets=batch.targets - prior._means(batch.functionals))
         learner = self.learner_ if resume else self.learner
         if not resume and self.tune:
             kernel, learner = self._tuned(kernel, learner, batch)
@@ -185,7 +207,7 @@ class ValueEstimator(BaseEstimator):
         if not np.isfinite(fit.coefficients).all():
             raise InputError("The fit overflowed. Rescale the costs, the dynamics or the widths.")
         self._value: Representers = Representers(kernel, fit.basis, fit.coefficients)
-        self._fit, self._memory = fit, memory
+        self._fit, self._memory, self._prior = fit, memory, copy(prior)
         self.kernel_, self.learner_, self.n_features_in_ = kernel, learner, rows.shape[1]
         if names:
             self.feature_names_in_ = np.array(names, dtype=object)

@@ -61,6 +61,8 @@ class PolicyIteration(BaseEstimator):
             Actuator limits always hold.
         samples: how many states to scatter, if `fit` gets no starts and there is no duration.
         duration: None to learn on scattered states, or the length of the trajectories to learn on.
+        warm_start: take each round's value as the next one's prior mean, so that what was learnt
+            stays where later trajectories do not go.
         iterations: the most rounds.
         tol: stop when a round changes the controls by less than this share of their size. At 0,
             run every round and give no warning.
@@ -80,6 +82,7 @@ class PolicyIteration(BaseEstimator):
     barrier: bool | SafetyFilter = True
     samples: int = 1000
     duration: float | None = None
+    warm_start: bool = False
     iterations: int = 20
     tol: float = 0.01
     seed: int = 0
@@ -118,7 +121,9 @@ class PolicyIteration(BaseEstimator):
             drawn = by_name(starts(rng) if callable(starts) else starts, system.state_names)
             first = as_rows(drawn, "starts", len(system.low))
             data = self._experience(evaluator, plant, policies[-1], first, holds)
-            value = clone(evaluator).fit(**data | ({} if anchors is None else {"anchors": anchors}))
+            data |= {} if anchors is None else {"anchors": anchors}
+            prior = policies[-1].value if self.warm_start else None
+            value = clone(evaluator).fit(**data, prior=prior)
             policies.append(GuardedPolicy(guard, value=value))
             changes.append(_change(system, *(p(data["states"]) for p in policies[-2:])))
             if changes[-1] < tol:
