@@ -101,10 +101,13 @@ class RecallingPolicy(Policy):
         if applied is not None:
             memory = self.history.amended(memory, action_set.encode(applied.reshape(len(rows), -1)))
         states = self.history.stacked(rows, memory)
-        actions = self.law.choose(states if reading.ndim > 1 else states[0])
-        scores = action_set.encode(np.reshape(actions, (len(rows), -1)))
+        step = self._decide(states if reading.ndim > 1 else states[0])
+        scores = action_set.encode(np.reshape(step.control, (len(rows), -1)))
         memory = self.history.shifted(states, scores)
-        return Step(actions, "ok", np.inf), memory if reading.ndim > 1 else memory[0]
+        return step, memory if reading.ndim > 1 else memory[0]
+
+    def _decide(self, states: Floats) -> Step:
+        return Step(self.law.choose(states), "ok", np.inf)
 
     def to_c(self, interface: "Interface") -> "Module":
         from kernelrl.export.histories import recalling_module

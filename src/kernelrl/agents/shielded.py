@@ -1,13 +1,14 @@
-"""The agent that `train` and `fit` return if they are given constraints."""
+"""The agents that `train` and `fit` return if they are given constraints."""
 
 from dataclasses import dataclass, fields
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from kernelrl.agents.policy import Policy
+from kernelrl.agents.policy import Policy, RecallingPolicy
 from kernelrl.checks import Array, Floats
 from kernelrl.errors import InputError
+from kernelrl.laws.history import History
 from kernelrl.laws.kernel_law import KernelLaw
 from kernelrl.laws.step import Step
 from kernelrl.safety.learnt.actions import as_numbers, from_numbers
@@ -16,7 +17,7 @@ from kernelrl.safety.learnt.shield import Shield
 if TYPE_CHECKING:
     from kernelrl.export.interface import Interface, Module
 
-__all__ = ["ShieldedPolicy"]
+__all__ = ["ShieldedPolicy", "acting_law", "behind"]
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
@@ -28,11 +29,6 @@ class ShieldedPolicy(Policy):
 
     shield: Shield
 
-    @classmethod
-    def behind(cls, shield: Shield, law: KernelLaw) -> Self:
-        """Return the agent that follows a law as far as a filter allows."""
-        return cls(shield=shield, **_parts(law))
-
     @property
     def constraints(self) -> list[str]:
         return list(dict.fromkeys(self.shield.constraints.labels))
@@ -40,14 +36,16 @@ class ShieldedPolicy(Policy):
     @property
     def unfiltered(self) -> Policy:
         """The law alone, which need not keep the constraints."""
-        return Policy(**_parts(self))
+        kind = RecallingPolicy if isinstance(self, RecallingPolicy) else Policy
+        return kind(**_parts(self))
 
     def update(self, reading: Floats, memory: Floats, applied: Array | None) -> tuple[Step, Floats]:
-        step, memory = super().update(reading, memory, applied)
-        return self._filtered(reading, np.asarray(step.control)), memory
+        return self._filtered(reading, np.asarray(self.choose(reading))), memory
 
     def filter(self, states: Any, actions: Any) -> Step:
         """Return the nearest action to your own that the filter allows, for one state or many."""
+        if self.initial_memory.size:
+            raise InputError("This filter needs its policy's memory, so it cannot run alone.")
         reading, actions = self._read(states), self._read_action(actions)
         if actions.size != np.prod((*reading.shape[:-1], *self.action_set.shape)):
             raise InputError(
@@ -61,15 +59,15 @@ class ShieldedPolicy(Policy):
         return header | {"shield": shield}, arrays | tables
 
     @classmethod
-    def restore(cls, header: dict[str, Any], arrays: dict[str, Array]) -> Self:
-        law = Policy.restore(header, arrays)
-        shield = Shield.restore(header["shield"], arrays, len(law.names), law.action_set)
-        return cls.behind(shield, law)
+    def restore(cls, header: dict[str, Any], arrays: dict[str, Array]) -> "ShieldedPolicy":
+        policy = Policy.restore(header, arrays)
+        sizes = len(policy.names), len(acting_law(policy)[0].names)
+        return behind(Shield.restore(header["shield"], arrays, *sizes, policy.action_set), policy)
 
     def to_c(self, interface: "Interface") -> "Module":
         from kernelrl.export.shields import shielded_module
 
-        return shielded_module(self.unfiltered, self.shield, interface)
+        return shielded_module(*acting_law(self), self.shield, interface)
 
     def _filtered(self, reading: Floats, actions: Array) -> Step:
         states, action_set = np.atleast_2d(reading), self.action_set
@@ -82,5 +80,29 @@ class ShieldedPolicy(Policy):
         return Step(control, "ok" if decided.ok[0] else "infeasible", float(decided.margins[0]))
 
 
+@dataclass(eq=False, repr=False, kw_only=True)
+class _ShieldedRecallingPolicy(ShieldedPolicy, RecallingPolicy):
+    """The law and the filter both see the reading with its history."""
+
+    def update(self, reading: Floats, memory: Floats, applied: Array | None) -> tuple[Step, Floats]:
+        return RecallingPolicy.update(self, reading, memory, applied)
+
+    def _decide(self, states: Floats) -> Step:
+        return self._filtered(states, np.asarray(self.law.choose(states)))
+
+
+def behind(shield: Shield, law: KernelLaw) -> ShieldedPolicy:
+    """Return the agent that follows a law, or a policy, as far as a filter allows."""
+    kind = _ShieldedRecallingPolicy if isinstance(law, RecallingPolicy) else ShieldedPolicy
+    return kind(shield=shield, **_parts(law))
+
+
+def acting_law(policy: KernelLaw) -> tuple[KernelLaw, History]:
+    """Return the law that picks a policy's actions, and the history that joins its readings."""
+    if isinstance(policy, RecallingPolicy):
+        return policy.law, policy.history
+    return policy, History()
+
+
 def _parts(law: KernelLaw) -> dict[str, Any]:
-    return {field.name: getattr(law, field.name) for field in fields(KernelLaw)}
+    return {part.name: getattr(law, part.name) for part in fields(law) if part.name != "shield"}

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from kernelrl.agents.shielded import ShieldedPolicy
+from kernelrl.agents.shielded import ShieldedPolicy, acting_law, behind
 from kernelrl.api.acting import chooser
 from kernelrl.checks import Array, Floats
 from kernelrl.data.simulator import Simulator
@@ -14,123 +14,128 @@ from kernelrl.data.transitions import Transitions
 from kernelrl.errors import InputError
 from kernelrl.laws.actions import ActionSet
 from kernelrl.laws.kernel_law import KernelLaw
-from kernelrl.safety.learnt.actions import as_numbers, from_numbers
+from kernelrl.safety.learnt.actions import as_numbers
 from kernelrl.safety.learnt.constraints import Constraints
 from kernelrl.safety.learnt.design import Design, design
-from kernelrl.safety.learnt.verdict import tally, verdict
+from kernelrl.safety.learnt.verdict import COUNTS, tally, verdict
+from kernelrl.solvers.online.representation import Representation
 from kernelrl.solvers.online.safe_exploration import SafeExploration
 
-__all__ = ["Guard", "constraints_for", "guard_for", "shielded"]
+__all__ = ["Guard", "constraints_for", "constraints_of_run", "shielded"]
 
 
-def guard_for(
-    simulator: Simulator, constraints: Any, baseline: Any, earlier: KernelLaw | None, seed: Any
-) -> "Guard | None":
-    """Return the guard of a run of `train`, if it or the run that it resumes has constraints."""
+def constraints_of_run(
+    simulator: Simulator, constraints: Any, baseline: Any, earlier: KernelLaw | None
+) -> Constraints | None:
+    """Read the constraints of `train`, if it or the run that it resumes has any."""
     if _given(constraints):
-        parsed = Constraints.parse(constraints, simulator.names)
-    elif isinstance(earlier, ShieldedPolicy):
-        parsed = earlier.shield.constraints
-    elif baseline is None:
-        return None
-    else:
+        if simulator.tabular:
+            raise InputError("constraints need an observation of numbers, but this one is a label.")
+        return Constraints.parse(constraints, simulator.names)
+    if isinstance(earlier, ShieldedPolicy):
+        return earlier.shield.constraints
+    if baseline is not None:
         raise InputError(
             "A baseline is the controller that keeps the constraints while train learns, so it "
-            'needs them, as in constraints=["x <= 1"].'
+            'needs them, as in constraints=["x <= 1"]. To begin from a controller without any, '
+            "pass it as warm_start."
         )
-    if simulator.tabular:
-        raise InputError("constraints need an observation of numbers, but this one is a label.")
-    return Guard(simulator, parsed, baseline, earlier and earlier.experience, seed)
+    return None
 
 
 class Guard:
-    """Stands between the learner and a simulator, and gives each of its policies a filter."""
+    """Stands between the learner and a simulator, and gives each of its policies a filter.
+
+    `known` holds the transitions from before the run, and `view` the states that it plans on.
+    """
 
     def __init__(
         self,
         simulator: Simulator,
         constraints: Constraints,
         baseline: Any,
-        earlier: Transitions | None,
-        seed: Any,
+        known: list[Transitions],
+        view: Representation,
+        earlier: KernelLaw | None,
+        rng: np.random.Generator,
     ) -> None:
-        self.simulator, self.constraints, self.earlier = simulator, constraints, earlier
-        self.action_set = ActionSet.from_space(simulator.action_space)
-        self.baseline = None if baseline is None else chooser(baseline, simulator)
-        self.exploration = SafeExploration(
+        self.simulator, self.constraints, self._known, self._view = (
+            simulator,
             constraints,
-            self.action_set,
-            simulator.count,
-            self._experience,
-            np.random.default_rng(seed),
+            known,
+            view,
         )
+        task = constraints, ActionSet.from_space(simulator.action_space), simulator.count
+        self._exploration = SafeExploration(*task, self._experience, rng)
+        self._exploration.remembers = view.remembers
+        self._exploration.adopt(view.history)
+        self._baseline = None if baseline is None else chooser(baseline, simulator)
+        self._before = (earlier.info.get("safety") if earlier else None) or {}
         self._states, self._breached, self._baseline_broke = simulator.states, False, set[str]()
         simulator.watcher = self._watch
 
+    @property
+    def ends_episode(self) -> bool:
+        """Whether a lone environment has just crossed a limit, and should be reset."""
+        return self._breached and self.simulator.count == 1 and self.simulator.lengths[0] > 0
+
     def __call__(self, actions: Array) -> Array:
-        """Return the actions to take. After a breach a lone environment is first reset."""
+        """Return the actions to take in place of the learner's."""
         simulator = self.simulator
-        if self._breached and simulator.count == 1 and simulator.lengths[0]:
-            simulator.restart()
         self._states, self._breached = simulator.states.copy(), False
-        fresh, wanted = np.equal(simulator.lengths, 0), as_numbers(self.action_set, actions)
-        taken = self.exploration(self._states, wanted, self._trusted(), fresh, self._samples)
-        return from_numbers(self.action_set, taken)
+        now = self._states, simulator.lengths
+        actions = self._exploration(*now, actions, self._trusted(), self._samples)
+        self._view.needed = self._exploration.history
+        return actions
 
     def shielding(self, make: Callable[[], KernelLaw]) -> Callable[[], ShieldedPolicy]:
         """Return what makes a law and puts it behind the filter for the steps so far."""
-        exploration, data = self.exploration, self._experience()
-        latest, broke = exploration.learn(self._samples), sorted(self._baseline_broke)
-        counts = {"corrected": exploration.corrected, "uncertified": exploration.uncertified}
-        trusting = self.baseline is not None
-
-        def shield() -> ShieldedPolicy:
-            figures, problems = tally(self.constraints, data) | counts, []
-            own = tally(self.constraints, data[len(self.earlier or ()) :]) if trusting else {}
-            if broke:
-                problems.append(
-                    f"The baseline itself broke {', '.join(broke)}, so it is no safe controller to "
-                    "learn behind. Give a more careful one, or none."
-                )
-            elif own.get("breaches"):
-                problems.append(
-                    f"The constraints were broken {own['breaches']:,} time(s) in spite of the "
-                    "baseline, so the plant did what its model held to be impossible."
-                )
-            return _behind(latest, make(), data, figures, problems)
-
-        return shield
+        exploration, simulator, data = self._exploration, self.simulator, self._experience()
+        latest = exploration.filter_for(self._view.history, self._samples)
+        own = tally(self.constraints, simulator.transitions() if simulator.recorded else data[:0])
+        own |= {"corrected": exploration.corrected, "uncertified": exploration.uncertified}
+        figures = own | {key: own[key] + self._before.get(key, 0) for key in COUNTS}
+        problems = []
+        if self._baseline_broke:
+            problems.append(
+                f"The baseline itself broke {', '.join(sorted(self._baseline_broke))}, so it is no "
+                "safe controller to learn behind. Give a more careful one, or none."
+            )
+        elif self._baseline and own["breaches"]:
+            problems.append(
+                f"The constraints were broken {own['breaches']:,} time(s) in spite of the "
+                "baseline: the plant did what its model held to be impossible."
+            )
+        if exploration.history != self._view.history:
+            problems.append(
+                "The observation leaves out something that matters, which was found too late for "
+                "the safety filter to allow for it. Resume the run."
+            )
+        return lambda: _behind(latest, make(), data, figures, problems)
 
     @property
     def _samples(self) -> int:
-        return self.simulator.recorded + len(self.earlier or ())
+        return self.simulator.recorded + sum(map(len, self._known))
 
     def _experience(self) -> Transitions:
-        parts = [self.earlier] if self.earlier else []
-        parts += [self.simulator.transitions()] if self.simulator.recorded else []
-        return Transitions.concatenate(parts)
+        own = [self.simulator.transitions()] if self.simulator.recorded else []
+        data = Transitions.concatenate([*self._known, *own])
+        data.periods = np.maximum(self._view.periods, self._view.declared)
+        return data
 
-    def _trusted(self) -> Floats | None:
-        if self.baseline is None:
-            return None
+    def _trusted(self) -> Array | None:
         try:
-            numbers = as_numbers(self.action_set, self.baseline())
+            return self._baseline() if self._baseline else None
         except Exception as error:
             cause = error if isinstance(error, InputError) else f"It raised {error!r}."
-            raise InputError(
-                f"The baseline failed at step {self.simulator.taken}. {cause}"
-            ) from error
-        limits, choices, _ = self.exploration.actions
-        return numbers if len(choices) else numbers.clip(*limits[:2])
+            step = self.simulator.taken
+            raise InputError(f"The baseline failed at step {step}. {cause}") from error
 
-    def _watch(self, state: Floats, action: Any, after: Floats, terminated: bool) -> None:
-        if not terminated:
-            [number] = as_numbers(self.action_set, np.array([action]))
-            self.exploration.notice(state, number, after)
-        was, now = (self.constraints(np.array([state, after])) >= 0).all(axis=1)
+    def _watch(self, state: Floats, _action: Any, after: Floats, _terminated: bool) -> None:
+        was, now = self.constraints.hold(np.array([state, after]))
         if was and not now:
             self._breached = True
-            if self.exploration.led[(self._states == state).all(axis=1)].all():
+            if self._exploration.led[(self._states == state).all(axis=1)].all():
                 self._baseline_broke.update(self.constraints.broken(after[None]))
 
 
@@ -150,22 +155,21 @@ def shielded(
     law: KernelLaw, data: Transitions, constraints: Constraints, seed: int
 ) -> ShieldedPolicy:
     """Put a fitted law behind a filter that is learnt from its log's episodes, in order."""
-    logged, rng = (
-        (data.states, as_numbers(law.action_set, data.actions)),
-        np.random.default_rng(seed),
-    )
-    latest = design(data, law.action_set, constraints, rng, logged)
+    logged = data.states, as_numbers(law.action_set, data.actions)
+    task = data, law.action_set, constraints, np.random.default_rng(seed), logged
+    latest = design(*task)
     for _ in range(2):  # The search for backups goes on from the last ones.
-        latest = design(data, law.action_set, constraints, rng, logged, latest)
+        latest = design(*task, latest)
     return _behind(latest, law, data, tally(constraints, data), [])
 
 
 def _behind(
     latest: Design, law: KernelLaw, data: Transitions, figures: dict[str, Any], problems: list[str]
 ) -> ShieldedPolicy:
-    checked, found = verdict(latest, law, data)
+    policy = behind(latest.shield, law)
+    acting, history = acting_law(law)
+    checked, found = verdict(latest.shield, acting, history.of(data, law.action_set))
     info = {"safety": figures | checked, "problems": [*problems, *found, *law.info["problems"]]}
-    policy = ShieldedPolicy.behind(latest.shield, law)
     return replace(policy, info=law.info | info)
 
 

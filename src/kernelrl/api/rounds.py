@@ -169,6 +169,8 @@ class Run:
         """Act until `until` steps of this run are taken, or one more would pass it."""
         simulator, behaviour = self.simulator, self.selection or self.behaviour
         while simulator.taken + simulator.count <= until:
+            if self.guard and self.guard.ends_episode:
+                simulator.restart()
             states = self.view.states(simulator.states, simulator.lengths)
             actions = self.action_set.decode((actor or behaviour)(states))
             actions = self.guard(actions) if self.guard else actions

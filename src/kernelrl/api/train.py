@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from kernelrl.agents.policy import Policy
-from kernelrl.api.constrained import guard_for
+from kernelrl.api.constrained import Guard, constraints_of_run
 from kernelrl.api.loading import load
 from kernelrl.api.methods import as_method
 from kernelrl.api.rounds import Round, Run
@@ -74,10 +74,13 @@ def train(
         run = kind(simulator, discount, seed, rng, earlier, effort)
         run.report = lambda: progress and progress(simulator.taken / steps)
         simulator.rename(names or (earlier.names if earlier else simulator.names))
-        run.guard = guard_for(simulator, constraints, baseline, earlier, [seed, done, 1])
-        run.view.remembers = not (run.guard or method)
+        run.view.remembers = not method
         if run.view.history and not run.view.remembers:
-            raise InputError("A policy with memory cannot be resumed with constraints or a method.")
+            raise InputError("A policy with memory cannot be resumed with a method.")
+        if limits := constraints_of_run(simulator, constraints, baseline, earlier):
+            apart = np.random.default_rng([seed, done, 1])
+            run.guard = Guard(simulator, limits, baseline, run.known, run.view, earlier, apart)
+            run.learner.barriers = limits
         run.view.declared = _periods(periodic, simulator.names)
         if warm_start is not None:
             warm_up(run, warm_start)

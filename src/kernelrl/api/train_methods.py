@@ -61,7 +61,8 @@ class _MethodRun(Run):
         task = data, self.action_set, self.discount, _PESSIMISM
         effort = Effort.for_log(len(data))._replace(members=1, draws=0)
         with serial_blas():
-            self._models = Planner(*task, effort, self.rng, time_limit=limit)
+            known = self.learner.barriers
+            self._models = Planner(*task, effort, self.rng, time_limit=limit, barriers=known)
             self.latest = self._round(data, self._learn(self._models, late=rounds_left <= 2))
         return self.latest
 

@@ -59,9 +59,10 @@ def backpropagate(
     steps, width = trajectories.tape.shape[1], trajectories.tape.shape[2] // LANES32
     inputs = width - Taped.INPUTS
     x, adjoint, ahead = workspace(inputs), workspace(inputs), workspace(inputs)
-    out, slopes = workspace(d + k + PROBES + 8), workspace(d + k + PROBES + 8)
+    outputs = d + k + PROBES + 8 + model.fined
+    out, slopes = workspace(outputs), workspace(outputs)
     rooms = room(dynamics), room(reward_model), room(actor), room(model.terminations[0])
-    work = workspace(max(max(rooms), room(model.terminations[1])))
+    work = workspace(max(max(rooms), room(model.terminations[1]), room(model.fines)))
     for block in range(start, stop):
         if trajectories.seeds[block] % member[1] != member[0]:
             continue
@@ -88,6 +89,13 @@ def backpropagate(
             if total(ends) > 1e-3:
                 stake = kept * (1.0 - ends) * (final - ends * onward)
                 _add_endings(model, x, stake, work, out, slopes, ahead)
+            if model.fined:
+                evaluate(model.fines, x, work, out)
+                slopes[:] = 0
+                for j in range(model.fined):
+                    reward += greater(row(out, j), ZERO)  # now it is the task's own again
+                    set_row(slopes, j, where_below(ZERO, row(out, j), 0.0 - going, ZERO))
+                pull_back(model.fines, work, slopes, ahead)
             _along_surfaces(model.surfaces, x, work, ahead)
             for i in range(inputs):
                 set_row(x, i, row(record, Taped.INPUTS + i))

@@ -102,6 +102,7 @@ class ModelArrays(NamedTuple):
         bounds: (b, 2, d + 1) for each end of a column's range, the row that reads how far inside
             it a state is; then how a wall pushes it back, and 1 if it is no wall.
         surfaces: (s, d + 1, d + 1) quadratic forms in (state, 1) that vanish at all real states.
+        fines: maps the next state to `fined` outputs, whose positive parts come off the reward.
     """
 
     dynamics: ExpansionArrays
@@ -118,6 +119,8 @@ class ModelArrays(NamedTuple):
     surfaces: Array
     penalties: Penalties
     delay_line: DelayLine
+    fines: ExpansionArrays
+    fined: int
 
 
 class Trajectories(NamedTuple):
@@ -188,7 +191,7 @@ def advance(
     d, k = len(noise) - 1, spans[-1, 1]
     first_lag, lag_count = d + k + len(switches), len(delay_line.poles) * (d + k)
     first_increment = first_lag + lag_count
-    x, out = workspace(first_increment + d), workspace(d + k + PROBES + 8)
+    x, out = workspace(first_increment + d), workspace(d + k + PROBES + 8 + model.fined)
     work = workspace(
         max(
             room(dynamics),
@@ -198,6 +201,7 @@ def advance(
             room(extent),
             room(switching),
             room(actor),
+            room(model.fines),
         )
     )
     for block in range(start, stop):
@@ -262,6 +266,10 @@ def advance(
             outside = _meet_bounds(model.bounds, x)
             _return_to_surfaces(model.surfaces, x, work)
 
+            if model.fined:
+                evaluate(model.fines, x, work, out)
+                for j in range(model.fined):
+                    reward -= greater(row(out, j), ZERO)
             ends = final = splat(ZERO)
             for kind in range(model.kinds):
                 evaluate(terminations[kind], x, work, out)

@@ -17,26 +17,42 @@ from kernelrl.laws.kernel_law import KernelLaw
 __all__ = ["recalling_module"]
 
 
-def recalling_module(law: KernelLaw, history: History, d: int, interface: Interface) -> Module:
-    """Return the C of a law of stacked states, whose first d numbers are the reading."""
-    module, action_set = policy_module(law, interface), law.action_set
+def recalling_module(
+    law: KernelLaw,
+    history: History,
+    d: int,
+    interface: Interface,
+    filtered: tuple[Module, str] | None = None,
+) -> Module:
+    """Return the C of a law of stacked states, whose first d numbers are the reading.
+
+    A law behind a safety filter brings its module, and the function that acts and gives a status.
+    """
+    module, action_set = filtered[0] if filtered else policy_module(law, interface), law.action_set
     source, words, k = module.source, interface.words, action_set.width
     earlier, width = d * history.readings, len(law.names)
     first_action = 1 + earlier
+    if filtered:
+        acting, status = [f"const int status = {filtered[1]}(state, action);"], "status"
+    else:
+        acting = [
+            f"real scores[{k}];",
+            f"{smoother_function(source, law.scores[0])}(state, scores);",
+        ]
+        acting, status = [*acting, *decoding(source, action_set)], f"{words['P']}_OK"
     update = [
-        f"real state[{width}], scores[{k}], *const lags = memory->values + 1;",
+        f"real state[{width}], *const lags = memory->values + 1;",
         f"for (int k = 0; k < {d}; k++)",
         f"    if (!isfinite(reading[k])) return {words['P']}_NOT_FINITE;",
         f"for (int k = 0; k < {width}; k++) {{",
         f"    const int read = k < {d} || (k < {d + earlier} && memory->values[0] == 0);",
         f"    state[k] = read ? reading[k % {d}] : lags[k - {d}];",
         "}",
-        f"{smoother_function(source, law.scores[0])}(state, scores);",
-        *decoding(source, action_set),
+        *acting,
         "memory->values[0] = 1;",
         f"for (int k = 0; k < {width - d}; k++) lags[k] = state[k < {earlier} ? k : k + {d - k}];",
-        *(_encoding(action_set, first_action, interface.single) if history.actions else ()),
-        f"return {words['P']}_OK;",
+        *(_encoding(action_set, first_action, source.single) if history.actions else ()),
+        f"return {status};",
     ]
 
     def answers(readings: Floats) -> tuple[Floats, Array]:

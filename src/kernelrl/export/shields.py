@@ -11,11 +11,13 @@ import numpy as np
 
 from kernelrl.checks import Array, Floats
 from kernelrl.export.formulas import program_function
+from kernelrl.export.histories import recalling_module
 from kernelrl.export.interface import Interface, Module, Status
 from kernelrl.export.operands import Scalar, View
 from kernelrl.export.policies import policy_module
 from kernelrl.export.source import Source, filled
 from kernelrl.export.translation import Translator
+from kernelrl.laws.history import History
 from kernelrl.laws.kernel_law import KernelLaw
 from kernelrl.models.posterior.draws import DRAWS
 from kernelrl.models.symbolic import native
@@ -25,39 +27,43 @@ from kernelrl.safety.learnt.shield import Shield
 __all__ = ["shielded_module"]
 
 
-def shielded_module(policy: KernelLaw, shield: Shield, interface: Interface) -> Module:
-    """Return the C of a policy with its safety filter."""
-    law = policy_module(policy, replace(interface, single=False))
-    source, d, m = law.source, len(law.state_names), len(law.action_names)
-    private = law.public.replace(f"int {interface.prefix}_act(", "static int $name(")
+def shielded_module(
+    law: KernelLaw, history: History, shield: Shield, interface: Interface
+) -> Module:
+    """Return the C of a law with its safety filter. Both see the reading and its history."""
+    bare = policy_module(law, replace(interface, single=False))
+    source, words, m = bare.source, interface.words, len(bare.action_names)
+    private = bare.public.replace(f"int {interface.prefix}_act(", "static int $name(")
+    asking = source.function("law", private)
     correction = Translator(source, {native.call: _barriers(source, shield)}).call(
         correct,
         0,
         1,
         _views(source, shield.tables._replace(address=np.zeros(1, int))),
-        View("x", "double", (1, d), constant=True),
+        View("x", "double", (1, len(law.names)), constant=True),
         View("nominal", "double", (1, m), constant=True),
         View("out", "double", (1, m + FIGURES)),
     )
+    module = replace(bare, interface=interface, answers=partial(_answers, bare, shield))
+    if history:
+        text = filled("shielded.c", **words, law=asking, correct=correction.code, figures=FIGURES)
+        d = shield.constraints.program.inputs
+        return recalling_module(
+            law, history, d, interface, (module, source.function("shielded", text))
+        )
     limits, choices, _ = shield.tables.actions
     low, high = (choices.min(axis=0), choices.max(axis=0)) if len(choices) else limits[:2]
     public = filled(
         "controller.c",
-        **interface.words,
-        blend=f"{source.function('law', private)}(x, blended)",
+        **words,
+        blend=f"{asking}(x, blended)",
         blended=m,
         correct=correction.code,
         outputs=m + FIGURES,
         low=source.table("least_action", low),
         high=source.table("most_action", high),
     )
-    return replace(
-        law,
-        interface=interface,
-        public=public,
-        answers=partial(_answers, law, shield),
-        declarations=filled("controller.h", **interface.words),
-    )
+    return replace(module, public=public, declarations=filled("controller.h", **words))
 
 
 def _views(source: Source, record: Any) -> tuple[Any, ...]:
@@ -85,6 +91,7 @@ def _barriers(source: Source, shield: Shield) -> Any:
 
 
 def _answers(law: Module, shield: Shield, states: Floats) -> tuple[Floats, Array]:
+    assert law.answers
     nominals = law.answers(states)[0]
     decided = shield(states, np.nan_to_num(nominals))
     statuses = np.where(decided.ok, Status.OK, Status.INFEASIBLE)

@@ -33,6 +33,9 @@ class History:
     def __bool__(self) -> bool:
         return bool(self.readings or self.actions)
 
+    def __or__(self, other: "History") -> "History":
+        return History(max(self.readings, other.readings), max(self.actions, other.actions))
+
     def width(self, d: int, action_set: ActionSet) -> int:
         """Return the length of a stacked state, for readings of d numbers."""
         return d * (1 + self.readings) + action_set.width * self.actions

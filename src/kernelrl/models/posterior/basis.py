@@ -48,7 +48,7 @@ class Basis:
     def with_kernels(self, inputs: Floats, levels: Array) -> Self:
         """Return it with kernels of these sharpnesses, whose centres cover the inputs."""
         points = (inputs - self.middle) * self.scale * _SHARPNESSES[levels]
-        count = min(_CENTRES, 10 ** np.count_nonzero(levels))
+        count = min(_CENTRES, int(10 ** np.count_nonzero(levels)))
         return replace(self, levels=levels, centres=points[k_centres(points, count)])
 
     @property

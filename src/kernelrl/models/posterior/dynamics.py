@@ -52,11 +52,15 @@ class Dynamics:
         return self.basis.features(inputs) @ self.means.T
 
     def surprise(self, inputs: Floats, following: Floats) -> float:
-        """Return the largest miss of these steps, in deviations of the noise alone."""
-        features, (weights, ends) = self.basis.features(inputs), np.hsplit(self.log_noise, [-2])
+        """Return the largest miss of these steps, in deviations of the noise alone.
+
+        `following` may hold just the first states.
+        """
+        features, d = self.basis.features(inputs), following.shape[1]
+        weights, ends = np.hsplit(self.log_noise[:d], [-2])
         deviations = np.exp(np.clip(features @ weights.T, *ends.T))
-        increments = wrapped(following - inputs[:, : len(self.periods)], self.periods)
-        return float(np.max(np.abs(increments - features @ self.means.T) / deviations))
+        increments = wrapped(following - inputs[:, :d], self.periods[:d])
+        return float(np.max(np.abs(increments - features @ self.means[:d].T) / deviations))
 
     def draws(self, steps: int, widened: bool = True) -> Draws:
         """Return draws for rollouts of up to `steps` steps. Unless `widened`, all are the mean."""

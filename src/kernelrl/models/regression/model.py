@@ -69,6 +69,7 @@ class RegressionModel:
     worst_reward: float
     delay_line: DelayLine
     reward_deviations: Floats
+    fines: Expansion | None = None
 
     def draws(self) -> list["RegressionModel"]:
         """Return the draws from the posterior, or if none was asked for, the model itself.
@@ -121,6 +122,8 @@ class RegressionModel:
             self.surfaces,
             Penalties(*np.array(penalties, np.float32)),
             self.delay_line,
+            (self.fines or self.extent).arrays,
+            self.fines.weights.shape[1] if self.fines else 0,
         )
 
 

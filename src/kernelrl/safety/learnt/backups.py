@@ -151,12 +151,13 @@ class _Search:
         horizons, grades = self._horizons(laws), np.empty((count, len(self.states)))
         _grade(self.tables._replace(gains=laws, horizons=horizons), self.states, grades)
         worths = _worth(grades) - 0.02 * horizons[:count, None] / self.longest
-        kept, saved = [], np.full(len(self.states), -2.0)
+        kept: list[int] = []
+        saved = np.full(len(self.states), -2.0)
         while len(kept) < _MOST:
             gains = np.maximum(worths, saved).mean(axis=1) - saved.mean()
             if gains.max() < _LEAST_GAIN:
                 break
-            kept.append(gains.argmax())
+            kept.append(int(gains.argmax()))
             saved = np.maximum(worths[kept[-1]], saved)
         kept += range(count, len(laws))
         return Backups(laws[kept], horizons[kept])

@@ -7,7 +7,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from kernelrl.checks import Floats
+from kernelrl.checks import Array, Floats
 from kernelrl.errors import InputError
 from kernelrl.models.symbolic.definition import MAX_BARRIERS, MAX_STATES
 from kernelrl.models.symbolic.entries import Scope
@@ -55,9 +55,13 @@ class Constraints:
         return compile_terms(x, self.terms(x))
 
     def __call__(self, states: Floats) -> Floats:
-        """Return the barriers (n, c) at states (n, d). One that is undefined is -inf."""
-        values = self.native(states)
+        """Return the barriers at states, which may have a history. An undefined one is -inf."""
+        values = self.native(states[:, : self.program.inputs])
         return np.where(np.isnan(values), -np.inf, values)
+
+    def hold(self, states: Floats) -> Array:
+        """Return whether each of the states keeps them all."""
+        return self(states).min(axis=1) >= 0
 
     def broken(self, states: Floats) -> list[str]:
         """Return the constraints that any of these states breaks."""

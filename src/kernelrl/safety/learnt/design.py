@@ -8,6 +8,7 @@ from kernelrl.checks import Array, Floats
 from kernelrl.data.episodes import first_rows
 from kernelrl.data.transitions import Transitions
 from kernelrl.laws.actions import ActionSet
+from kernelrl.laws.history import History, ages_in
 from kernelrl.models.posterior.dynamics import Dynamics, learn_dynamics
 from kernelrl.safety.learnt.actions import as_numbers, codes_of, tabulated
 from kernelrl.safety.learnt.backups import STATES, clone, learn_backups
@@ -22,6 +23,7 @@ _STANDOFFS = 2e-3, 0.1  # of a barrier's size; between them the least one is (_F
 _FEW = 50
 _LONGEST = 100, 400  # steps of a rollout, between which the episodes' length decides
 _RUN, _MOST_RUNS = 50, 300
+_NO_HISTORY = History()
 _PUSH = 12  # steps at most, by which samples are pushed on towards the brink
 
 
@@ -39,15 +41,19 @@ def design(
     rng: np.random.Generator,
     trusted: tuple[Floats, Floats] | None = None,
     earlier: Design | None = None,
+    history: History = _NO_HISTORY,
 ) -> Design:
     """Learn a filter from rows that are in order within their episodes.
 
-    `trusted` holds states, and as numbers the actions of a controller that keeps the limits there.
+    `trusted` holds readings, and as numbers what a controller that keeps the limits does there.
     """
+    settled = ages_in(data) >= max(history.readings, history.actions)
+    data = history.of(data, action_set)
     actions, starts = tabulated(action_set), data.states[first_rows(data)]
     longest = int(np.clip(np.unique(data.episodes, return_counts=True)[1].max(), *_LONGEST))
     barriers = _sizes_and_standoffs(constraints(data.next_states))
-    data = data if data.terminated.all() else data[~data.terminated]
+    usable = settled & ~data.terminated  # What came before an episode's start is not known.
+    data = data[usable] if usable.any() else data
     room = (constraints(data.states) / barriers[SIZE]).min(axis=1)
     rows = _thinned(room, rng)
     data, room = data[rows], room[rows]
@@ -69,7 +75,10 @@ def design(
     states = _brink(dynamics, actions, constraints, data.states, room, rng)
     states[: STATES // 6] = starts[rng.integers(len(starts), size=STATES // 6)]
     safest = inputs[np.argsort(-room)[: len(room) // 5 + 1]].mean(axis=0)
-    law = None if trusted is None else clone(actions, trusted[0], codes_of(actions, trusted[1]))
+    law = None
+    if trusted:
+        readings = np.pad(trusted[0], ((0, 0), (0, d - trusted[0].shape[1])))
+        law = clone(actions, readings, codes_of(actions, trusted[1]))
     gains, horizons = learn_backups(tables, dynamics, states, safest, law, rng)
     noise = tables.draws.noise[: max(horizons.max(), 2 * longest // OVERTIME)].copy()
     draws = tables.draws._replace(noise=noise)
@@ -102,18 +111,19 @@ def _brink(
     room: Floats,
     rng: np.random.Generator,
 ) -> Floats:
-    """Draw samples, mostly near a limit. Push half on with a held action, while they stay inside."""
+    """Draw samples, mostly near a limit. Push half on with a held action, up to the limits."""
     inside = np.flatnonzero(room >= min(0.0, room.max()))
     ranks = (len(inside) * rng.random(STATES) ** 2).astype(int)
     drawn = states[inside[np.argsort(room[inside])][ranks]]
     if len(actions.codes):
         held = rng.choice(actions.codes, STATES)
     else:
-        held = np.where(rng.random((STATES, actions.limits.shape[1])) < 0.5, *actions.limits[:2])
+        low, high, _ = actions.limits
+        held = np.where(rng.random((STATES, len(low))) < 0.5, low, high)
     steps = rng.integers(-_PUSH, _PUSH, STATES)
     for step in range(_PUSH):
         moved = drawn + dynamics.increments(np.hstack([drawn, held]))
-        going = (step < steps) & (constraints(moved) >= 0).all(axis=1)
+        going = (step < steps) & constraints.hold(moved)
         drawn[going] = moved[going]
     return drawn
 

@@ -63,10 +63,18 @@ class Shield:
 
     @classmethod
     def restore(
-        cls, header: Mapping[str, Any], arrays: Mapping[str, Array], d: int, action_set: ActionSet
+        cls,
+        header: Mapping[str, Any],
+        arrays: Mapping[str, Array],
+        readings: int,
+        d: int,
+        action_set: ActionSet,
     ) -> Self:
-        """Undo `stored`. Every shape and index is checked, since the loops check none."""
-        constraints, actions = Constraints.from_json(header, d), tabulated(action_set)
+        """Undo `stored`, for d states of which the first are the readings.
+
+        Every shape and index is checked, since the loops check none.
+        """
+        constraints, actions = Constraints.from_json(header, readings), tabulated(action_set)
         parts: dict[str, Any] = {}
         for name in _STORED:
             values = as_floats(arrays[f"shield.{name}"], name)

@@ -11,6 +11,7 @@ from kernelrl.laws.smoother import Smoother
 from kernelrl.models.regression.actors import as_actor, as_scores
 from kernelrl.models.regression.choices import Examples
 from kernelrl.models.regression.ensemble import Assessment
+from kernelrl.models.regression.limits import Barriers
 from kernelrl.models.regression.model import Pessimism
 from kernelrl.models.regression.samples import Samples
 from kernelrl.models.regression.selection import DynamicsSelection
@@ -37,6 +38,7 @@ class Learner:
 
     Attributes:
         planner, best: of the last round. There is no best while nothing gives an aim.
+        barriers: the limits that a safety filter keeps, if there is one.
         past: the last rounds' scores, the latest first.
         lessons: the latest states, with the scores that the look-ahead or the user chose there.
     """
@@ -52,6 +54,7 @@ class Learner:
         )
         self._dynamics = DynamicsSelection()
         self._has_room = False
+        self.barriers: Barriers | None = None
         self.planner: Planner | None = None
         self.best: Assessment | None = None
         self.past: list[Smoother] = []
@@ -64,7 +67,7 @@ class Learner:
         effort = Effort.for_round(len(data), late, not self.past, smooth, self._effort)
         self._dynamics.prepare(effort.width, effort.descents)
         task = data, self._action_set, self._discount, _PESSIMISM, effort, self._rng
-        planner = Planner(*task, time_limit=limit, dynamics=self._dynamics)
+        planner = Planner(*task, time_limit=limit, dynamics=self._dynamics, barriers=self.barriers)
         self.planner, self.best = planner, None
         if chosen:
             self.best = self._assess(planner, chosen)

@@ -21,13 +21,14 @@ class Representation:
     Attributes:
         declared, periods: of the angles that the user named, and of all.
         history: what joins a reading. It stays empty unless `remembers` is true.
+        needed: the least history that `revise` may choose, for a safety filter's sake.
         time_limit: the length at which a termination only means that time is up, or 0.
     """
 
     def __init__(self, action_set: ActionSet, d: int, count: int) -> None:
         self._action_set, self._count = action_set, count
         self.declared, self.periods, self.remembers = np.zeros(d), np.zeros(d), True
-        self.time_limit = 0
+        self.needed, self.time_limit = History(), 0
         self.adopt(History())
 
     def adopt(self, history: History) -> None:
@@ -50,7 +51,7 @@ class Representation:
         before, data = (tuple(self.periods), self.history), data[:]
         data.periods = self.periods = find_periods(data, self._action_set, self.periods, rng)
         if self.remembers:
-            history = find_history(data, self._action_set, self.history, rng)
+            history = find_history(data, self._action_set, self.history | self.needed, rng)
             if history != self.history:
                 self.adopt(history)
         return before != (tuple(self.periods), self.history)

@@ -23,6 +23,7 @@ from kernelrl.models.regression.dynamics import LearnDynamics, learn_dynamics
 from kernelrl.models.regression.ensemble import Assessment, Ensemble, Rollouts
 from kernelrl.models.regression.expansion import Expansion
 from kernelrl.models.regression.lags import with_lags
+from kernelrl.models.regression.limits import Barriers, with_limits
 from kernelrl.models.regression.model import Pessimism, RegressionModel, learn_model
 from kernelrl.models.regression.relevance import without_noise
 from kernelrl.models.regression.samples import Samples, Whitening, at_most
@@ -48,7 +49,8 @@ class Planner:
     """Models of the data, and the work that is done on them.
 
     `time_limit` is the longest that an episode can be, and `depth` the stages of the models'
-    delay line. `learn` and `weights` are for data that are a sample of a longer log.
+    delay line. `learn` and `weights` are for data that are a sample of a longer log. `barriers` are
+    the limits that a safety filter will keep.
     """
 
     def __init__(
@@ -65,6 +67,7 @@ class Planner:
         depth: int = 0,
         time_limit: float = np.inf,
         dynamics: LearnDynamics = learn_dynamics,
+        barriers: Barriers | None = None,
     ) -> None:
         data = data if learn else data[non_divergent(data)]
         whitening = Whitening.of(data, action_set)  # With lags, a direction may matter only later.
@@ -83,6 +86,9 @@ class Planner:
             ]
         else:
             members = learn(self.whitening, samples, rng, effort.members, effort.draws)
+        if barriers:
+            known = barriers, self.whitening, samples.points, rng
+            members = [with_limits(member, *known) for member in members]
         models = [
             model for turn in zip(*(m.draws() for m in members), strict=True) for model in turn
         ]
