@@ -28,6 +28,7 @@ class Chain:
     run: Array
     linked: Array
     gaps: int = 0
+    time_step: float | None = None  # The clock's usual step, if there is one.
     sorted: bool = False  # By a clock, so the order is no longer the log's.
     shuffled: bool = False  # The rows hold their next states, and mostly do not follow on.
     notes: list[str] = field(default_factory=list)
@@ -163,6 +164,8 @@ def _follow_clock(chain: Chain, layout: Layout, role: str) -> bool:
             f"{name!r} is missing or unreadable in {unknown.sum():,} row(s), first at "
             f"{Path(chain.rows.place(unknown.argmax())).name}; a gap there would not be seen."
         )
+    if role == "time" and ticks and fine:
+        chain.time_step = float(usual)
     chain.run &= ~(steps < 0)
     gaps = steps > (GAP * usual if limit is None else limit)
     if role == "step" or fine:  # Else the clock is just coarse.

@@ -29,6 +29,7 @@ class Account:
     gaps: int
     time_limit: int
     notes: list[str]
+    time_step: float | None = None
 
 
 def to_transitions(rows: Rows, layout: Layout) -> tuple[Transitions, Account]:
@@ -68,7 +69,7 @@ def pair(chain: Chain, ends: Endings, layout: Layout) -> tuple[Transitions | Non
         "before_lags": complete & early,
     }
     counts = {cause: int(rows.owned(marked).sum()) for cause, marked in unused.items()}
-    account = Account(counts, chain.gaps, ends.time_limit, chain.notes)
+    account = Account(counts, chain.gaps, ends.time_limit, chain.notes, chain.time_step)
     _check_cells(chain, ends, keep, follows, layout)
     rewards = _rewards(chain, ends, keep, layout)
     if not keep.any():

@@ -72,6 +72,7 @@ def summarise(
         "unused_rows": account.unused,
         "gaps": account.gaps,
         "time_limit": account.time_limit,
+        "time_step": account.time_step,
         "notes": notes,
     }
 
