@@ -34,6 +34,8 @@ class Draws(NamedTuple):
         weights: (d, F, DRAWS).
         log_noise: (d, F + 2) the weights of log σ, and then its least and greatest value.
         noise: (T, d, DRAWS) ε for each step of a rollout.
+        surfaces: (S, d + 1, d + 1) quadratic forms in the state's (z, 1) that no step changes, such
+            as cos² + sin². The model knows nothing off them, so a draw that left would run wild.
     """
 
     scaling: Floats
@@ -42,12 +44,13 @@ class Draws(NamedTuple):
     weights: Floats
     log_noise: Floats
     noise: Floats
+    surfaces: Floats
 
 
 @vectorised
 def advance(draws: Draws, step: int, inputs: Floats, clipped: Floats, features: Floats) -> None:
     """Move the states in the first rows of inputs (D, DRAWS). The last two arguments are work."""
-    scaling, pairs, centres, weights, log_noise, noise = draws
+    scaling, pairs, centres, weights, log_noise, noise, surfaces = draws
     size, lanes = inputs.shape
     beyond, distance = len(features) - 1, 0.0
     for i in range(size):
@@ -83,7 +86,32 @@ def advance(draws: Draws, step: int, inputs: Floats, clipped: Floats, features: 
         spread = np.exp(min(max(level, log_noise[i, beyond + 1]), log_noise[i, beyond + 2]))
         for lane in range(lanes):
             inputs[i, lane] += spread * noise[step, i, lane]
+    if len(surfaces):
+        _conserve(surfaces, scaling, inputs, clipped, features)
+    for i in range(len(weights)):
         if scaling[3, i] > 0:  # All draws turn over together, so that their spread keeps its sense.
             turns = np.floor((inputs[i, 0] - scaling[0, i]) / scaling[3, i] + 0.5)
             for lane in range(lanes):
                 inputs[i, lane] -= turns * scaling[3, i]
+
+
+@vectorised
+def _conserve(
+    surfaces: Floats, scaling: Floats, inputs: Floats, normals: Floats, features: Floats
+) -> None:
+    """Take a damped Newton step back to each form's value before the step, at the features' z."""
+    d = surfaces.shape[1] - 1
+    for s in range(len(surfaces)):
+        for lane in range(inputs.shape[1]):
+            change, slope = 0.0, 1e-12
+            for i in range(d):
+                new, old = surfaces[s, i, d], surfaces[s, i, d]
+                for j in range(d):
+                    new += surfaces[s, i, j] * (inputs[j, lane] - scaling[0, j]) * scaling[1, j]
+                    old += surfaces[s, i, j] * features[1 + j, lane]
+                moved = (inputs[i, lane] - scaling[0, i]) * scaling[1, i] - features[1 + i, lane]
+                change += moved * (new + old)
+                normals[i, lane], slope = new, slope + new * new
+            step = change / (2.0 * slope + 0.1 * abs(change))
+            for i in range(d):
+                inputs[i, lane] -= step * normals[i, lane] / scaling[1, i]

@@ -17,6 +17,7 @@ from kernelrl.compute.points import wrapped
 from kernelrl.models.posterior.basis import Basis, best_basis
 from kernelrl.models.posterior.draws import DRAWS, Draws
 from kernelrl.models.posterior.evidence import Prior, regress
+from kernelrl.models.regression.dynamics import find_surfaces
 
 __all__ = ["WIDENING", "Dynamics", "learn_dynamics"]
 
@@ -26,6 +27,7 @@ _WIDENING_OF_WEIGHTS = 1.25 * WIDENING
 _LEAST_NOISE = 1e-3  # of the increments' size
 _WORST = 4.0  # deviations: no residual near a limit may be larger
 _FRONTIER = 50  # rows at most, nearest to the limits, that the others must predict
+_SAMPLES_PER_STATE, _THINNEST = 10, 1e-5  # for an identity to be believed
 _RUN = 16  # steps over which residuals are summed
 
 
@@ -35,7 +37,7 @@ class Dynamics:
 
     Attributes:
         means, factors: (d, F) the weights, and (d, F, F) a root of their covariance.
-        log_noise: as in `Draws`.
+        log_noise, surfaces: as in `Draws`.
         correlation: (d, d) a root of the correlation between the states' noise.
         periods: (d,) of the states that are angles, or 0.
     """
@@ -46,6 +48,7 @@ class Dynamics:
     log_noise: Floats
     correlation: Floats
     periods: Floats
+    surfaces: Floats
 
     def increments(self, inputs: Floats) -> Floats:
         """Return the mean increments (n, d) for states and actions side by side."""
@@ -72,7 +75,7 @@ class Dynamics:
         basis, noise = self.basis, noise.astype(np.float32).astype(float)  # which halves its C
         scaling = np.vstack([basis.scaling, np.pad(self.periods, (0, len(basis.scale) - d))])
         parts = scaling, basis.pairs, basis.centres, weights, self.log_noise, noise
-        return Draws(*map(np.ascontiguousarray, parts))
+        return Draws(*map(np.ascontiguousarray, parts), self.surfaces)
 
 
 def learn_dynamics(
@@ -125,7 +128,25 @@ def learn_dynamics(
         log_noise,
         np.linalg.cholesky(products / np.outer(sizes, sizes)),
         periods,
+        _surfaces((following - basis.middle[:d]) * basis.scale[:d]),
     )
+
+
+def _surfaces(points: Floats) -> Floats:
+    """Return the linear and the quadratic identities among the columns with several values."""
+    n, d = points.shape
+    free = np.flatnonzero([len(np.unique(column)) > 2 for column in points.T])
+    if n < _SAMPLES_PER_STATE * d or not len(free):
+        return np.zeros((0, d + 1, d + 1))
+    middle = points[:, free].mean(axis=0)
+    _, lengths, axes = np.linalg.svd(points[:, free] - middle, full_matrices=False)
+    thin = lengths < _THINNEST * lengths[0]
+    readers = np.zeros((len(free) + 1, d + 1))  # of (z, 1): along each axis, and then 1
+    readers[:-1, free], readers[:, -1] = axes, [*-axes @ middle, 1]
+    flats = readers[:-1][thin, :, None] * readers[-1]
+    whitening = readers[[*~thin, True]] / np.append(lengths[~thin] / n**0.5, 1)[:, None]
+    curved = find_surfaces(points @ whitening[:-1, :-1].T + whitening[:-1, -1])
+    return np.concatenate([flats + flats.mT, whitening.T @ curved @ whitening])
 
 
 def _overconfidence(

@@ -82,7 +82,7 @@ Work = tuple[Floats, Floats, Floats, Floats, Floats, Floats]
 @scalar
 def workspace(tables: Tables) -> Work:
     draws, _, _, barriers, gains, _, _ = tables
-    scaling, _, _, weights, _, _ = draws
+    scaling, _, _, weights, _, _, _ = draws
     inputs, clipped = np.zeros((scaling.shape[1], DRAWS)), np.zeros((scaling.shape[1], DRAWS))
     values, outputs = np.zeros((barriers.shape[1], DRAWS)), np.zeros((gains.shape[1], DRAWS))
     features, levels = np.zeros((weights.shape[1], DRAWS)), np.zeros((3, barriers.shape[1]))
@@ -141,7 +141,7 @@ def judge(
     """
     draws, actions, address, barriers, gains, horizons, _ = tables
     inputs, values, outputs, clipped, features, levels = work
-    _, _, _, _, _, noise = draws
+    _, _, _, _, _, noise, _ = draws
     law, longest, turn, grade = gains[backup], OVERTIME * len(noise), 0, 0.0
     begin(state, code, inputs)
     levels[:] = np.inf

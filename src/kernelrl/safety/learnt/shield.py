@@ -91,6 +91,7 @@ class Shield:
             "weights": (d, features, DRAWS),
             "log_noise": (d, features + 2),
             "noise": (steps, d, DRAWS),
+            "surfaces": (len(parts["surfaces"]), d + 1, d + 1),
             "barriers": (2, len(constraints.labels)),
             "gains": (backups, choices or size - d, d + 1),
             "horizons": (backups,),
