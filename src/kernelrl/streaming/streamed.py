@@ -54,7 +54,7 @@ class Stream:
         head.periods = meaning.periods(head, layout)
         jumps = [f"In the first {len(rows):,} rows: {n}" for n in meaning.jump_notes(head, layout)]
         self.head, self._notes = head[np.arange(min(len(head), _HEAD))], [*first.notes, *jumps]
-        self._time_step = first.time_step
+        self._time_step = chain.time_step
 
     def survey(self, progress: Progress, new_rules: bool) -> Survey:
         """Take the first pass, and complete `head`."""
