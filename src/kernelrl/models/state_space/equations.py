@@ -36,7 +36,9 @@ def as_equations(predictor: Predictor, columns: Columns) -> Equations:
     outputs = [c + s * y for c, s, y in zip(centre, spread, results[model.size :], strict=True)]
     noise = innovation_gain(predictor, columns) * spread @ np.linalg.cholesky(predictor.noise)
     sensed = _SENSED * spread * np.sqrt(predictor.noise.diagonal())
-    reach = _ROOM * np.sqrt((predictor.scatter**2).sum(1) + (predictor.typical[:-1] ** 2).sum(0))
+    reach = _ROOM * np.sqrt(
+        (predictor.scatter**2).sum(1) + (predictor.typical[:-1] ** 2).sum(0) + 1e-4
+    )
     middle, ranges = predictor.typical[-1], columns.input_ranges
     boxes = [np.column_stack([middle - reach, middle + reach]), columns.sensor_ranges]
     return Equations(

@@ -8,14 +8,15 @@ import numpy as np
 from kernelrl.checks import Floats, as_floats
 from kernelrl.models.state_space.fitting import Fit, Problem, run_along
 from kernelrl.models.state_space.loops import Dynamics, Run
-from kernelrl.models.state_space.records import Records
+from kernelrl.models.state_space.records import BLOCKS, OPENING, Records
 from kernelrl.models.state_space.stability import mean_jacobian, poles
 from kernelrl.models.state_space.structure import Candidate
 from kernelrl.models.state_space.subspace import MAX_DELAY
 
-__all__ = ["Predictor", "predictor_of", "together"]
+__all__ = ["Predictor", "predictor_of", "restart_excess", "together"]
 
-_SETTLED = 400  # readings after which the first state no longer matters
+_NUDGE, _MOST_STEPS = 1e-6, 20
+_SETTLED = 200  # readings after which the first state no longer matters
 
 
 def predictor_of(problem: Problem, fit: Fit) -> "Predictor":
@@ -25,26 +26,28 @@ def predictor_of(problem: Problem, fit: Fit) -> "Predictor":
     if not model.filtered:
         before = errors[problem.records.earlier(1)] * (problem.records.ages > 0)[:, None]
         both = problem.scored & (before != 0)
-        pole = (
-            (errors * before).sum(0)
-            / np.sqrt((both * errors**2).sum(0) * (both * before**2).sum(0) + 1e-300)
-        ).clip(0, 1)
+        sizes = np.sqrt((both * errors**2).sum(axis=0) * (both * before**2).sum(axis=0) + 1e-300)
+        pole = ((errors * before).sum(axis=0) / sizes).clip(0, 1)
         model, loads = model.with_drifts(0.0), model.size + np.arange(len(pole))
         model.dynamics.matrix[loads, loads], model.dynamics.gain[loads] = pole, np.diag(pole)
         states = np.column_stack([states, pole * before])
         errors = np.where(both | ~both.any(axis=0), errors - pole * before, 0)
     G, loads = model.dynamics.matrix.copy(), np.arange(model.order, model.size)
     G[loads, loads] = G[loads, loads].clip(-1, 1)
-    counts = np.maximum(1, (errors != 0).sum(axis=0))
-    noise = errors.T @ errors / np.sqrt(np.outer(counts, counts))
-    noise += np.diag(1e-9 * noise.diagonal() + 1e-14)
+    model = replace(model.changed(matrix=G), initial=np.zeros((1, model.size)))
     inputs = fit.run.regressors[:, fit.model.size :][:, : len(model.delays) + 1]
     typical = np.linalg.lstsq(inputs, states, rcond=1e-6)[0]
     left = states - inputs @ typical
     # Another record may start unlike any row of these.
-    covariance = left.T @ left / len(left) + np.diag(0.01 * states.var(axis=0) + 1e-14)
-    model = replace(model.changed(matrix=G), initial=np.zeros((1, model.size)))
-    return Predictor(model, noise, typical, np.linalg.cholesky(covariance), fit.run.mean_kernels)
+    scatter = np.linalg.cholesky(left.T @ left / len(left) + np.diag(0.01 * states.var(0) + 1e-14))
+    return Predictor(model, _covariance(errors), typical, scatter, fit.run.mean_kernels)
+
+
+def _covariance(errors: Floats) -> Floats:
+    """Return the covariance of errors that are 0 where missing."""
+    counts = np.maximum(1, (errors != 0).sum(axis=0))
+    covariance = errors.T @ errors / np.sqrt(np.outer(counts, counts))
+    return covariance + np.diag(1e-9 * covariance.diagonal() + 1e-14)
 
 
 def together(runs: list[Floats]) -> Floats:
@@ -58,8 +61,8 @@ class Predictor:
 
     Attributes:
         noise: (p, p), the covariance of the errors e.
-        typical: (m + 1, n). The state is typically (u, 1) @ typical, ...
-        scatter: (n, n) ... plus `scatter` @ a standard normal vector.
+        typical, scatter: (m + 1, n) and (n, n). Along the records, the state is about
+            (u, 1) @ typical + scatter @ a standard normal vector.
         kernels: each step's mean kernel value along the records.
     """
 
@@ -80,22 +83,25 @@ class Predictor:
         """Undo `to_json`, for p sensors and m inputs. Anything inconsistent raises ValueError."""
         bounds, delays = np.array(saved["bounds"], int).ravel(), tuple(map(int, saved["delays"]))
         n, r, h = len(saved["gain"]), len(bounds) - 1, bounds[-1]
-        shapes = {"matrix": (n + p, n + m + 1 + r), "gain": (n, p), "projections": (r, n + m)}
-        shapes |= {"noise": (p, p), "typical": (m + 1, n), "scatter": (n, n)}
-        G, K, P, noise, typical, scatter = (
-            as_floats(saved[k], k).reshape(s) for k, s in shapes.items()
-        )
-        *steps, kernels = (
-            as_floats(saved[k], k).reshape(h)
-            for k in ("weights", "centres", "sharpness", "kernels")
-        )
-        ordered = bounds[0] == 0 and (np.diff(bounds) > 0).all() and n > p and len(delays) == m
-        if not (ordered and 0 <= min(delays) <= max(delays) <= MAX_DELAY and steps[0].size == h):
+
+        def part(name: str, *shape: int) -> Floats:
+            return as_floats(saved[name], name).reshape(shape)
+
+        ordered = bounds[0] == 0 and (np.diff(bounds) > 0).all() and len(delays) == m
+        if not (ordered and p < n and 0 <= min(delays) <= max(delays) <= MAX_DELAY):
             raise ValueError("a predictor's parts do not fit together")
+        matrices = (
+            part("matrix", n + p, n + m + 1 + r),
+            part("gain", n, p),
+            part("projections", r, n + m),
+        )
+        steps = part("weights", h), part("centres", h), part("sharpness", h)
+        dynamics, noise = Dynamics(*matrices, *steps, bounds), part("noise", p, p)
         np.linalg.cholesky(noise)
-        dynamics = Dynamics._make([G, K, P, *steps, bounds])
         model = Candidate(dynamics, delays, np.zeros((1, n)), np.ones(n), p, filtered=True)
-        return cls(model, noise, typical, scatter, kernels)
+        return cls(
+            model, noise, part("typical", m + 1, n), part("scatter", n, n), part("kernels", h)
+        )
 
     def poles(self) -> Floats:
         """Return the poles of the plant's mean linearisation."""
@@ -123,32 +129,71 @@ class Predictor:
         shown = response >= 0.15 * response.max(axis=0)
         return np.maximum(shown.argmax(axis=0), self.model.delays).tolist()
 
-    def errors(self, records: Records) -> Floats:
-        """Return the one-step errors along records."""
-        each = [records.select(span[None]) for span in records.spans(len(records))]
-        return records.readings - np.vstack([self.run(record).predictions for record in each])
+    def run(self, records: Records) -> Run:
+        """Run along records from their likeliest first states, and freely where readings are missing."""
+        inputs = records.delayed(self.model.delays)
+        first = self._first_states(records, inputs)
+        return run_along(self.model.dynamics, inputs, records.readings, records.starts, first)
 
-    def run(self, record: Records) -> Run:
-        """Run along one record from its likeliest first state, and freely where readings are missing."""
-        inputs, known = record.delayed(self.model.delays), ~np.isnan(record.readings)
-        rows = min(_SETTLED, 1 + np.flatnonzero(known.any(axis=1)).max(initial=0))
-        weights = known[:rows] / np.sqrt(self.noise.diagonal())
-        if rows > 2 * (late := max(self.model.delays) + 1) + self.model.size:
-            weights[:late] *= 0.1  # The inputs behind these rows are a guess.
-        start = self._first_state(inputs[:rows], record.readings[:rows], weights)
-        return run_along(self.model.dynamics, inputs, record.readings, record.starts, start[None])
+    @np.errstate(all="ignore")
+    def _first_states(self, records: Records, inputs: Floats) -> Floats:
+        """Return the likeliest first states, by Gauss-Newton steps, for all records at once."""
+        known = ~np.isnan(records.readings) & (records.ages < _SETTLED)[:, None]
+        guessed = records.ages <= max(self.model.delays)  # the inputs behind these rows
+        others = np.add.reduceat(known.any(axis=1) & ~guessed, records.starts[:-1])
+        trust = np.where(guessed & np.repeat(others > 3 * self.model.size, records.lengths), 0.1, 1)
+        count, n = len(records.lengths), self.model.size
+        ages = np.arange(1 + records.ages[known.any(axis=1)].max(initial=0))
+        rows = records.starts[:-1, None] + np.minimum(ages, records.lengths[:, None] - 1)
+        weights = (known * trust[:, None])[rows] * (ages < records.lengths[:, None])[..., None]
+        weights /= np.sqrt(self.noise.diagonal())
+        typical = inputs[rows[:, 0]] @ self.typical[:-1] + self.typical[-1]
+        # Each record runs n + 1 times, for finite differences.
+        copies, nudges = np.tile(rows.ravel(), n + 1), _NUDGE * np.eye(n + 1, n, -1)[:, None]
+        given = inputs[copies], records.readings[copies], np.arange(0, len(copies) + 1, len(ages))
 
-    def _first_state(self, inputs: Floats, readings: Floats, weights: Floats) -> Floats:
-        from scipy.optimize import least_squares
+        def errors(points: Floats) -> Floats:
+            states = typical + (points + nudges) @ self.scatter.T
+            run = run_along(self.model.dynamics, *given, states.reshape(-1, n))
+            misses = (given[1] - run.predictions).reshape(n + 1, *weights.shape)
+            scaled = np.where(weights > 0, weights * misses, 0).reshape(n + 1, count, -1)
+            return np.nan_to_num(np.concatenate([scaled, points + nudges], 2), nan=1e50).clip(
+                -1e50, 1e50
+            )
 
-        typical, starts = np.append(inputs[0], 1) @ self.typical, np.array([0, len(inputs)])
+        points, length = np.zeros((count, n)), np.ones((count, 1))
+        now = errors(points)
+        for _ in range(_MOST_STEPS):
+            slopes = np.moveaxis(now[1:] - now[0], 0, 2) / _NUDGE
+            step = -length * (np.linalg.pinv(slopes) @ now[0, ..., None])[..., 0]
+            new, cost = errors(points + step), (now[0] ** 2).sum(axis=1)
+            gain = cost - (new[0] ** 2).sum(axis=1)
+            better = gain[:, None] > 0
+            points, now = points + better * step, np.where(better, new, now)
+            length = np.where(better, np.minimum(1, 2 * length), length / 4)
+            if (np.abs(gain) < 0.01 + 1e-3 * cost).all():
+                break
+        return typical + points @ self.scatter.T
 
-        def errors(point: Floats) -> Floats:
-            state = typical + self.scatter @ point
-            run = run_along(self.model.dynamics, inputs, readings, starts, state[None])
-            scaled = np.nan_to_num(weights * (readings - run.predictions)).clip(-1e12, 1e12)
-            return np.append(scaled, point)
 
-        with np.errstate(all="ignore"):
-            best = least_squares(errors, np.zeros(len(typical)), method="lm", max_nfev=300)
-        return typical + self.scatter @ best.x
+def restart_excess(problem: Problem, fit: Fit) -> float:
+    """Return the share that a free-run fit's mean e² gains when short openings set its state.
+
+    That exposes slow modes that fit a record only from a first state chosen with hindsight.
+    """
+    records = problem.records
+    spans = records.spans(max(4 * OPENING, len(records) // BLOCKS + 1))
+    shifted = np.column_stack([spans.sum(axis=1) // 2, spans[:, 1]])
+    spans = np.vstack([spans, shifted[np.diff(shifted)[:, 0] > 4 * OPENING]])
+    parts, rows = records.select(spans), np.concatenate([np.arange(*span) for span in spans])
+    openings = np.where(parts.past(OPENING)[:, None], np.nan, parts.readings)
+    run = predictor_of(problem, fit).run(replace(parts, readings=openings))
+    late = problem.scored[rows] & parts.past(len(records))[:, None]
+    with np.errstate(all="ignore"):
+        squares = [
+            np.where(late, e, 0) ** 2 for e in (parts.readings - run.predictions, fit.errors[rows])
+        ]
+        ratio = np.exp(
+            np.log((squares[0].sum(axis=0) + 1e-12) / (squares[1].sum(axis=0) + 1e-12)).mean()
+        )
+    return max(0.0, float(ratio) - 1) if ratio < np.inf else np.inf

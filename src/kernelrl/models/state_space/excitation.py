@@ -127,7 +127,7 @@ def _reacts(tests: _Regressions, u: Floats, y: Floats, known: list[Floats]) -> b
     news = _clipped(tests.left(y, *known, past))
     count = len(news)
     largest = max(np.abs(moves[lag:].T @ news[: count - lag]).max() / count for lag in range(3))
-    return bool(largest**2 > max(0.02, _SIGNIFICANT / count))
+    return bool(largest**2 > max(0.04, _SIGNIFICANT / count))
 
 
 def _clipped(values: Floats) -> Floats:

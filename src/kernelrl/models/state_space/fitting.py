@@ -14,7 +14,7 @@ from kernelrl.compute.simd import LANES, aligned
 from kernelrl.compute.threads import parallel_map
 from kernelrl.models.state_space.loops import Dynamics, Run, sensitivities, simulate
 from kernelrl.models.state_space.marquardt import Grams, Normal, minimise
-from kernelrl.models.state_space.records import CHUNK, Piece, Records
+from kernelrl.models.state_space.records import BLOCKS, CHUNK, Piece, Records
 from kernelrl.models.state_space.stability import growth, growth_gradient
 from kernelrl.models.state_space.structure import Candidate, Prior, flatten, unflatten
 
@@ -22,7 +22,7 @@ __all__ = ["Fit", "Problem", "correlation_time", "run_along"]
 
 _THREADED = 20_000  # rows from which records are shared out among threads
 _FLOOR = 1e-14  # of a mean square: rounding
-_WORST = 30.0  # times the mean square that one block may add
+_WORST, _OUTLYING = 30.0, 10.0  # what a block may add, in mean squares and in median blocks
 FEWEST = 100  # independent errors that any log is taken to hold
 
 
@@ -62,6 +62,7 @@ class _Trial(NamedTuple):
     run: Run
     errors: Floats
     variances: Floats
+    growth: float
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,6 +82,7 @@ class Fit:
     loss: float = np.inf
     freedom: float = 0.0
     damping: float = 1e-4
+    penalty: float = 0.0
     held_out: float = np.inf
 
 
@@ -112,14 +114,6 @@ class Problem:
         most = max(1.0, self.counts.max() / FEWEST)
         return min(correlation_time(np.where(self.scored, fit.errors, 0)), most)
 
-    def started(self, model: Candidate) -> Candidate:
-        """Return a model from other records, with first states that suit these."""
-        blank = replace(model, initial=np.zeros((len(self.records.lengths), model.size)))
-        mean, spread = model.prior()
-        fixed = Prior(mean, 0 * spread)
-        opening = self.weighted(self.records.ages < 100).fit(blank, 5, prior=fixed)
-        return self.fit(opening.model, 3, prior=fixed).model
-
     def run(self, model: Candidate) -> Run:
         """Return a model's run along the records."""
         records = self.records
@@ -139,10 +133,17 @@ class Problem:
         fitted = replace(model, dynamics=trial.dynamics, initial=trial.initial)
         if normal is None:
             return Fit(fitted, trial.run, trial.errors)
-        factor, count = normal.covariance_factor(), len(goal.free)
-        freedom = count - min(count, float(goal.precision @ (factor**2).sum(axis=1)))
+        freedom = float((1 - goal.precision * normal.covariance().diagonal()).clip(0, 1).sum())
         loss = float(self.counts @ np.log(trial.variances) / self.counts.sum())
-        return Fit(fitted, trial.run, trial.errors, loss, freedom, damping)
+        return Fit(
+            fitted,
+            trial.run,
+            trial.errors,
+            loss,
+            freedom,
+            damping,
+            float(goal.precision @ (trial.shared - goal.mean) ** 2),
+        )
 
     @np.errstate(all="ignore")
     def validated(self, fit: Fit) -> Fit:
@@ -157,17 +158,22 @@ class Problem:
         blocks = goal.grams(goal.evaluate(goal.start, fit.model.initial), self.records.blocks)
         self.work += 2 * goal.seconds
         whole, rises = Grams(*map(sum, zip(*blocks, strict=True))), []
+        # What a fit that was cut short could still gain is no part of the rise.
+        left = whole.normal(goal.precision, goal.mean - goal.start, goal.local, -fit.model.initial)
         for block in blocks[1:]:
+            block.total[: len(goal.free), -1] -= left.shared_gradient / BLOCKS
+            block.total[-1] = block.total[:, -1]
             others = Grams(whole.total - block.total, whole.local - block.local)
             others.total[:, -1], others.local[..., -1] = -block.total[:, -1], -block.local[..., -1]
             try:
-                shared, local, _ = others.normal(goal.precision, 0, goal.local, 0).step(1e-12)
+                shared, local, _ = others.normal(goal.precision, 0, goal.local, 0).step(1e-10)
                 rises.append(block.squares_after(shared, local) - block.total[-1, -1])
             except np.linalg.LinAlgError:
                 rises.append(np.inf)
-        # On a log scale, and capped: where the step is long, it overstates the error.
+        # Where the step is long, it overstates the error: hence the cap and the log scale.
         shares = np.nan_to_num(np.array(rises) * len(rises) / whole.total[-1, -1], nan=np.inf)
-        return replace(fit, held_out=fit.loss + np.log1p(shares.clip(0, _WORST)).mean())
+        worst = min(_WORST, _OUTLYING * np.median(np.abs(shares)))
+        return replace(fit, held_out=fit.loss + np.log1p(shares.clip(0, worst)).mean())
 
 
 class _Objective:
@@ -204,16 +210,17 @@ class _Objective:
         variances = np.einsum("ij,ij->j", kept, kept) / problem.counts + _FLOOR
         cost = problem.counts @ np.log(variances) / problem.correlation
         cost += self.precision @ (shared - self.mean) ** 2 + (initial**2 @ self.local).sum()
-        if not (np.isfinite(cost) and np.isfinite(run.predictions[records.starts[1:] - 1]).all()):
+        last, grows = run.predictions[records.starts[1:] - 1], 0.0
+        if not (np.isfinite(cost) and np.isfinite(last).all()):
             cost = np.inf
         elif self.model.stable:
-            cost += growth(dynamics, run.mean_kernels, self.model.order, self.horizon)
-        return _Trial(cost, shared, initial, dynamics, run, errors, variances)
+            grows = growth(dynamics, run.mean_kernels, self.model.order, self.horizon)
+        return _Trial(cost + grows, shared, initial, dynamics, run, errors, variances, grows)
 
     def linearise(self, trial: _Trial) -> Normal:
         [grams] = self.grams(trial, self.problem.records.whole)
         normal = grams.normal(self.precision, self.mean - trial.shared, self.local, -trial.initial)
-        if self.model.stable:
+        if trial.growth:
             terms, slopes = growth_gradient(
                 trial.dynamics, trial.run.mean_kernels, self.model.order, self.horizon
             )

@@ -11,7 +11,7 @@ from kernelrl.errors import InputError
 from kernelrl.models.state_space.columns import Columns
 from kernelrl.models.state_space.estimation import Predictor, predictor_of
 from kernelrl.models.state_space.excitation import examine
-from kernelrl.models.state_space.fitting import Fit, Problem
+from kernelrl.models.state_space.fitting import Fit, Problem, correlation_time
 from kernelrl.models.state_space.model import StateSpaceModel
 from kernelrl.models.state_space.records import Records, without_spikes
 from kernelrl.models.state_space.selection import select
@@ -22,7 +22,7 @@ __all__ = ["identify_model", "prepared"]
 
 MAX_SENSORS, MAX_INPUTS = 12, 12
 FEWEST_ROWS, SHORTEST = 50, 8  # in all, and in a record that counts
-_SEARCHED, _MOST_RECORDS = 25_000, 200
+_SEARCHED, _MOST_RECORDS = (10_000, 25_000), 200
 _LONGEST = 25_000  # rows in one record of the last fit, which threads share out
 
 
@@ -41,9 +41,12 @@ def prepared(data: Transitions) -> tuple[Records, Columns]:
 
 
 def identify_model(
-    data: Transitions, rng: np.random.Generator, progress: Callable[[float], None]
+    data: Transitions,
+    rng: np.random.Generator,
+    progress: Callable[[float], None],
+    linear: bool = False,
 ) -> StateSpaceModel:
-    """Return the model of a log, with its `info`."""
+    """Return the model of a log, with its `info`. A `linear` one has no ridge functions."""
     everything, columns = prepared(data)
     if len(columns.names) > MAX_SENSORS or len(columns.input_names) > MAX_INPUTS:
         raise InputError(
@@ -51,28 +54,35 @@ def identify_model(
             f"{len(columns.names)} and {len(columns.input_names)}. Name those that matter with "
             "state=, action= and signal=."
         )
-    sample = everything.sample(_SEARCHED, _MOST_RECORDS)
+    memory = correlation_time(columns.sensors.inward(everything.readings[: _SEARCHED[1]]))
+    sample = everything.sample(int(np.clip(500 * memory, *_SEARCHED)), _MOST_RECORDS)
     scalings = columns.sensors, columns.inputs
     found = examine(columns.standardised(sample), len(columns.action_names), *scalings)
     columns = replace(columns, used=tuple(found.used))
     records = columns.standardised(sample)
-    chosen = select(records, found.feedback, rng, lambda done: progress(0.8 * done))
+    chosen = select(
+        records,
+        found.feedback,
+        0 if linear else len(everything),
+        rng,
+        lambda done: progress(0.8 * done),
+    )
 
     def problem_for(fit: Fit, rows: Records = records) -> Problem:
-        problem = Problem(rows, rows.past(max(fit.model.delays) + 1).astype(float))
-        problem.correlation = Problem(records, np.ones(len(records))).correlation_of(fit)
-        return problem
+        correlation = Problem(records, np.ones(len(records))).correlation_of(fit)
+        scored = rows.past(max(fit.model.delays) + 1).astype(float)
+        return Problem(rows.jittered if fit.model.filtered else rows, scored, correlation)
 
     whole = columns.standardised(everything.select(everything.spans(_LONGEST)))
 
     def finished(fit: Fit) -> Predictor:
-        problem, model = problem_for(fit, whole), fit.model.whitened(fit.run)
-        last = problem.fit(model if len(sample) == len(everything) else problem.started(model), 30)
-        return (
-            predictor_of(problem, last)
-            if np.isfinite(last.loss)
-            else predictor_of(problem_for(fit), fit)
-        )
+        searched = predictor_of(problem_for(fit), fit)
+        if len(sample) == len(everything):
+            return searched
+        first = searched.run(whole).regressors[whole.starts[:-1], : fit.model.size]
+        problem = problem_for(fit, whole)
+        last = problem.fit(replace(fit.model, initial=np.ascontiguousarray(first)), 30)
+        return predictor_of(problem, last) if np.isfinite(last.loss) else searched
 
     fits = list(dict.fromkeys([*chosen.members, chosen.lead, chosen.linear]))
     final = dict(zip(fits, parallel_map(finished, fits), strict=True))

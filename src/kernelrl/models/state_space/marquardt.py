@@ -57,14 +57,14 @@ class Normal(NamedTuple):
         promise += np.vdot(own, self.local_gradient + damping * self.local.diagonal(0, 1, 2) * own)
         return shared, own, float(promise)
 
-    def covariance_factor(self) -> Floats:
-        """Return F, such that F Fᵀ is the shared parameters' covariance, if e has unit variance."""
+    def covariance(self) -> Floats:
+        """Return the shared parameters' covariance, if e has unit variance."""
         q, n = len(self.shared), self.local.shape[1]
         solved = np.linalg.solve(self.local * (1 + _LEAST_DAMPING * np.eye(n)), self.cross)
-        reduced = self.shared - np.tensordot(self.cross, solved, ([0, 1], [0, 1]))
-        scale = self.shared.diagonal() ** -0.5
-        values, vectors = np.linalg.eigh(scale[:, None] * reduced * scale)
-        return scale[:, None] * vectors / np.sqrt(np.maximum(values, q * 1e-16))
+        reduced = (
+            self.shared - self.cross.reshape(-1, q).T @ solved.reshape(-1, q) if q else self.shared
+        )
+        return np.linalg.inv(reduced + _LEAST_DAMPING * np.diag(self.shared.diagonal()))
 
 
 class Grams(NamedTuple):

@@ -92,8 +92,8 @@ class StateSpaceModel:
 
     def residuals(self, records: Records | None = None) -> Floats:
         """Return the errors of the one-step predictions (rows, p), by default along its own records."""
-        errors = self.lead.errors(self.columns.standardised(records or self.records))
-        return errors * self.columns.sensors.spread
+        rows = self.columns.standardised(records or self.records)
+        return (rows.readings - self.lead.run(rows).predictions) * self.columns.sensors.spread
 
     def step_response(self, steps: int) -> Floats:
         """Return the change of each sensor for a unit step in each input, (steps, p, m).

@@ -17,6 +17,7 @@ __all__ = ["Records", "Scaling", "without_spikes"]
 BLOCKS = 8  # for cross-validation
 OPENING = 20  # rows that set a record's state, and are never held out
 CHUNK = 1024  # rows whose Jacobian stays in the cache
+_JITTER = 3e-4
 _SPIKE = 5.0  # times a large change from one row to the next
 
 
@@ -125,6 +126,15 @@ class Records:
                 known = ~np.isnan(part)
                 part[known] = np.unwrap(part[known], period=periods[j])
         return replace(self, readings=readings)
+
+    @cached_property
+    def jittered(self) -> Self:
+        """Standardised records with a trace of noise, which is the same each time.
+
+        A filter that is fitted to exact readings heeds nothing but the fastest motion.
+        """
+        noise = np.random.default_rng(0).normal(size=self.readings.shape)
+        return replace(self, readings=self.readings + _JITTER * noise)
 
     @cached_property
     def filled(self) -> Floats:

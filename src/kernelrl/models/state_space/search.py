@@ -7,6 +7,7 @@ from functools import cache
 import numpy as np
 
 from kernelrl.checks import Floats
+from kernelrl.models.state_space.estimation import restart_excess
 from kernelrl.models.state_space.fitting import Fit, Problem
 from kernelrl.models.state_space.stability import growth
 from kernelrl.models.state_space.structure import Candidate
@@ -15,7 +16,9 @@ from kernelrl.models.state_space.subspace import MAX_DELAY, Subspace, poles_for,
 __all__ = ["Search"]
 
 MAX_ORDER, MAX_RANK, MAX_STEPS = 10, 6, 64
+_MOST_RISE = 6.0
 _MARGIN = 4.0
+STARTS, RIDGE = 6, 8.0
 PENALTY, CHARGE = 2.0, 1.0
 LOG = lambda *a: None
 
@@ -38,23 +41,44 @@ class Search:
 
     def merit(self, fit: Fit) -> float:
         """Return the held-out deviance, with a charge for each parameter; less is better."""
-        return self.problem.evidence * fit.held_out + CHARGE * fit.freedom
+        return (
+            self.problem.evidence * fit.held_out
+            + CHARGE * fit.freedom
+            + 0.1 * fit.penalty
+            + RIDGE * fit.model.rank
+        )
+
+    def distinct(self, fits: Iterable[Fit]) -> list[Fit]:
+        """Return the different fits, best first."""
+        return sorted({round(fit.loss, 4): fit for fit in fits}.values(), key=self.merit)
 
     def ranked(self, fits: Iterable[Fit]) -> list[Fit]:
-        """Return the different fits, best first, with τ taken from the closest one."""
-        distinct = list({round(fit.loss, 4): fit for fit in fits}.values())
-        closest = min(distinct, key=lambda fit: fit.held_out)
-        if np.isfinite(closest.loss):
+        """Do the same, after taking τ from the closest fit."""
+        fits = list(fits)
+        if np.isfinite((closest := min(fits, key=lambda fit: fit.held_out)).loss):
             self.problem.correlation = self.problem.correlation_of(closest)
-        return sorted(distinct, key=self.merit)
+        return self.distinct(fits)
 
     def branch(self) -> "Search":
         """Return a search with random numbers and a budget of its own."""
         return Search(self.problem.weighted(1.0), self.filtered, self.rng.spawn(1)[0])
 
+    def validated(self, fit: Fit) -> Fit:
+        """Return a fit with its held-out loss, which for a free run includes finding its state."""
+        fit = self.problem.validated(fit)
+        if not np.isfinite(fit.held_out):
+            return fit
+        if (
+            self.filtered
+        ):  # Errors that are nearly white cannot rise by much more than 2 a parameter.
+            most = fit.loss + _MOST_RISE * fit.freedom / self.problem.evidence
+            return replace(fit, held_out=min(fit.held_out, most))
+        excess = restart_excess(self.problem, fit) * np.exp(fit.loss - fit.held_out)
+        return replace(fit, held_out=fit.held_out + np.log1p(excess))
+
     def polished(self, model: Candidate) -> Fit:
         """Fit one start to the end, and validate it."""
-        return self.problem.validated(self.problem.fit(model, 30))
+        return self.validated(self.problem.fit(model, 30))
 
     def tamed(self, fit: Fit) -> Fit:
         """Return a stable or integrating plant instead, unless the records call for growth."""
@@ -74,9 +98,16 @@ class Search:
         while True:
             fits = sorted(fits, key=self.score)[: -(-len(fits) // 3)]
             length = length if len(fits) > 1 else iterations
-            fits = [self.problem.fit(fit.model, length, fit.damping) for fit in fits]
+            fits = [self.continued(fit, length) for fit in fits]
             if len(fits) == 1:
                 return fits[0]
+
+    def continued(self, fit: Fit, iterations: int) -> Fit:
+        """Fit further, in the basis for which the prior is meant."""
+        if not np.isfinite(fit.loss):
+            return fit
+        model = fit.model.whitened(fit.run) if fit.model.rank else fit.model
+        return self.problem.fit(model, iterations, fit.damping)
 
     def linear(self, guesses: list[tuple[int, ...]]) -> list[Fit]:
         """Return the best linear model of each order that was worth trying."""
@@ -98,8 +129,8 @@ class Search:
                     s for fit in previous if fit.model.delays == delays for s in self._longer(fit)
                 ]
                 latest.append(self.race(starts, 10))
-            previous = [self.problem.validated(self._retimed(min(latest, key=self.score)))]
-            ranked = self.ranked([*ranked, *previous, self.problem.validated(latest[-1])])
+            previous = [self.validated(self._retimed(min(latest, key=self.score)))]
+            ranked = self.ranked([*ranked, *previous, self.validated(latest[-1])])
             previous = [fit for fit in previous if np.isfinite(fit.loss)]
             if order >= max(ranked[0].model.order + 2, sensors):
                 break
@@ -116,9 +147,13 @@ class Search:
             move, turn, failures = moves[turn % len(moves)], turn + 1, failures + 1
             self.problem.correlation = self.problem.correlation_of(fit)
             if (fit.model.rank or move == self._bent) and (starts := list(move(fit))):
-                rival = self.race(starts)
+                starts = [starts[i] for i in self.rng.permutation(len(starts))[:STARTS]]
+                rival = self.race(starts, 15)
                 if self.score(rival) < self.score(fit):
-                    rival = self.problem.validated(self._retimed(rival))
+                    rival = (
+                        self.continued(rival, 15) if move == self._finer else self._retimed(rival)
+                    )
+                    rival = self.validated(rival)
                     LOG(move.__name__, self, rival)
                     if self.merit(rival) < self.merit(fit) - _MARGIN:
                         fit, failures = rival, 0
@@ -130,16 +165,17 @@ class Search:
         longest = min(MAX_DELAY, self.problem.records.lengths.max() // 4)
         tried, moved = {fit.model.delays}, False
         for j in range(len(fit.model.delays) if np.isfinite(fit.loss) else 0):
-            strides = [-1, 1]
+            unit = 1 + int(self.problem.correlation / 20)
+            strides = [-unit, unit]
             while strides:
                 stride, delays = strides.pop(), list(fit.model.delays)
                 delays[j] = int(np.clip(delays[j] + stride, 0, longest))
                 if tuple(delays) not in tried:
                     tried.add(tuple(delays))
-                    rival = self.problem.fit(replace(fit.model, delays=tuple(delays)), 5, 1e-6)
+                    rival = self.problem.fit(replace(fit.model, delays=tuple(delays)), 4, 1e-6)
                     if self.score(rival) < self.score(fit):
-                        fit, strides, moved = rival, [-1, 1, 2 * stride], True
-        return self.problem.fit(fit.model, 15, fit.damping) if moved else fit
+                        fit, strides, moved = rival, [-unit, unit, 2 * stride], True
+        return self.continued(fit, 15) if moved or fit.model.rank else fit
 
     def _mixture(self, model: Candidate) -> Floats:
         """Return a random direction among the plant's states and the inputs."""
