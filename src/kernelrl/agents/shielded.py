@@ -1,12 +1,15 @@
 """The agents that `train` and `fit` return if they are given constraints."""
 
+from collections.abc import Callable
+from copy import copy
 from dataclasses import dataclass, fields
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
 from kernelrl.agents.policy import Policy, RecallingPolicy
 from kernelrl.checks import Array, Floats
+from kernelrl.data.transitions import Transitions
 from kernelrl.errors import InputError
 from kernelrl.laws.history import History
 from kernelrl.laws.kernel_law import KernelLaw
@@ -40,7 +43,7 @@ class ShieldedPolicy(Policy):
         return kind(**_parts(self))
 
     def update(self, reading: Floats, memory: Floats, applied: Array | None) -> tuple[Step, Floats]:
-        return self._filtered(reading, np.asarray(self.choose(reading))), memory
+        return self._filtered(reading, np.asarray(self._ask(reading))), memory
 
     def filter(self, states: Any, actions: Any) -> Step:
         """Return the nearest action to your own that the filter allows, for one state or many."""
@@ -53,6 +56,18 @@ class ShieldedPolicy(Policy):
                 f"shape {reading.shape} and the actions {actions.shape}."
             )
         return self._filtered(reading, actions)
+
+    def asking(self, law: Callable[[Floats], Any]) -> Self:
+        """Return an agent that puts another law of the states behind this filter, to compare."""
+        other = copy(self)
+        vars(other)["_ask"] = law
+        return other
+
+    def steps_outside(self, data: Transitions) -> int:
+        """Return how many of these steps ended outside the constraints."""
+        named = set(data.names) == set(self.names)
+        order = [data.names.index(name) for name in self.names] if named else slice(None)
+        return int((~self.shield.constraints.hold(data.next_states[:, order])).sum())
 
     def stored(self) -> tuple[dict[str, Any], dict[str, Array]]:
         (header, arrays), (shield, tables) = self.unfiltered.stored(), self.shield.stored()
@@ -68,6 +83,9 @@ class ShieldedPolicy(Policy):
         from kernelrl.export.shields import shielded_module
 
         return shielded_module(*acting_law(self), self.shield, interface)
+
+    def _ask(self, states: Floats) -> Any:
+        return acting_law(self)[0].choose(states)
 
     def _filtered(self, reading: Floats, actions: Array) -> Step:
         states, action_set = np.atleast_2d(reading), self.action_set
@@ -88,7 +106,7 @@ class _ShieldedRecallingPolicy(ShieldedPolicy, RecallingPolicy):
         return RecallingPolicy.update(self, reading, memory, applied)
 
     def _decide(self, states: Floats) -> Step:
-        return self._filtered(states, np.asarray(self.law.choose(states)))
+        return self._filtered(states, np.asarray(self._ask(states)))
 
 
 def behind(shield: Shield, law: KernelLaw) -> ShieldedPolicy:

@@ -48,5 +48,6 @@ def safety_text(info: Mapping[str, Any]) -> list[str]:
         return []
     return [
         f"Its samples broke the constraints {safety['breaches']:,} time(s). The safety filter "
-        f"vouches for {safety['certified_states']:.0%} of their states within them."
+        f"vouches for {safety['certified_states']:.0%} of their states within them, and "
+        f"changes the law's action in {safety['overruled']:.0%}."
     ]

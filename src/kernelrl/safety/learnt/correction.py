@@ -6,7 +6,7 @@
    nearest action that meets them. That is judged, and linearised in turn if it fails.
 4. Failing that, the best of the backups' own actions is taken. If that is clear, it is moved
    towards the nominal one for as far as it stays so. If not, the inputs that make no difference to
-   the shortfall get their nominal values.
+   the shortfall get their nominal values; or, if it is infeasible, any extreme that lessens it.
 
 So no action is called safe on the strength of a linearisation.
 """
@@ -137,13 +137,8 @@ def _search_ranges(
             _keep(u, grade, backup, levels, best)
         if grade >= 0:
             break
-    floor = _TOLERANCE * best[m + 2]
-    if floor < 0 and m > 1 and best[m] >= 0:
-        for free in range(m):
-            for j in range(m):
-                u[j] = wanted[j] if j == free else best[j]
-            _reaches(tables, state, u, floor, work, best)
-    if floor < 0:
+    if best[m + 2] < 0:
+        _make_the_best_of(tables, state, wanted, work, u, best)
         return
     if best[m + 3] != tried and _cut(tables, state, wanted, work, failed, best):
         return
@@ -153,6 +148,26 @@ def _search_ranges(
         if not _reaches(tables, state, u, 0.0, work, best):
             for j in range(m):
                 failed[j] = u[j]
+
+
+@compiled
+def _make_the_best_of(
+    tables: Tables, state: Floats, wanted: Floats, work: Work, u: Floats, best: Floats
+) -> None:
+    """Change one input at a time of a backup's own action, which is not clear."""
+    _, actions, _, _, _, _, _ = tables
+    limits, _, _ = actions
+    m, floor = len(u), _TOLERANCE * best[len(u) + 2]
+    for free in range(m):
+        for j in range(m):
+            u[j] = best[j]
+        if best[m] < 0:
+            for end in range(2):
+                u[free] = limits[end, free]
+                _reaches(tables, state, u, best[m + 2] / _TOLERANCE, work, best)
+        elif m > 1:
+            u[free] = wanted[free]
+            _reaches(tables, state, u, floor, work, best)
 
 
 @compiled

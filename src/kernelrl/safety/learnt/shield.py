@@ -10,6 +10,7 @@ from kernelrl.checks import Array, Floats, as_floats
 from kernelrl.compute.threads import over_rows
 from kernelrl.laws.actions import ActionSet
 from kernelrl.models.posterior.draws import DRAWS, Draws
+from kernelrl.models.symbolic.program import Program
 from kernelrl.safety.learnt.actions import tabulated
 from kernelrl.safety.learnt.constraints import Constraints
 from kernelrl.safety.learnt.correction import FIGURES, correct
@@ -54,7 +55,7 @@ class Shield:
         return Decisions(out[:, :m], margins, statuses > 0, grades >= 0, backups.astype(int))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _readdressed, (self.constraints, self.tables)
+        return _readdressed, (self.constraints.program, self.constraints.labels, self.tables)
 
     def stored(self) -> tuple[dict[str, Any], dict[str, Array]]:
         """Return its part of a file's header, and its arrays."""
@@ -110,6 +111,7 @@ class Shield:
         return cls(constraints, Tables(draws, actions, address, **parts))
 
 
-def _readdressed(constraints: Constraints, tables: Tables) -> Shield:
+def _readdressed(program: Program, labels: tuple[str, ...], tables: Tables) -> Shield:
     """The address of machine code means nothing to another process."""
+    constraints = Constraints(program, labels)
     return Shield(constraints, tables._replace(address=np.array([constraints.native.address])))
