@@ -27,11 +27,15 @@ _PLAIN_LENGTH = 3  # how many times its solve's duration a plain controller runs
 
 @dataclass(frozen=True, eq=False)
 class EpisodeReturns:
-    """The undiscounted return and the length of each episode, and how many `max_steps` cut."""
+    """The undiscounted return and the length of each episode, and how many `max_steps` cut.
+
+    For a policy with constraints, `steps_outside` counts the steps that ended outside them.
+    """
 
     returns: Floats
     lengths: Array
     cut: int = 0
+    steps_outside: int | None = None
 
     @property
     def mean(self) -> float:
@@ -49,7 +53,7 @@ class EpisodeReturns:
         return (
             f"Mean return {self.mean:.5g} over {len(self.returns)} episodes "
             f"(90% interval {low:.5g} to {high:.5g})"
-        )
+        ) + (self.steps_outside is not None) * f"; {self.steps_outside} steps broke the constraints"
 
 
 def evaluate(
@@ -133,18 +137,20 @@ def run_episodes(
 ) -> EpisodeReturns:
     """Do what `evaluate` does, without the warning."""
     episodes, max_steps = as_count(episodes, "episodes"), as_count(max_steps, "max_steps")
-    results = []
+    results, count_outside = [], getattr(policy, "steps_outside", None)
     with opened(env, as_count(seed, "seed", 0)) as simulator:
-        for result in _episodes(simulator, chooser(policy, simulator), episodes, max_steps):
+        choose = chooser(policy, simulator)
+        for result in _episodes(simulator, choose, episodes, max_steps, bool(count_outside)):
             results.append(result)
             if progress:
                 progress(len(results) / episodes)
     returns, lengths, cut = map(np.array, zip(*results, strict=True))
-    return EpisodeReturns(returns, lengths, int(cut.sum()))
+    outside = count_outside(simulator.transitions()) if count_outside else None
+    return EpisodeReturns(returns, lengths, int(cut.sum()), outside)
 
 
 def _episodes(
-    simulator: Simulator, choose: Callable[[], Array], count: int, max_steps: int
+    simulator: Simulator, choose: Callable[[], Array], count: int, max_steps: int, record: bool
 ) -> Iterator[tuple[float, int, bool]]:
     """Yield each episode's return and length, and whether it was cut.
 
@@ -154,7 +160,7 @@ def _episodes(
     owed = Counter(episode % simulator.count for episode in range(count))
     running = set(owed)
     while True:
-        simulator.step(choose(), record=False)
+        simulator.step(choose(), record)
         ended = {copy: (total, length, False) for copy, _, total, length in simulator.finished}
         simulator.finished.clear()
         for copy in sorted(running):

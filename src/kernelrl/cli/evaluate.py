@@ -85,4 +85,6 @@ def evaluate(
                 policy, env, episodes, seed, max_steps=max_steps, progress=progress
             )
         result = {"mean": scores.mean, "interval": scores.interval, "returns": scores.returns}
-        finish(result, str(scores), as_json)
+        if scores.steps_outside is not None:
+            result["steps_outside"] = scores.steps_outside
+        finish(result, str(scores), as_json, int(bool(scores.steps_outside)))

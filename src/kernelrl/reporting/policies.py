@@ -1,18 +1,22 @@
 """Judge a policy: by running it, by an estimate from a log, or by saying that neither was done."""
 
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Iterator
 from dataclasses import asdict
+from functools import partial
 from itertools import cycle
 from typing import Any
 
 import numpy as np
 
+from kernelrl.agents.shielded import ShieldedPolicy
 from kernelrl.api.estimate import estimate
 from kernelrl.api.fit import WORSE
 from kernelrl.api.returns import episodes_of, promise, shortfalls, trial_text
 from kernelrl.data.episodes import logged_value
 from kernelrl.data.fingerprints import fingerprints
 from kernelrl.data.transitions import Transitions
+from kernelrl.errors import InfeasibleWarning
 from kernelrl.laws.explanation import THIN_SUPPORT, shown
 from kernelrl.reporting import curves
 from kernelrl.reporting.coordinates import thinned
@@ -51,9 +55,15 @@ def in_environment(subject: Subject, env: Any, episodes: int | None, seed: int) 
     scores = evaluate(policy, env, episodes, seed)
     draws = policy.action_set.random(10_007, np.random.default_rng(seed))
     actions = cycle(policy.action_set.decode(draws))
-    chance = run_episodes(lambda _: next(actions), env, max(episodes // 3, _EPISODES[0]), seed)
+    random: Any = partial(_following, actions)
+    if isinstance(policy, ShieldedPolicy):  # or they might earn more by breaking the limits
+        random = policy.asking(lambda states: [next(actions) for _ in np.atleast_2d(states)])
+    with warnings.catch_warnings(action="ignore", category=InfeasibleWarning):
+        chance = run_episodes(random, env, max(episodes // 3, _EPISODES[0]), seed)
     verdict = _scored(scores, chance, mark, name)
     verdict.figures |= {"env": name, "episodes": episodes, "pass_mark": mark}
+    if scores.steps_outside is not None:
+        verdict.figures["steps_outside"] = scores.steps_outside
     runs = as_runs(subject, data)
     verdict.cautions += _coverage(subject, data, "the steps it took in the sample episodes")
     verdict.cautions += _misjudged(subject, data)
@@ -109,6 +119,10 @@ def untried(subject: Subject, reason: str = "") -> Findings:
         latest = np.isin(experience.episodes, np.unique(experience.episodes)[-4:])
         runs = as_runs(subject, experience[latest])
     return Findings(verdict, runs, "the last training episodes, with exploration")
+
+
+def _following(actions: Iterator[Any], _observation: Any) -> Any:
+    return next(actions)
 
 
 def _task(env: Any) -> tuple[str, float | None]:

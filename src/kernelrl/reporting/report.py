@@ -8,6 +8,7 @@ from html import escape
 from pathlib import Path
 from typing import Any
 
+from kernelrl.agents.shielded import ShieldedPolicy
 from kernelrl.api.evaluate import is_system
 from kernelrl.checks import as_count, as_path
 from kernelrl.data.ids import is_id, remembered_id
@@ -15,6 +16,7 @@ from kernelrl.data.transitions import Transitions
 from kernelrl.errors import InputError
 from kernelrl.outputs import PathLike, blank_seal, check_output, replacing
 from kernelrl.reporting.page import page
+from kernelrl.reporting.shields import add_safety
 from kernelrl.reporting.subject import Subject, as_agent, as_subject, has_maps
 from kernelrl.reporting.verdict import Findings, Judgement
 from kernelrl.streaming.log import Log
@@ -128,6 +130,8 @@ def _is_plain(agent: Any, system: Any) -> bool:
 
 
 def _with_maps(subject: Subject, findings: Findings, method: str, title: str) -> Report:
+    if isinstance(subject.source, ShieldedPolicy):
+        add_safety(findings.verdict, subject.source)
     findings.verdict.adopt(subject.source.info["problems"], method)
     return Report(findings.verdict, page(subject, findings, title))
 
