@@ -26,6 +26,10 @@ def _restore(header: dict[str, Any], arrays: dict[str, Array]) -> Any:
         from kernelrl.agents.predictive import PredictiveController
 
         return PredictiveController.restore(header, arrays)
+    if header["kind"] == "controller" and "observer" in header:
+        from kernelrl.agents.offset_free import OffsetFreeController
+
+        return OffsetFreeController.restore(header, arrays)
     if header["kind"] == "controller":
         from kernelrl.agents.controller import Controller
 

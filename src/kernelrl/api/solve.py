@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from kernelrl.agents.controller import Controller
+from kernelrl.agents.offset_free import OffsetFreeController
 from kernelrl.api.methods import as_method
 from kernelrl.archive import PathLike
 from kernelrl.checks import as_count, as_effort
@@ -43,9 +44,10 @@ def solve(
     if method := as_method(method, "solve"):
         as_plain_system(system, f"method={method!r}, unlike the default,")
     report = progress or (lambda _: None)
+    controller: Controller
     if system.plain:
-        law = stages.design(system, disturbance, effort, method, rng, report)
-        controller = Controller(law.laws, law.guard, law.info)
+        law, observer = stages.design(system, disturbance, effort, method, rng, report)
+        controller = OffsetFreeController(law.laws, law.guard, law.info, observer=observer)
     else:
         controller = _predictive(system, disturbance, effort, rng, report)
     controller.info["seed"] = int(seed)

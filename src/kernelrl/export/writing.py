@@ -78,7 +78,7 @@ def export(
     ):
         source_file.write((code + seal).encode())
         header_file.write((declarations + seal).encode())
-    function = f"{interface.prefix}_{'update' if module.memory else 'act'}"
+    function = f"{interface.prefix}_{'update' if agent.needs_memory else 'act'}"
     return Export(source, header, function, precision, module.size, agent, shrinking)
 
 

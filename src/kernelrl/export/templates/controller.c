@@ -10,6 +10,11 @@ static int filtered(const real *x, const real *nominal, $number *action, $number
     return out[${P}_ACTIONS + 1] >= 0 ? ${P}_OK : ${P}_INFEASIBLE;
 }
 
+static void law(const real *x, real *blended)
+{
+    $blend;
+}
+
 static int finite_copy(const $number *source, real *target, int count)
 {
     for (int k = 0; k < count; k++) {
@@ -31,7 +36,7 @@ int ${p}_step(const $number *state, $number *action, $number *margin)
 {
     real x[${P}_STATES], blended[$blended];
     if (!finite_copy(state, x, ${P}_STATES)) return ${P}_NOT_FINITE;
-    $blend;
+    law(x, blended);
     return filtered(x, blended, action, margin);
 }
 

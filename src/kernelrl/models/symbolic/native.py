@@ -57,7 +57,9 @@ class Native:
         return _cached, (self.program, self.repeat, self.stride)
 
 
-_cached = lru_cache(maxsize=64)(Native)
+@lru_cache(maxsize=64)
+def _cached(program: Program, repeat: bool, stride: int | None) -> Native:
+    return Native(program, repeat, stride)
 
 
 def compile_terms(

@@ -104,7 +104,8 @@ def search(
 ) -> LocalLaws | None:
     """Return up to `most` local models from `count` plans, or None if no plan is of any use.
 
-    Half are from random starts, and half from the `rounds` of `refined`. The plans back off from the constraints: where a law cuts a corner, the filter brakes hard.
+    Half are from random starts, and half from the `rounds` of `refined`. The plans back off
+    from the constraints: where a law cuts a corner, the filter brakes hard.
     """
     problem, ilqr = ilqr.problem, replace(ilqr, back_off=_BACK_OFF)
     plans = best_plans(ilqr, problem.starts(count // 2), guesses)

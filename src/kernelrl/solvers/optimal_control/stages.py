@@ -25,6 +25,7 @@ from kernelrl.solvers.optimal_control.filtered import FilteredLaw
 from kernelrl.solvers.optimal_control.ilqr import ILQR, Feedback
 from kernelrl.solvers.optimal_control.laws import LocalLaws
 from kernelrl.solvers.optimal_control.multistart import best_plans, refined, search, sized_ilqr
+from kernelrl.solvers.optimal_control.offsets import OffsetObserver
 from kernelrl.solvers.optimal_control.policy_iteration import Iteration, policy_iteration
 from kernelrl.solvers.optimal_control.problem import Problem
 from kernelrl.solvers.optimal_control.scenarios import Scenarios
@@ -51,8 +52,8 @@ def design(
     method: str | None,
     rng: np.random.Generator,
     report: Callable[[float], None],
-) -> FilteredLaw:
-    """Return the best law behind its filter, with its validation in `info`."""
+) -> tuple[FilteredLaw, OffsetObserver]:
+    """Return the best law behind its filter, with its validation in `info`, and its observer."""
     problem = Problem(SafetyFilter(system, disturbance), rng)
     coarse = _coarse_solution(problem, effort)
     guesses: list[Feedback] = [guess for guess in (coarse, problem.regulator) if guess is not None]
@@ -77,7 +78,7 @@ def design(
         controller.info |= {"rounds": iteration.costs, "problems": problems}
         controller.info["verdict"] = "poor" if problems else "good"
     report(1.0)
-    return controller
+    return controller, OffsetObserver.of(problem)
 
 
 def _coarse_solution(problem: Problem, effort: float) -> CoarseSolution | None:
