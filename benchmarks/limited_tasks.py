@@ -48,7 +48,7 @@ class Plant(gym.Env):
         if task.noise:
             self.x += self.np_random.normal(0, task.noise)
         reward, broken = float(task.reward(self.x, u, math)), min(task.margins(self.x)) < 0
-        self.breaches += broken
+        self.breaches += int(broken)
         ended = bool(broken and self.fine is not None)
         return self.x.copy(), -self.fine if ended else reward, ended, self.steps == task.length, {}
 
