@@ -27,6 +27,7 @@ from kernelrl.reporting.verdict import (
     Findings,
     Grade,
     Judgement,
+    Plots,
     between,
     ranges,
     region,
@@ -34,7 +35,7 @@ from kernelrl.reporting.verdict import (
 )
 from kernelrl.solvers.offline.estimate import Estimate
 
-__all__ = ["in_environment", "on_log", "untried"]
+__all__ = ["in_environment", "judge_episodes", "judge_estimate", "on_log", "untried"]
 
 _RECORDED_STEPS, _SCORED_STEPS = 3000, 15_000
 _EPISODES = 5, 100
@@ -44,11 +45,21 @@ _ALIKE = 0.1  # of a continuous action's range
 
 
 def in_environment(subject: Subject, env: Any, episodes: int | None, seed: int) -> Findings:
+    """Judge fresh episodes, and say where they leave the policy's data or belie its values."""
+    verdict, data, plot = judge_episodes(subject.source, env, episodes, seed)
+    verdict.cautions += _coverage(subject, data, "the steps it took in the sample episodes")
+    verdict.cautions += _misjudged(subject, data)
+    return Findings(verdict, as_runs(subject, data), "fresh episodes under the policy", plot)
+
+
+def judge_episodes(
+    policy: Any, env: Any, episodes: int | None, seed: int
+) -> tuple[Judgement, Transitions, Plots]:
     """Score fresh episodes beside random actions. By default, as many as fit a number of steps."""
     from kernelrl.api.collect import collect
     from kernelrl.api.evaluate import evaluate, run_episodes
 
-    policy, (name, mark) = subject.source, _task(env)
+    name, mark = _task(env)
     data = collect(env, policy, _RECORDED_STEPS, seed)
     if episodes is None:
         episodes = int(np.clip(_SCORED_STEPS * (data.episodes.max() + 1) // len(data), *_EPISODES))
@@ -64,19 +75,25 @@ def in_environment(subject: Subject, env: Any, episodes: int | None, seed: int) 
     verdict.figures |= {"env": name, "episodes": episodes, "pass_mark": mark}
     if scores.steps_outside is not None:
         verdict.figures["steps_outside"] = scores.steps_outside
-    runs = as_runs(subject, data)
-    verdict.cautions += _coverage(subject, data, "the steps it took in the sample episodes")
-    verdict.cautions += _misjudged(subject, data)
     groups = {"policy": scores, "random actions": chance}
-    plot = {f"Returns in {name}": lambda ax: curves.returns(groups, ax, mark)}
-    return Findings(verdict, runs, "fresh episodes under the policy", plot)
+    return verdict, data, {f"Returns in {name}": lambda ax: curves.returns(groups, ax, mark)}
 
 
 def on_log(
     subject: Subject, data: Transitions | None, seed: int, progress: Callable[[float], None] | None
 ) -> Findings:
+    """Judge an estimate from a log, and compare the policy's data and actions with the log's."""
+    verdict, plot = judge_estimate(subject.source, data, seed, progress)
+    verdict.cautions += _coverage(subject, data, "this log's rows")
+    if data is not None:
+        verdict.how_good.append(_agreement(subject, thinned(data, _COMPARED)))
+    return Findings(verdict, as_runs(subject, data), "logged episodes, not the policy's own", plot)
+
+
+def judge_estimate(
+    policy: Any, data: Transitions | None, seed: int, progress: Callable[[float], None] | None
+) -> tuple[Judgement, Plots]:
     """Estimate from a log. A saved estimate serves for the policy's own log, or for none."""
-    policy = subject.source
     if data is None or _has_estimate_for(policy, data):
         result = Estimate(**policy.info["estimate"])
     else:
@@ -92,11 +109,8 @@ def on_log(
             verdict.grade, verdict.headline = "fair", imitates
         else:
             verdict.how_good.append(imitates)
-    verdict.cautions += _coverage(subject, data, "this log's rows")
-    if data is not None:
-        verdict.how_good.append(_agreement(subject, thinned(data, _COMPARED)))
-    plot = {"Estimated value": lambda ax: curves.estimate(result, ax)} if result.interval else {}
-    return Findings(verdict, as_runs(subject, data), "logged episodes, not the policy's own", plot)
+    plot: Plots = {"Estimated value": lambda ax: curves.estimate(result, ax)}
+    return verdict, plot if result.interval else {}
 
 
 def untried(subject: Subject, reason: str = "") -> Findings:

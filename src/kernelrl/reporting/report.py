@@ -92,6 +92,7 @@ def report(
     if system is None:
         if given:
             raise InputError(f"{given[0]} is for runs on a system.")
+        against = _opened(agent, against)
         findings = _try_policy(subject := as_subject(agent), against, episodes, seed, progress)
         result = _with_maps(subject, findings, agent.info.get("method", "learning"), title)
     elif _is_plain(agent, system) and not given:
@@ -104,6 +105,8 @@ def report(
 
         conditions["duration"] = duration
         verdict, runs = judge_loop(agent, system, episodes, seed, conditions, progress)
+        if agent.kind == "policy" and not is_system(against):
+            _ground(verdict, agent, _opened(agent, against), episodes, seed)
         solved = agent.kind == "controller"
         verdict.adopt(agent.info["problems"], "solve" if solved else "fit")
         origin = "A controller from equations" if solved else "A policy from data"
@@ -116,10 +119,8 @@ def report(
 
 def _system(agent: Any, against: Any) -> Any:
     """Return the system on which the agent is to be simulated, if there is one."""
-    if against is None:
+    if against is None or (agent.kind != "controller" and not is_system(against)):
         return getattr(agent, "system", None)
-    if agent.kind != "controller" and not is_system(against):
-        return None
     from kernelrl.models.symbolic.system import as_system
 
     return as_system(against)
@@ -145,6 +146,27 @@ def _files(given: Any) -> list[PathLike]:
     return [given, *glob(str(as_path(given)), recursive=True)]  # noqa: PTH207
 
 
+def _opened(agent: Any, against: Any) -> Any:
+    """Return a log as `Transitions`, and anything else as it is."""
+    if isinstance(against, Path | list) or (isinstance(against, str) and not is_id(against)):
+        from kernelrl.streaming.opening import open_log
+
+        against = open_log(against, like=agent.info.get("reading") or None)
+    if isinstance(against, Log):
+        return against.episodes() if against.stream else against.head
+    return against
+
+
+def _ground(verdict: Judgement, policy: Any, against: Any, episodes: int | None, seed: int) -> None:
+    """A policy does well on the model that it was made from, so other evidence counts for more."""
+    from kernelrl.reporting.policies import judge_episodes, judge_estimate
+
+    if isinstance(against, Transitions) or (against is None and policy.info.get("estimate")):
+        verdict.ground_in(judge_estimate(policy, against, seed, None)[0])
+    elif against is not None:
+        verdict.ground_in(judge_episodes(policy, against, episodes, seed)[0])
+
+
 def _try_policy(
     subject: Subject,
     against: Any,
@@ -155,12 +177,6 @@ def _try_policy(
     from kernelrl.reporting.policies import in_environment, on_log, untried
 
     info = subject.source.info
-    if isinstance(against, Path | list) or (isinstance(against, str) and not is_id(against)):
-        from kernelrl.streaming.opening import open_log
-
-        against = open_log(against, like=info.get("reading") or None)
-    if isinstance(against, Log):
-        against = against.episodes() if against.stream else against.head
     if isinstance(against, Transitions) or (against is None and info.get("estimate")):
         return on_log(subject, against, seed, progress)
     if against is not None:

@@ -18,6 +18,7 @@ __all__ = [
     "Findings",
     "Grade",
     "Judgement",
+    "Plots",
     "between",
     "disagree",
     "ranges",
@@ -26,6 +27,7 @@ __all__ = [
 ]
 
 Grade = Literal["good", "fair", "poor", "unrated", "unknown"]
+Plots = dict[str, Callable[[Axes], None]]  # by title
 
 _CUTS = 16
 MISJUDGED = 0.25  # an error in a value, as a share of its size, that deserves a caution
@@ -64,6 +66,16 @@ class Judgement:
             self.how_good.insert(0, self.headline)
             self.grade, self.headline = "poor", f"The {found}"
 
+    def ground_in(self, evidence: "Judgement") -> None:
+        """Let a log or real episodes set the grade, unless these runs on a model went badly."""
+        if self.grade != "poor":
+            self.how_good.insert(0, f"On its own model: {self.headline}")
+            self.grade, self.headline = evidence.grade, evidence.headline
+        self.how_good = evidence.how_good + self.how_good
+        self.how_sure = evidence.how_sure + self.how_sure
+        self.figures = {"on_model": self.figures, **evidence.figures}
+        self.problems = evidence.problems + self.problems
+
     def answers(self) -> dict[str, list[str]]:
         """Return the sentences under their headings."""
         problems = [problem for problem in self.problems if problem not in self.headline]
@@ -85,7 +97,7 @@ class Findings:
     verdict: Judgement
     runs: list[Run] = field(default_factory=list)
     runs_are: str = ""
-    scores: dict[str, Callable[[Axes], None]] = field(default_factory=dict)
+    scores: Plots = field(default_factory=dict)
 
 
 def between(interval: Any) -> str:
