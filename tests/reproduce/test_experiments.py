@@ -1,4 +1,5 @@
 import json
+from itertools import product
 
 import gymnasium as gym
 import numpy as np
@@ -78,6 +79,20 @@ def test_kbsf_keeps_one_pole_up():
     assert details["a pole fell"].mean < 0.25
 
 
+def test_no_controller_saves_more_of_the_two_poles_corners_than_the_bound():
+    """Unstable modes z' = λ z + b F return only from c·z <= F ∫ |c·exp(-λ t) b| dt, for all c."""
+    task = gym.make("kernelrl/TwoPoles-v0").unwrapped
+    A, B = task.linearized()
+    rates, modes = np.linalg.eig(A.T)
+    rates, modes = rates[rates.real > 0.1].real, modes[:, rates.real > 0.1].real
+    times, angles = np.arange(5e-4, 4, 1e-3), np.linspace(0, 2 * np.pi, 1440)
+    normals = np.column_stack([np.cos(angles), np.sin(angles)]) * rates / (B.T @ modes)
+    reach = 10e-3 * np.abs(normals @ (modes.T @ B * np.exp(-np.outer(rates, times)))).sum(axis=1)
+    corners = np.array(list(product([-1, 1], repeat=6))) * task.start_box
+    saved = [(size * corners @ modes @ normals.T <= reach).all(axis=1).mean() for size in (1, 0.5)]
+    assert saved == [0.625, 1]
+
+
 def test_vote_takes_the_majority():
     policies = [lambda states, ballot=ballot: ballot for ballot in ([3, 0], [1, 2], [3, 2])]
     assert vote(policies, np.zeros((2, 6))).tolist() == [3, 2]
@@ -85,7 +100,7 @@ def test_vote_takes_the_majority():
 
 @pytest.mark.parametrize(
     ("task", "system", "refund"),
-    [(CAR, lambda: car_system(True), 0), (PENDULUM, pendulum_system, 0.01 * 100)],
+    [(CAR, lambda: car_system(True), 0), (PENDULUM, pendulum_system, 0.01 * 300)],
 )
 def test_systems_are_the_tasks_own_equations(task, system, refund):
     task, system, rng = gym.make(task).unwrapped, system(), np.random.default_rng(0)
@@ -121,10 +136,10 @@ def test_car_improves_and_the_barrier_holds():
     assert rows["CTGP"].score.mean < rows["first policy"].score.mean
 
 
-def test_pendulum_stays_up_longer_than_without_control():
+def test_pendulum_stays_up_after_five_updates():
     result = run("pendulum", runs=1)
     curve = lines(result, "After each update")["CTGP at 0.01 s"]
-    assert curve[0] < 1 and max(curve) > 3
+    assert curve[0] < 1 and curve[-1] > 9
     assert result.rows["krl.solve"].score.mean > 9
 
 

@@ -201,3 +201,23 @@ def test_units_and_the_order_of_states_change_only_rounding(method):
     assert_allclose(
         other.gradient(moved) * units[order], plain.gradient(queries)[:, order], atol=1e-8
     )
+
+
+def test_a_prior_mean_holds_where_later_samples_do_not_reach():
+    """For x' = -x at a cost of x², V = x² / (β + 2). A prior that solves it is left as it is."""
+    x = np.linspace(-2, 2, 41)[:, None]
+    first = krl.CTGP(Gaussian(1.0), 0.5, noise=1e-4).fit(x, x**2, drift=-x)
+    near = x[18:23]
+    second = krl.CTGP(Gaussian(0.2), 0.5).fit(near, near**2, drift=-near, prior=first)
+    assert_allclose(second.predict(x), x[:, 0] ** 2 / 2.5, atol=1e-3)
+    assert_allclose(second.gradient(x), x / 1.25, atol=1e-2)
+    assert_allclose(second.predict_cost(x, drift=-x), x[:, 0] ** 2, atol=1e-2)
+    with pytest.raises(krl.InputError, match="already fitted"):
+        second.fit(near, near**2, drift=-near, prior=krl.CTGP())
+
+
+def test_an_annealed_filter_settles_at_the_mean_of_noisy_costs():
+    """At rest V = cost / β. A fixed step of 1 would give the last sample's cost alone."""
+    costs, x = np.random.default_rng(0).normal(3, 1, 20), np.zeros((20, 1))
+    model = krl.CTKF(Gaussian(1.0), 0.5, step=1.0, passes=500, anneal=True).fit(x, costs, drift=x)
+    assert model.predict([0.0]) == pytest.approx([costs.mean() / 0.5], rel=0.01)

@@ -15,11 +15,10 @@ from kernelrl.models.regression.samples import at_most
 from kernelrl.smoothing.kbrl import KBRL
 from kernelrl.smoothing.kbsf import KBSF
 from kernelrl.smoothing.settings import Settings
-from kernelrl.smoothing.tuning import tune
+from kernelrl.smoothing.tuning import judging_effort, tune
 from kernelrl.solvers.offline.examination import Examination
 from kernelrl.solvers.offline.off_policy_evaluation import PESSIMISM
 from kernelrl.solvers.offline.verdict import verdict_on_states
-from kernelrl.solvers.policy_search.effort import Effort
 from kernelrl.solvers.policy_search.planner import Planner
 from kernelrl.streaming.summaries import Progress, portion
 
@@ -38,7 +37,7 @@ def fit_by(
 ) -> tuple[KernelLaw, dict[str, Any]]:
     """Return the law of "kbrl" or "kbsf", and its `info`."""
     evaluator, data, rng = found.evaluator, found.episodes, np.random.default_rng(seed)
-    effort = Effort.for_log(len(data))._replace(members=1)
+    effort = judging_effort(len(data))
     planner = Planner(data, evaluator.action_set, evaluator.discount, PESSIMISM, effort, rng)
     settings = tune(planner, _MOVES, seed, progress=portion(progress, 0.1, 0.7))
     if representatives is not None:

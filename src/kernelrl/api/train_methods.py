@@ -1,5 +1,6 @@
 """`train` by iKBSF or CTGP. Each replaces the planning and the exploration of the usual rounds."""
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cache, partial
@@ -7,22 +8,23 @@ from typing import Any
 
 import numpy as np
 
-from kernelrl.api.returns import reward_problems
+from kernelrl.agents.policy import Policy
 from kernelrl.api.rounds import Round, Run
 from kernelrl.checks import Array, Floats
 from kernelrl.compute.threads import serial_blas
+from kernelrl.data.simulator import Simulator
 from kernelrl.data.transitions import Transitions
 from kernelrl.errors import InputError
+from kernelrl.laws.history import ages_in
 from kernelrl.laws.kernel_law import KernelLaw
-from kernelrl.laws.smoother import Smoother
 from kernelrl.models.regression.actors import as_actor, as_scores
 from kernelrl.models.regression.model import Pessimism
 from kernelrl.smoothing.kbsf import KBSF
 from kernelrl.smoothing.settings import Settings
-from kernelrl.smoothing.tuning import tune
+from kernelrl.smoothing.tuning import judging_effort, tune
 from kernelrl.solvers.online.exploration import Scores
+from kernelrl.solvers.online.learner import has_aim
 from kernelrl.solvers.policy_search.ctgp import improve_by_ctgp
-from kernelrl.solvers.policy_search.effort import Effort
 from kernelrl.solvers.policy_search.planner import Planner
 
 __all__ = ["RUNS"]
@@ -39,40 +41,41 @@ class _MethodRun(Run):
     """A run whose subclass makes a law from each round's models."""
 
     method: str
-    _models: Planner | None = None
-    _acting: Smoother | None = None
+    planner: Planner | None
 
-    def _learn(self, planner: Planner, late: bool) -> Callable[..., KernelLaw]:
-        """Set `_acting` to the new policy's scores, and return what builds its law."""
-        raise NotImplementedError
-
-    def _details(self) -> dict[str, Any]:
-        return {}
-
-    def _policy(self, states: Floats) -> Floats:
-        assert self._acting is not None
-        return self._acting(states)
-
-    def plan(self, rounds_left: int) -> Round | None:
-        if not self.simulator.recorded:
-            return None
-        data = self._experience()
-        limit = np.bincount(data.episodes).max() if data.truncated.any() else np.inf
-        task = data, self.action_set, self.discount, _PESSIMISM
-        effort = Effort.for_log(len(data))._replace(members=1, draws=0)
-        with serial_blas():
-            known = self.learner.barriers
-            self._models = Planner(*task, effort, self.rng, time_limit=limit, barriers=known)
-            self.latest = self._round(data, self._learn(self._models, late=rounds_left <= 2))
-        return self.latest
-
-    def equip(self, rounds_left: int, until: int) -> None:
-        if self.simulator.tabular:
+    def __init__(
+        self,
+        simulator: Simulator,
+        discount: float,
+        seed: int,
+        rng: np.random.Generator,
+        earlier: Policy | None,
+        effort: float = 1.0,
+    ) -> None:
+        if simulator.tabular:
             raise InputError(
                 f"method={self.method!r} needs a distance between states, and an observation of so "
                 "many classes has none. The default method learns it as a table."
             )
-        if (planner := self._models) is None:
+        super().__init__(simulator, discount, seed, rng, earlier, effort)
+        self.effort = effort
+
+    def plan(self, rounds_left: int) -> Round | None:
+        if not (self.simulator.recorded or self.known):
+            return None
+        data = self._experience()
+        limit = np.bincount(data.episodes).max() if data.truncated.any() else np.inf
+        effort = judging_effort(len(data))._replace(draws=0)
+        with serial_blas():
+            if self.view.revise(data, self.rng):
+                self.learner.forget(len(data.names))
+            task = self.view.of(data), self.action_set, self.discount, _PESSIMISM, effort, self.rng
+            self.planner = Planner(*task, time_limit=limit, barriers=self.learner.barriers)
+            self.latest = self._round(data, self._learn(self.planner, late=rounds_left <= 2))
+        return self.latest
+
+    def equip(self, rounds_left: int, until: int) -> None:
+        if (planner := self.planner) is None:
             return
 
         @cache
@@ -80,18 +83,29 @@ class _MethodRun(Run):
             with serial_blas():
                 return planner.explorers()
 
-        if reward_problems(planner.data):
-            self.behaviour.adopt(None, explorers, _AIMLESS)
-        else:
+        if has_aim(planner.ensemble.samples):
             self.behaviour.adopt(self._policy)
+        else:
+            self.behaviour.adopt(None, explorers, _AIMLESS)
+
+    def _learn(self, planner: Planner, late: bool) -> Callable[..., KernelLaw]:
+        """Set `scores` to the new policy's, and return what builds its law."""
+        raise NotImplementedError
+
+    def _policy(self, states: Floats) -> Floats:
+        assert self.scores is not None
+        return self.scores(states)
 
     def _round(self, data: Transitions, make: Callable[..., KernelLaw]) -> Round:
-        own = {"method": self.method} | self._details()
+        own = self._own_info()
 
         def named(info: dict[str, Any], **fields: Any) -> KernelLaw:
             return make(info=info | own, **fields)
 
         return super()._round(data, named)
+
+    def _own_info(self) -> dict[str, Any]:
+        return {"method": self.method}
 
 
 class _IncrementalKBSF(_MethodRun):
@@ -103,25 +117,7 @@ class _IncrementalKBSF(_MethodRun):
     method = "ikbsf"
     _settings: Settings | None = None
     _estimator: KBSF
-    _folded: Array  # how many steps of each episode the sums hold
-
-    def _learn(self, planner: Planner, late: bool) -> Callable[..., KernelLaw]:
-        moves, data = _LATE_MOVES if late else _MOVES, planner.data
-        settings = self._settings = tune(planner, moves, self.seed, earlier=self._settings)
-        self._estimator = settings.kbsf(data, growing=True).fit(settings.prepared(data))
-        self._folded = np.bincount(self.simulator.transitions().episodes)
-        law = settings.law(self._estimator, data)
-        [self._acting] = law.scores
-        return partial(replace, law)
-
-    def _details(self) -> dict[str, Any]:
-        return {"settings": self._settings.summary(self._estimator)} if self._settings else {}
-
-    def _policy(self, states: Floats) -> Floats:
-        """ε-greedy, since each action is learnt from its own samples alone."""
-        scores, random = super()._policy(states), self.rng.random(len(states)) < _EPSILON
-        scores[random] = self.action_set.random(int(random.sum()), self.rng)
-        return scores
+    _folded: Array  # how many steps of each of the simulator's episodes the sums hold
 
     def gather(self, until: int, actor: Scores | None = None) -> None:
         if actor is None and self._settings is not None:
@@ -130,15 +126,35 @@ class _IncrementalKBSF(_MethodRun):
                 self._fold(self._settings)
         super().gather(until, actor)
 
+    def _learn(self, planner: Planner, late: bool) -> Callable[..., KernelLaw]:
+        moves, data = math.ceil(self.effort * (_LATE_MOVES if late else _MOVES)), planner.data
+        settings = self._settings = tune(planner, moves, self.seed, self._settings)
+        self._estimator = settings.kbsf(data, growing=True).fit(settings.prepared(data))
+        own = self.simulator.transitions().episodes if self.simulator.recorded else ()
+        law, self._folded = settings.law(self._estimator, data), np.bincount(np.array(own, int))
+        [self.scores] = law.scores
+        return partial(replace, law)
+
     def _fold(self, settings: Settings) -> None:
-        data = self.simulator.transitions()
+        if not self.simulator.recorded:
+            return
+        data = self.view.of(self.simulator.transitions())
         lengths = np.bincount(data.episodes)
-        places = np.arange(len(data)) - (np.cumsum(lengths) - lengths)[data.episodes]
         folded = np.pad(self._folded, (0, len(lengths) - len(self._folded)))
-        if (new := places >= folded[data.episodes]).any():
+        if (new := ages_in(data) >= folded[data.episodes]).any():
             with serial_blas():
                 self._estimator.partial_fit(settings.prepared(data[new]))
-                [self._acting], self._folded = settings.scores(self._estimator, data), lengths
+                [self.scores], self._folded = settings.scores(self._estimator, data), lengths
+
+    def _policy(self, states: Floats) -> Floats:
+        """ε-greedy, since each action is learnt from its own samples alone."""
+        scores, random = super()._policy(states), self.rng.random(len(states)) < _EPSILON
+        scores[random] = self.action_set.random(int(random.sum()), self.rng)
+        return scores
+
+    def _own_info(self) -> dict[str, Any]:
+        assert self._settings is not None
+        return super()._own_info() | {"settings": self._settings.summary(self._estimator)}
 
 
 class _LearntCTGP(_MethodRun):
@@ -147,12 +163,13 @@ class _LearntCTGP(_MethodRun):
     method = "ctgp"
 
     def _learn(self, planner: Planner, late: bool) -> Callable[..., KernelLaw]:
-        ensemble, whitening, last = planner.ensemble, planner.whitening, self._acting
-        usable = last is not None and (last.projection.periods == planner.data.periods).all()
-        known = [ensemble.assess(as_actor(last, whitening))] if last and usable else []
-        first, rounds = planner.proposals(known)[0], _LATE_ROUNDS if late else _ROUNDS
+        ensemble, whitening = planner.ensemble, planner.whitening
+        known = [ensemble.assess(as_actor(last, whitening)) for last in self.learner.past[:1]]
+        rounds = math.ceil(self.effort * (_LATE_ROUNDS if late else _ROUNDS))
+        first = planner.proposals(known)[0]
         best = improve_by_ctgp(ensemble, first, rounds, planner.effort.centres)
-        self._acting = as_scores(best.actor, whitening)
+        self.scores = as_scores(best.actor, whitening)
+        self.learner.past = [self.scores]
         return partial(planner.policy, best.actor)
 
 

@@ -1,7 +1,9 @@
 """The mountain car: continuous-time methods against discrete-time ones as the interval grows.
 
 The estimators' settings are Table I.1 of Ohnishi et al.'s supplement, but for the filters' eps
-and passes. One pass over an update's samples leaves a filter far from its fixed point.
+and passes. One pass over an update's samples leaves a filter far from its fixed point, and a fixed
+step leaves it at the mercy of the last few. As an adaptive filter is never reset, each update goes
+on from the last one's value function.
 """
 
 from functools import cache, partial
@@ -32,7 +34,7 @@ from kernelrl.safety.filter import SafetyFilter
 __all__ = ["MOUNTAIN_CAR", "car_system", "drive"]
 
 _TASK = "kernelrl/ContinuousTimeMountainCar-v0"
-_INTERVALS, _UPDATES, _PASSES = (1, 5, 20), 2, 100
+_INTERVALS, _UPDATES, _PASSES = (1, 5, 20), 2, 1000
 _DURATION, _USUAL_DURATION = 300, 100  # of an episode, in seconds
 _UNSAFE = "episodes past the barrier"
 _SUFFIX = {False: "", True: ", barrier"}
@@ -105,6 +107,7 @@ def _paper(samples: int, seed: int) -> Readings:
         for name, evaluator in _evaluators(interval).items():
             search = PolicyIteration(evaluator, interval=interval, barrier=guard, seed=seed)
             search.set_params(duration=_DURATION, iterations=_UPDATES, tol=0)
+            search.set_params(warm_start=isinstance(evaluator, CTKF | DTKF))
             _, seconds = timed(search.fit, guard.system, _timid, starts)
             method, (cost, unsafe) = name + _SUFFIX[barrier], drive(search.policy_, seed)
             yield Point(_FIRST, method, interval, drive(search.policies_[1], seed)[0])
@@ -126,8 +129,8 @@ MOUNTAIN_CAR = Experiment(
     defaults=_defaults,
     notes=(
         "Only the estimators' settings are the paper's. The costs, the barrier, the first policy "
-        f"and the sizes are ours, as are the filters' {_PASSES} passes. No published figure is "
-        "quoted.",
+        f"and the sizes are ours, as are the filters' {_PASSES} passes with a falling step. No "
+        "published figure is quoted.",
         f"Lower is better, and about {_DURATION} means that the goal was never reached. The first "
         f"table is after {_UPDATES} updates at an interval of 1 s. Samples count for each update.",
         "Every method has the model, and krl.solve needs no samples.",

@@ -82,8 +82,8 @@ PENDULUM = Experiment(
     defaults=_defaults,
     notes=(
         "The estimators' settings and the budget of 10 s for each update, at 0.01 s, are the "
-        "paper's. The costs, the episodes and the second interval are ours, and no published "
-        "figure is quoted.",
+        "paper's. The costs, the episodes, the second interval and starting each update from the "
+        "last one's value function are ours, and no published figure is quoted.",
         "The best score is 10. Every method has the model. krl.solve needs no samples.",
     ),
 )

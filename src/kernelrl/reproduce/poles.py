@@ -2,10 +2,12 @@
 
 import math
 from functools import cache, partial
+from typing import Any
 
 import numpy as np
 
 from kernelrl.envs.lqr import tuned_lqr
+from kernelrl.envs.protocols import as_task, score
 from kernelrl.kernels import Exponential
 from kernelrl.reproduce.experiment import (
     Curve,
@@ -45,6 +47,10 @@ _GRID_NOTE = (
     "The training starts, the forces and the widths are ours. Not every test start can be saved, "
     "so read success beside the sign of LQR, which knows the model and is tuned on the test."
 )
+_WIDTH_NOTE = (
+    "The row of width 1 has the paper's width on standardised states, and acts through the "
+    "samples. Cells are the centres of an even division of the paper's box."
+)
 
 
 def _batch(task: str, counts: tuple[int, ...], samples: int, seed: int) -> Readings:
@@ -55,8 +61,21 @@ def _batch(task: str, counts: tuple[int, ...], samples: int, seed: int) -> Readi
         model, seconds = timed(KBSF(count, *kernels, tol=1e-6, seed=seed).fit, data)
         result = outcome("KBSF", model.policy_, task, seed, seconds)
         yield Point(_GROWING, "KBSF", count, result.details["steps balanced"])
-    yield result
+    yield _with_cells(result, model.policy_, task)
+    plain = KBSF(counts[-1], Exponential(data.states.std(axis=0)), act="samples", seed=seed)
+    _, seconds = timed(plain.fit, data)
+    result = outcome("KBSF, width 1", plain.policy_, task, seed, seconds)
+    yield _with_cells(result, plain.policy_, task)
     yield _yardstick(task)
+
+
+def _with_cells(result: Outcome, policy: Any, task: str) -> Outcome:
+    """Add the success from the centres of a grid of cells, as many as the test has starts."""
+    env, protocol = as_task(task)
+    starts = protocol.starts(env, np.random.default_rng(0))
+    values = len(np.unique(starts[:, 0]))
+    success = score(policy, task, starts=starts * (values - 1) / values).mean
+    return result._replace(details={**result.details, "success from cells": success})
 
 
 def _online(samples: int, seed: int) -> Readings:
@@ -82,7 +101,8 @@ def _online(samples: int, seed: int) -> Readings:
 
 @cache
 def _yardstick(task: str) -> Outcome:
-    return outcome("sign of LQR", tuned_lqr(task), task, 0, None)
+    policy = tuned_lqr(task)
+    return _with_cells(outcome("sign of LQR", policy, task, 0, None), policy, task)
 
 
 ONE_POLE = Experiment(
@@ -94,6 +114,7 @@ ONE_POLE = Experiment(
         "KBSF holds the pole up, but lets the cart drift off the track. Random steps almost never "
         "reach the track's ends.",
         _GRID_NOTE,
+        _WIDTH_NOTE,
     ),
 )
 
@@ -105,7 +126,9 @@ TWO_POLES = Experiment(
     notes=(
         "No widths that we tried bring KBSF near the published success.",
         _GRID_NOTE,
-        "The test starts are the corners of the paper's box.",
+        "The test starts are the corners of the paper's box. Linearised, no controller saves more "
+        "than 62.5% of them.",
+        _WIDTH_NOTE,
     ),
 )
 

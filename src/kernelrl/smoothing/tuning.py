@@ -20,11 +20,12 @@ from kernelrl.models.regression.samples import at_most
 from kernelrl.smoothing.levels import Levels
 from kernelrl.smoothing.settings import Settings
 from kernelrl.smoothing.shaping import Potential
+from kernelrl.solvers.policy_search.effort import Effort
 from kernelrl.solvers.policy_search.planner import Planner
 
-__all__ = ["tune"]
+__all__ = ["judging_effort", "tune"]
 
-_MOST_ROWS, _HELD_OUT, _RETURNS = 30_000, 1500, 6000
+_MOST_ROWS, _HELD_OUT, _RETURNS = 16_000, 1500, 6000
 _SAMPLES_PER_REPRESENTATIVE, _REPRESENTATIVES = 20, (64, 500)
 _BLUR, _BLURS = 0.5, (0.15, 1.5)
 _WIDTHS = 1e-3, 6.0  # their limits, in standard deviations
@@ -43,6 +44,11 @@ class _Trial(NamedTuple):
 
 #: Maps the best trial so far to other settings, or to None if there are none that way.
 _Move = Callable[[_Trial], Settings | None]
+
+
+def judging_effort(samples: int) -> Effort:
+    """Return the sizes of a planner whose one model is to judge many candidates."""
+    return Effort.for_log(min(samples, _MOST_ROWS))._replace(members=1)
 
 
 def tune(
