@@ -14,6 +14,10 @@ def load(path: PathLike) -> Any:
 
 
 def _restore(header: dict[str, Any], arrays: dict[str, Array]) -> Any:
+    if header["kind"] == "policy" and "origin" in header:
+        from kernelrl.agents.fitted import PidPolicy, PredictivePolicy
+
+        return (PidPolicy if header["law"] == "pid" else PredictivePolicy).restore(header, arrays)
     if header["kind"] == "policy" and "shield" in header:
         from kernelrl.agents.shielded import ShieldedPolicy
 
