@@ -1,6 +1,5 @@
 """The agent that `train` and `fit` return."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
 from typing import TYPE_CHECKING, Any, Self
 
@@ -11,7 +10,7 @@ from kernelrl.checks import Array, Floats, as_count
 from kernelrl.errors import InputError
 from kernelrl.laws.explanation import Explanation, explain
 from kernelrl.laws.files import restore_law, stored_law
-from kernelrl.laws.history import History, typical_law
+from kernelrl.laws.history import History
 from kernelrl.laws.kernel_law import KernelLaw
 from kernelrl.laws.step import Step
 
@@ -48,8 +47,7 @@ class Policy(Agent, KernelLaw):
         if "history" not in tree:
             return Policy.of(law)
         history = History(*(as_count(tree["history"][f.name], f.name, 0) for f in fields(History)))
-        stacked = restore_law({"policy": tree["law"]}, arrays)
-        return RecallingPolicy(**_fields_of(law), law=stacked, history=history)
+        return RecallingPolicy.around(restore_law({"policy": tree["law"]}, arrays), history, law)
 
     def to_c(self, interface: "Interface") -> "Module":
         from kernelrl.export.policies import policy_module
@@ -89,10 +87,8 @@ class RecallingPolicy(Policy):
         self.initial_memory = self.history.fresh(d, action_set)
 
     @classmethod
-    def around(cls, make: Callable[[], KernelLaw], history: History, d: int, **record: Any) -> Self:
-        """Return the agent of the law that `make` builds, with further fields."""
-        law = make()
-        typical = replace(typical_law(law, d), **record)
+    def around(cls, law: KernelLaw, history: History, typical: KernelLaw) -> Self:
+        """Return the agent of a law of stacked states, with the fields of its `typical_law`."""
         return cls(**_fields_of(typical), law=law, history=history)
 
     def update(self, reading: Floats, memory: Floats, applied: Array | None) -> tuple[Step, Floats]:

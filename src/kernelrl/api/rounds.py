@@ -19,15 +19,17 @@ from kernelrl.data.simulator import Simulator
 from kernelrl.data.transitions import Transitions
 from kernelrl.errors import InputError, SimulatorError
 from kernelrl.laws.actions import ActionSet
-from kernelrl.laws.history import History
+from kernelrl.laws.history import History, typical_law
 from kernelrl.laws.kernel_law import KernelLaw
 from kernelrl.laws.smoother import Smoother
 from kernelrl.models.regression.divergence import lowest_decent_reward
+from kernelrl.models.regression.ensemble import Assessment
 from kernelrl.models.regression.samples import check_dimensions
 from kernelrl.models.table import TableModel
 from kernelrl.solvers.online.counting import CountingExplorer
 from kernelrl.solvers.online.exploration import Behaviour, EarlyResets, Scores
 from kernelrl.solvers.online.learner import Learner
+from kernelrl.solvers.online.memoryless import memoryless
 from kernelrl.solvers.online.representation import Representation
 from kernelrl.solvers.online.thompson import LEAST_EPISODES, ThompsonSampling
 from kernelrl.solvers.policy_search.planner import Planner
@@ -91,6 +93,7 @@ class Run:
         if simulator.tabular:
             self.counter = CountingExplorer(self.action_set, rng)
             simulator.watcher = self.counter.learn
+        self._following = False
         self.known: list[Transitions] = []
         self.selection: ThompsonSampling | None = None
         self.latest: Round | None = None
@@ -117,6 +120,7 @@ class Run:
             return chosen
 
         self.behaviour.adopt(scores)
+        self._following = True
 
     def complete(self, steps: int, callback: Callable[[Round], bool | None] | None) -> Policy:
         """Take the steps, and return the last policy."""
@@ -207,7 +211,7 @@ class Run:
     def equip(self, rounds_left: int, until: int) -> None:
         """Give the behaviour the last plan and explorers, or at the end start Thompson sampling."""
         planner, count, past = self.planner, self.simulator.count, self.learner.past
-        if planner is None:
+        if planner is None or (self._following and self.scores is None):
             return
         if counter := self.counter:
             share = 1.0 if counter.has_untried else _SEARCHING if rounds_left > 2 else _SETTLED
@@ -265,7 +269,7 @@ class Run:
 
     def _try(self, policy: Policy, steps: int, final: bool) -> None:
         law = policy.law if isinstance(policy, RecallingPolicy) else policy
-        self.trials.run(law, steps, final, self.view.of)
+        self.trials.run(law, steps, final, self.view.timed if law is policy else self.view.of)
 
     def _experience(self) -> Transitions:
         parts = [self.simulator.transitions()] if self.simulator.recorded else []
@@ -285,9 +289,7 @@ class Run:
         planner = self.planner = learner.learn(view.of(data), rounds_left, chosen)
         self.scores = learner.past[0] if learner.best else None
         if learner.best:
-            make: Callable[..., KernelLaw] = partial(planner.policy, learner.best.actor)
-            if view.history:
-                make = partial(RecallingPolicy.around, make, view.history, len(data.names))
+            make = partial(_law_of, planner, learner.best, view.history, len(data.names))
             self.latest = self._round(data, make)
 
     def _round(self, data: Transitions, make: Callable[..., KernelLaw]) -> Round:
@@ -314,6 +316,19 @@ class Run:
         latest = self.plan(1)
         failure.policy = latest and latest.policy
         return failure
+
+
+def _law_of(
+    planner: Planner, best: Assessment, history: History, d: int, **record: Any
+) -> KernelLaw:
+    """Return the law of an actor for readings of d numbers, with memory only if it needs that."""
+    if not history:
+        return planner.policy(best.actor, **record)
+    law = planner.policy(best.actor)
+    typical = replace(typical_law(law, d), **record)
+    if scores := memoryless(planner, best, d):
+        return replace(typical, scores=(scores,))
+    return RecallingPolicy.around(law, history, typical)
 
 
 def _marks(done: int, total: int) -> list[int]:

@@ -76,7 +76,8 @@ class Trials:
         self, law: KernelLaw, steps: int, final: bool, states: Callable[[Transitions], Transitions]
     ) -> None:
         """Try out a law. `states` turns an episode's readings into the states that it takes."""
-        if own := self._episodes(law.allowed_scores, steps):
+        d = len(law.names)  # It may do without the run's history.
+        if own := self._episodes(lambda states: law.allowed_scores(states[:, :d].copy()), steps):
             mark = getattr(self._simulator.env.spec, "reward_threshold", None)
             figures, self.problems = trial(law, list(map(states, own)), self.baseline, mark)
             self.figures = figures | {"final": final, "held": self._held}

@@ -102,15 +102,9 @@ def typical_law(law: KernelLaw, d: int) -> KernelLaw:
     """Return what a law of stacked states does and expects on average at a reading of d numbers."""
     stacked, periods = law.evidence.states, law.evidence.projection.periods[:d]
     readings = np.ascontiguousarray(stacked[:, :d])
-    points = Projection.plain(periods)(readings)
-    spreads = np.where(np.ptp(points, axis=0) > 0, points.std(axis=0), 1.0)
-    projection = Evidence.spaced(
-        readings, Projection(periods, points.mean(0), np.diag(1 / spreads))
-    )
-    sharper, count = (
-        projection.then(_SHARPNESS * np.eye(len(spreads))),
-        min(_NEIGHBORS, len(points)),
-    )
+    projection = Evidence.spaced(readings, Projection.standard(periods, readings))
+    sharper = projection.then(_SHARPNESS * np.eye(len(projection.offset)))
+    count = min(_NEIGHBORS, len(readings))
 
     def averaged(part: Smoother) -> Smoother:
         return Smoother(Gaussian, sharper, sharper(readings), part(stacked), None, count)

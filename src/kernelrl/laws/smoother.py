@@ -53,6 +53,13 @@ class Projection:
         inputs = len(periods) + int(np.count_nonzero(periods))
         return cls(periods, np.zeros(inputs), np.eye(inputs))
 
+    @classmethod
+    def standard(cls, periods: Floats, states: Floats) -> "Projection":
+        """Return the projection under which each column of these states has variance 1."""
+        points = cls.plain(periods)(states)
+        spread = np.where(np.ptp(points, axis=0) > 0, points.std(axis=0), 1.0)
+        return cls(periods, points.mean(axis=0), np.diag(1 / spread))
+
     def __call__(self, states: Floats) -> Floats:
         return project(states, self.periods, self.offset, self.matrix)
 
@@ -101,6 +108,13 @@ class Smoother:
         count = neighbors and min(neighbors, len(states))
         table = np.ascontiguousarray(table)
         return cls(type(kernel), projection, projection(states), table, None, count)
+
+    @classmethod
+    def of_network(cls, projection: Projection, network: Network) -> "Smoother":
+        """Return the function that is just a network of the point."""
+        d, k = projection.matrix.shape[1], network.readout.shape[1]
+        nothing = np.zeros((1, d)), np.zeros((1, k)), np.zeros((d, k))
+        return cls(kernels.Gaussian, projection, *nothing, network=network)
 
     def __call__(self, states: Floats) -> Floats:
         points = self.projection(states)

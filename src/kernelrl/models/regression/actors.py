@@ -35,9 +35,7 @@ def actor_basis(
 def as_scores(actor: Expansion, whitening: Whitening) -> Smoother:
     """Return an actor as a function of the user's states."""
     if actor.layers:
-        d, k = len(actor.offset), actor.weights.shape[1]
-        nothing = np.zeros((1, d)), np.zeros((1, k)), np.zeros((d, k))
-        return Smoother(Gaussian, whitening.projection, *nothing, network=actor.network)
+        return Smoother.of_network(whitening.projection, actor.network)
     own, metric = whitening.projection, actor.metric / actor.widths[0]
     counts = 1, len(metric), len(actor.pairs)
     constant, linear, quadratic, table = np.split(actor.weights.copy("C"), np.cumsum(counts))

@@ -83,10 +83,12 @@ def learn_dynamics(samples: Samples, rng: np.random.Generator, draws: int = 0) -
     ridge = regression.ridge()
     mean = found.units.restored(ridge.function())
     for _ in range(0 if found.exact else min(_REFITS, len(regressors) // _SAMPLES_PER_REFIT)):
-        spread = _spread(mean, regressors, increments, rng)[0]
+        some, _, sizes = _misses(mean, regressors, increments, rng)
+        logs = np.log(sizes).clip(*LOG_SPREADS)[:, None]
+        spread = least_squares(mean, some, logs, 0.1 / len(some))
         emphasis = _emphasis(np.exp(spread(regressors)[:, 0].clip(*LOG_SPREADS)), samples.regimes())
         mean = found.units.restored(regression.ridge(emphasis).function())
-    spread, noise = _spread(mean, regressors, increments, rng, careful=draws > 0)
+    spread, noise = _spread(mean, regressors, increments, rng)
     weights = np.hstack([mean.weights, spread.weights, ridge.probes(PROBES, rng)])
     deviations = ridge.deviations(draws, ridge.errors, rng) @ found.units.scale
     return Dynamics(basis.with_weights(weights), noise, float(ridge.errors.mean()), deviations)
@@ -132,34 +134,30 @@ def _emphasis(sizes: Array, regimes: Array) -> Floats:
     return np.minimum(_OUTLYING * np.maximum(usual[regimes], np.median(sizes)) / sizes, 1.0) ** 2
 
 
-def _spread(
-    mean: Expansion,
-    regressors: Array,
-    increments: Array,
-    rng: np.random.Generator,
-    careful: bool = False,
-) -> tuple[Expansion, Array]:
-    """Return the residuals' log size as a function, and the pool of noise.
-
-    If `careful`, the fit's penalty is chosen on held-out rows, lest a plan seek out quiet spots
-    that are accidents of the sample, and the tails are kept whole where the noise is large.
-    """
+def _misses(
+    mean: Expansion, regressors: Array, increments: Array, rng: np.random.Generator
+) -> tuple[Array, Array, Array]:
+    """Return some regressors, the residuals there, and their sizes, of which few are above 1."""
     rows = at_most(2 * _NOISE_POOL, np.arange(len(regressors)), rng)
     regressors, residuals = regressors[rows], increments[rows] - mean(regressors[rows])
     sizes = np.sqrt(((residuals / (np.abs(residuals).mean(axis=0) + 1e-12)) ** 2).mean(axis=1))
-    sizes = (sizes + 1e-9) / (np.quantile(sizes, 0.98) + 1e-9)
+    return regressors, residuals, (sizes + 1e-9) / (np.quantile(sizes, 0.98) + 1e-9)
+
+
+def _spread(
+    mean: Expansion, regressors: Array, increments: Array, rng: np.random.Generator
+) -> tuple[Expansion, Array]:
+    """Return the residuals' log size as a function, and the pool of noise.
+
+    The fit's penalty is chosen on held-out rows, lest a plan seek out quiet spots
+    that are accidents of the sample, and the tails are kept whole where the noise is large.
+    """
+    regressors, residuals, sizes = _misses(mean, regressors, increments, rng)
     logs = np.clip(np.log(sizes), *LOG_SPREADS)[:, None]
-    if careful:
-        units = Units.of(logs, np.eye(1))
-        spread = units.restored(
-            Regression(mean, regressors, units.standard(logs)).ridge().function()
-        )
-    else:
-        spread = least_squares(mean, regressors, logs, 0.1 / len(regressors))
+    units = Units.of(logs, np.eye(1))
+    spread = units.restored(Regression(mean, regressors, units.standard(logs)).ridge().function())
     predicted = np.exp(np.clip(spread(regressors)[:, 0], *LOG_SPREADS))
-    least = np.minimum(
-        sizes / _LARGEST_SURPRISE, np.quantile(predicted, 0.95) if careful else np.inf
-    )
+    least = np.minimum(sizes / _LARGEST_SURPRISE, np.quantile(predicted, 0.95))
     scaled = residuals / np.maximum(predicted, least)[:, None]
     pool = scaled[rng.integers(len(scaled), size=_NOISE_POOL)]
     pool = np.column_stack([pool - pool.mean(axis=0), rng.logistic(size=_NOISE_POOL)])

@@ -114,10 +114,15 @@ class Ensemble:
         other.arrays = [model.arrays(self.discount, pessimism) for model in self.models]
         return other
 
+    def member(self, turn: int) -> "Ensemble":
+        """Return the model alone whose turn it is."""
+        other, i = copy(self), turn % len(self.models)
+        other.models, other.arrays = [self.models[i]], [self.arrays[i]]
+        return other
+
     def without_noise(self) -> "Ensemble":
-        """Return the first model alone, taking its mean steps."""
-        other, first = copy(self), self.arrays[0]
-        other.models, other.arrays = self.models[:1], [first._replace(noise=0 * first.noise)]
+        other = copy(self)
+        other.arrays = [arrays._replace(noise=0 * arrays.noise) for arrays in self.arrays]
         return other
 
     def blank(self, count: int, points: Array | None = None) -> Expansion:
@@ -269,9 +274,7 @@ class Rollouts:
         out = aligned((blocks, steps, k + 1, LANES32), np.float32)
         beyond = to_blocks(np.column_stack([slopes, values]))
         task = actor.arrays, ensemble.action_set.table, ensemble.discount, self._arrays, beyond
-        self._share(
-            backpropagate, 2 * steps, actor, *task, float(ensemble.horizon), out
-        )
+        self._share(backpropagate, 2 * steps, actor, *task, float(ensemble.horizon), out)
         records = tape.reshape(blocks, steps, -1, LANES32).transpose(0, 3, 1, 2)
         found = out.transpose(0, 3, 1, 2)
         points = records[..., Taped.INPUTS : Taped.INPUTS + d]

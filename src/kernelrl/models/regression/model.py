@@ -155,16 +155,15 @@ def learn_model(
     variances, probes = dynamics.variances(some), reward_model(dynamics.extended(some))[:, 1:]
 
     rewards = samples.rewards[going]
-    reward_limits, worst = (rewards.min(), rewards.max()), np.quantile(rewards, 0.05)
-    if draws:  # Getting lost must be no way out of any state, since no later step will tell.
-        poorest = samples[going[np.argsort(rewards)[:_POOREST]]].regressors()
-        expected = reward_model(dynamics.extended(poorest))[:, 0]
-        reward_limits, worst = reward_range(rewards), np.clip(expected.min(), rewards.min(), worst)
+    poorest = samples[going[np.argsort(rewards)[:_POOREST]]].regressors()
+    expected = reward_model(dynamics.extended(poorest))[:, 0]
+    # Getting lost must be no way out of any state.
+    worst = np.clip(expected.min(), rewards.min(), np.quantile(rewards, 0.05))
 
     limits = (
         1.2 * _extremes(np.vstack([samples.increments[rows], np.zeros(d, np.float32)])),
         1.25 * _extremes(np.vstack([samples.points, seen[:, :d]])),
-        reward_limits,
+        reward_range(rewards),
         _extremes(samples.rewards[ended] if ended.any() else np.zeros(1)),
         LOG_SPREADS,
     )

@@ -14,6 +14,7 @@ __all__ = ["DynamicsSelection"]
 
 _RUN, _RUNS_PER_HELD = 10, 10
 _GOOD_ENOUGH = 0.01  # of the increments' mean length
+_RETRY = 2  # times the samples of a test that the features lost
 _CLEARLY = 0.9  # of the Gaussians' mean miss, on steps that they were fitted to
 
 
@@ -22,9 +23,10 @@ class DynamicsSelection:
 
     def __init__(self) -> None:
         self._deep, self._width, self._steps = False, 0, 0
+        self._lost_at = 0  # samples
 
     def prepare(self, width: int, steps: int) -> None:
-        """Set the size of this round's networks and their steps of descent; 0 for no new test."""
+        """Set the size of this round's networks and their steps of descent, or 0 for no test."""
         self._width, self._steps = width, steps
 
     def __call__(self, samples: Samples, rng: np.random.Generator, draws: int = 0) -> Dynamics:
@@ -32,7 +34,7 @@ class DynamicsSelection:
             return learn_deep_dynamics(samples, self._width, self._steps, rng)
         shallow = learn_dynamics(samples, rng, draws)
         held = np.arange(len(samples)) // _RUN % _RUNS_PER_HELD == 1
-        if not (self._steps and held.any()):
+        if not (self._steps and held.any()) or len(samples) < _RETRY * self._lost_at:
             return shallow
         checked = samples[np.flatnonzero(held)]
         miss = _mean_miss(shallow, checked)
@@ -43,7 +45,7 @@ class DynamicsSelection:
             if _mean_miss(deep, checked) < _CLEARLY * miss:
                 self._deep = True
                 return deep
-        self._steps = 0
+        self._lost_at = len(samples)
         return shallow
 
 

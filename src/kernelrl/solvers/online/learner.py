@@ -19,17 +19,17 @@ from kernelrl.solvers.online.exploration import Scores
 from kernelrl.solvers.online.look_ahead import LookAhead
 from kernelrl.solvers.policy_search.effort import Effort
 from kernelrl.solvers.policy_search.planner import Planner
-from kernelrl.solvers.policy_search.policy_gradient import ascend, imitation
-from kernelrl.solvers.policy_search.policy_iteration import fit_actor
+from kernelrl.solvers.policy_search.policy_gradient import IMITATED, ascend, imitation
+from kernelrl.solvers.policy_search.policy_iteration import fit_actor, improve
 
 __all__ = ["Learner", "has_aim"]
 
 _PESSIMISM = Pessimism(0.005)
 _REMEMBERED = 4
 _LESSONS, _LEAST_LESSONS = 2000, 100
-_IMITATED = 4096  # states
 # What a look-ahead must gain, in typical values, to be worth following or catching up with.
 _ROOM, _ROOM_OF_NETWORKS = 0.02, 0.005
+_MOST_ITERATIONS = 12  # of policy iteration on a network
 _HEAT = 0.25  # of the steps of gradient ascent, for each contender
 
 
@@ -125,13 +125,18 @@ class Learner:
         room = self._look_ahead(planner, best).headroom() * (1 - self._discount)
         self._has_room = room > _ROOM
         worthwhile = room > (_ROOM_OF_NETWORKS if best.actor.layers else _ROOM)
-        return self._ascended(planner, best) if worthwhile else best
+        best = self._ascended(planner, best) if worthwhile else best
+        if best.actor.layers and planner.data.terminated.any():  # An ending has no gradient.
+            effort = planner.effort
+            iterations = min(effort.iterations, _MOST_ITERATIONS)
+            best = improve(planner.ensemble, best, iterations, effort.states, effort.centres)
+        return best
 
     def _ascended(self, planner: Planner, best: Assessment) -> Assessment:
         """Train networks from the best actor and from the look-ahead's choices."""
         ensemble, steps, starts = planner.ensemble, planner.effort.ascents, [best]
         if not best.actor.layers:
-            points = ensemble.states_of(best, _IMITATED)
+            points = ensemble.states_of(best, IMITATED)
             starts = [ensemble.assess(imitation(points, best.actor(points), self._rng))]
         if self._has_room and len(self.lessons) >= _LEAST_LESSONS:
             pupil = imitation(*self._examples(planner)[:2], self._rng)

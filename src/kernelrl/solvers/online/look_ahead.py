@@ -35,7 +35,7 @@ class LookAhead:
         known: Assessment,
         teach: Callable[[Floats, Floats], None],
     ) -> None:
-        self._ensemble, self._rng = ensemble.without_noise(), ensemble.rng
+        self._ensemble, self._rng = ensemble.member(0).without_noise(), ensemble.rng
         self._projection, self._known, self._teach = projection, known, teach
         self._critic = Expansion.of(critic_of(known, self._rng))
         self._values = known.values.min(), known.values.max()

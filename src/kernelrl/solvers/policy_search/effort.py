@@ -12,6 +12,7 @@ _HASTY_SAMPLES = 3000
 _SAMPLES_PER_ITERATION = 3000
 _SMALL_LOG = 25_000
 _SAMPLES_TO_TILT = 8000
+_SAMPLES_TO_DEEPEN = 12_000  # under discrete actions, whose plans need less precision
 _DESCENTS, _ASCENTS, _LATE = 18, 4, 1.5  # the first two are times the root of the samples
 _WIDTH = 64
 
@@ -65,7 +66,7 @@ class Effort(NamedTuple):
             states=_packs(factor * effort.states, 256, 16_384),
             search=effort.search * factor**0.5,
             width=_WIDTH,
-            descents=int(_DESCENTS * work + 1) * (smooth or samples >= _HASTY_SAMPLES),
+            descents=int(_DESCENTS * work + 1) * (smooth or samples >= _SAMPLES_TO_DEEPEN),
             ascents=int(_ASCENTS * work) * smooth,
         )
         if late or samples >= _HASTY_SAMPLES:

@@ -15,13 +15,14 @@ from kernelrl.models.regression.descent import Descent, fit_network
 from kernelrl.models.regression.ensemble import Assessment, Ensemble, Gradients, Rollouts
 from kernelrl.models.regression.expansion import Expansion, draw
 
-__all__ = ["ascend", "critic_of", "imitation"]
+__all__ = ["IMITATED", "ascend", "critic_of", "imitation"]
 
 _WIDTH = 32
-_POINTS, _IMITATING_STEPS, _CRITICISING_STEPS = 4096, 200, 100
-_STRETCH, _LONGEST_STRETCH = 0.25, 128  # the first is of the trials' span
+IMITATED = 4096  # states, for an actor or a critic
+_IMITATING_STEPS, _CRITICISING_STEPS = 200, 100
+_STRETCH, _LONGEST_STRETCH = 0.25, 128  # the first is of the horizon
 _RATE, _CRITIC_RATE = 0.025, 0.01
-_LANES, _BATCH = LANES32, 512
+_BATCH = 512
 _STEPS_PER_ASSESSMENT = 40
 _UNCLIPPED = 0.75  # the share of the trajectories whose gradients count in full
 
@@ -34,7 +35,7 @@ def imitation(points: Array, scores: Array, rng: np.random.Generator) -> Expansi
 
 def critic_of(assessment: Assessment, rng: np.random.Generator) -> Network:
     """Return the value function of an assessed actor."""
-    rows = draw(np.arange(len(assessment.values)), _POINTS, rng, assessment.chances)
+    rows = draw(np.arange(len(assessment.values)), IMITATED, rng, assessment.chances)
     points, values = assessment.visited[rows], assessment.values[rows, None]
     return fit_network(points, values, _WIDTH, _CRITICISING_STEPS, rng)
 
@@ -47,7 +48,8 @@ def ascend(ensemble: Ensemble, start: Assessment, steps: int) -> Assessment:
     critic = Descent(critic_of(start, rng).times(1 / unit), 2 * steps, _CRITIC_RATE)
     descent = Descent(actor.network, steps, _RATE)
     for step in range(steps - 1, -1, -1):
-        rollouts = Rollouts(ensemble, ensemble.states_of(current, _LANES), taped=stretch)
+        starts = ensemble.states_of(current, LANES32)
+        rollouts = Rollouts(ensemble.member(step), starts, taped=stretch)
         values, slopes = critic.slopes(rollouts.run(actor, stretch).states[0])
         found = rollouts.gradients(actor, unit * values, unit * slopes)
         points, pushes = _sampled(found, rng)
