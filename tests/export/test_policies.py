@@ -16,6 +16,7 @@ from kernelrl.expressions import FUNCTIONS
 from kernelrl.kernels import Exponential, Gaussian, Kernel, Matern52
 from kernelrl.laws.actions import ActionSet, Component
 from kernelrl.laws.evidence import Evidence
+from kernelrl.laws.network import Network
 from kernelrl.laws.smoother import Projection, Smoother
 
 OK, NOT_FINITE, ALL_FORBIDDEN = 0, 2, 3
@@ -286,3 +287,16 @@ def test_flags_that_would_hide_nan_are_refused(tmp_path, cc):
     source = made_up(size=2).export(tmp_path / "p.c").source
     with pytest.raises(AssertionError, match="without -ffast-math"):
         cc("-ffast-math -fsyntax-only", source)
+
+
+@pytest.mark.parametrize(("precision", "tolerance"), [("double", 1e-9), ("single", 2e-3)])
+def test_a_network_is_saved_and_exported(run_c, tmp_path, precision, tolerance):
+    policy = made_up(ActionSet.from_space(spaces.Box(-1, 1, (2,), np.float64)))
+    rng = np.random.default_rng(0)
+    network = Network(*(0.2 * rng.normal(size=shape) for shape in [(5, 8), (9, 8), (13, 2)]))
+    deep = replace(policy, scores=(replace(policy.scores[0], network=network),))
+    deep.save(tmp_path / "p.krl")
+    written = krl.load(tmp_path / "p.krl").export(tmp_path / "p.c", precision=precision)
+    states = policy.evidence.states
+    assert np.abs(deep(states) - policy(states)).mean() > 0.05
+    assert_allclose(run_c(written, states)[0], deep(states), atol=tolerance)

@@ -77,7 +77,7 @@ def _refitted(policy: KernelLaw, budget: Budget, rng: np.random.Generator) -> Ke
         return made_of(Smoother(Gaussian, projection, centres, table, linear))
 
     count, states = budget.largest(sized, *_CENTRES), _typical_states(policy, _TAUGHT, rng)
-    frame = _standardised(periods, states)
+    frame = Projection.standard(periods, states)
     metric, centres, table, linear = fit_smoother(
         _examples(policy, states, frame), policy.action_set.table, count, rng
     )
@@ -88,19 +88,13 @@ def _typical_states(policy: KernelLaw, count: int, rng: np.random.Generator) -> 
     """Return new states among those that the policy learnt from, in which it has an action."""
     known = (policy.experience or policy.evidence).states
     periods, states = policy.evidence.projection.periods, draw(known, count, rng)
-    frame = _standardised(periods, known)
+    frame = Projection.standard(periods, known)
     near = Neighbors(frame(known)).query(frame(states), _NEIGHBORS)[1]
     gaps = wrapped(known[near] - states[:, None], periods)
     states = states + np.einsum("nk,nkd->nd", rng.normal(size=near.shape), gaps) / _NEIGHBORS
     strays = rng.random((count, 1)) < _STRAYS
     states += strays * _STRAY * known.std(axis=0) * rng.normal(size=states.shape)
     return states[~policy.rules.mask(states).all(axis=1)]
-
-
-def _standardised(periods: Floats, states: Floats) -> Projection:
-    points = Projection.plain(periods)(states)
-    spread = np.where(np.ptp(points, axis=0) > 0, points.std(axis=0), 1.0)
-    return Projection(periods, points.mean(axis=0), np.diag(1 / spread))
 
 
 def _examples(policy: KernelLaw, states: Floats, frame: Projection) -> Examples:
