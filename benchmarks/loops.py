@@ -127,6 +127,21 @@ class Oven(Loop):
         return self.y + 0.15 * (180 + self.c - self.y)
 
 
+class Room(Loop):
+    """Two lags, with a load that adds to the output at once."""
+
+    delay, load = 4, 2.5
+
+    def step(self, u, load):
+        self.y = super().step(u, 0.0) + load
+        return self.y
+
+    def advance(self, u):
+        self.a += 0.2 * (u - 50 - self.a)
+        self.b += 0.04 * (1.3 * self.a - self.b)
+        return 50 + self.b
+
+
 KINDS = {kind.__name__: kind for kind in Loop.__subclasses__()}
 
 
