@@ -481,8 +481,9 @@ def kinds(parent=Plant):
 def run(plant, policy, steps):
     """Return the readings, actions, rewards, and which steps were taken and which terminated."""
     readings, rows, running = [plant.read()], [], np.ones(plant.n, bool)
+    act = policy.start() if policy else plant.operate
     for _ in range(steps):
-        action = (policy or plant.operate)(readings[-1])
+        action = act(readings[-1])
         rows.append((action, plant.step(action) * running, running, plant.stopped & running))
         running = running & ~plant.stopped
         readings.append(plant.read())

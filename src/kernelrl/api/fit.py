@@ -1,25 +1,35 @@
 """Learn a policy from a log alone."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any, Unpack
+from functools import cache, partial
+from typing import TYPE_CHECKING, Any, Unpack
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from kernelrl.agents.agent import Agent
 from kernelrl.agents.policy import Policy
 from kernelrl.api.constrained import constraints_for, shielded
 from kernelrl.api.methods import as_method
 from kernelrl.checks import Floats, as_count, as_discount, as_rows
 from kernelrl.compute.threads import serial_blas
-from kernelrl.data.logs.options import LogOptions
+from kernelrl.data.logs.options import LogOptions, Names, pairs
 from kernelrl.data.transitions import Transitions
 from kernelrl.errors import InputError, warn_of
+from kernelrl.laws.kernel_law import KernelLaw
+from kernelrl.laws.pid import PidLaw
+from kernelrl.safety.learnt.constraints import Constraints
+from kernelrl.safety.learnt.verdict import tally
 from kernelrl.solvers.offline.examination import Examination, examine, plan_on_states
+from kernelrl.solvers.offline.objective import with_tracking
 from kernelrl.solvers.offline.verdict import WORSE, verdict_on_states
 from kernelrl.streaming.log import Log
-from kernelrl.streaming.summaries import Progress, portion
+from kernelrl.streaming.summaries import Progress, monotone, portion
+
+if TYPE_CHECKING:
+    from kernelrl.solvers.offline.memory import Remembering
 
 __all__ = ["WORSE", "fit"]
 
@@ -31,6 +41,7 @@ def fit(
     discount: float = 0.99,
     seed: int = 0,
     *,
+    track: Names | Mapping[str, str] = None,
     method: str | None = None,
     constraints: Sequence[str] | None = None,
     representatives: ArrayLike | int = _REPRESENTATIVES,
@@ -43,10 +54,13 @@ def fit(
     """Return a policy that departs from the log only where the log gives evidence for better.
 
     `policy.info` holds the verdict: its `problems`, whether it `imitates` the log or
-    `improves_on_log`, and its `estimate`.
+    `improves_on_log`, and its `estimate`. Where the rows are not a full state, or there are
+    set-points to track, the policy may have memory: run it with `loop = policy.start()`.
 
     Args:
         data: `Transitions`, a log from `open_log`, or anything that `read_transitions` takes.
+        track: sensors to hold at set-points, in place of any reward. Each adds the signal
+            NAME_setpoint, unless a mapping names a signal of the log for it.
         method: "kbrl" or "kbsf", for that algorithm in place of the default learner.
         constraints: limits on the states, such as ["core <= 100"], which a safety filter keeps.
         representatives: the states (m, d), or how many, around which a log of more than 100,000
@@ -66,14 +80,22 @@ def fit(
         how: dict[str, Any] = {"scheduler": scheduler, "chunk_rows": chunk_rows, "verbose": verbose}
         log = open_log(data, progress=portion(progress, 0, opened), **how, **options)
         progress = portion(progress, opened, 1)
+    if track and method:
+        raise InputError("track needs the default learner, which has a model. Leave out method.")
+    if track:
+        log = Log.in_memory(with_tracking(log.episodes(), track))
     log.head.require_rewards()
     if not isinstance(chosen, int):
         chosen = as_rows(chosen, "representatives", log.head.with_signals_as_states().shape[1])
     limits = constraints_for(log.head, constraints)
     with serial_blas():
         found = examine(log, discount, seed)
-        policy = _learn(found, method, seed, chosen, progress)
-        policy = shielded(policy, found.episodes, limits, seed) if limits else policy
+        if method is None:
+            policy = _by_default(found, limits, bool(track), seed, chosen, progress)
+        else:
+            policy = _by_method(method, found, limits, seed, chosen, progress)
+    if track:
+        policy.info["track"] = pairs(track)
     if (aside := policy.info["set_aside"])["transitions"]:
         count, examples = aside["transitions"], "".join(f"; {text}" for text in aside["examples"])
         warnings.warn(
@@ -83,24 +105,61 @@ def fit(
     return policy
 
 
-def _learn(
+def _by_default(
     found: Examination,
-    method: str | None,
+    limits: Constraints | None,
+    tracks: bool,
+    seed: int,
+    representatives: int | Floats,
+    progress: Progress | None,
+) -> Any:
+    """Return a policy with memory if that clearly wins, and otherwise one without."""
+    forward = monotone(progress)
+    planned = cache(partial(plan_on_states, found, seed, representatives, forward))
+    known: Any = []
+    if found.may_need_memory:
+        from kernelrl.solvers.offline.memory import Remembering, law_with_memory
+
+        known = law_with_memory(found, limits, tracks, lambda: planned()[0], seed, forward)
+        if isinstance(known, Remembering):
+            return _with_memory(known, found, limits)
+    (law, imitates), aside = planned()
+    info = verdict_on_states(found, law, seed, imitates, known)
+    info["set_aside"]["transitions"] = aside
+    return _without_memory(law, info, found, limits, seed)
+
+
+def _by_method(
+    method: str,
+    found: Examination,
+    limits: Constraints | None,
     seed: int,
     representatives: int | Floats,
     progress: Progress | None,
 ) -> Policy:
-    if method is None:
-        (law, imitates), aside = plan_on_states(found, seed, representatives, progress)
-        info = verdict_on_states(found, law, seed, imitates)
-        info["set_aside"]["transitions"] = aside
-    else:
-        from kernelrl.api.fit_methods import fit_by  # it imports scikit-learn
+    from kernelrl.api.fit_methods import fit_by  # it imports scikit-learn
 
-        given = None if np.array_equal(representatives, _REPRESENTATIVES) else representatives
-        law, info = fit_by(method, found, seed, given, progress)
+    given = None if np.array_equal(representatives, _REPRESENTATIVES) else representatives
+    return _without_memory(*fit_by(method, found, seed, given, progress), found, limits, seed)
+
+
+def _without_memory(
+    law: KernelLaw, info: dict[str, Any], found: Examination, limits: Constraints | None, seed: int
+) -> Policy:
     layout, fingerprints = found.sample.reading.get("observations"), found.log.fingerprints()
-    return Policy.of(replace(law, info=info, layout=layout, fingerprints=fingerprints))
+    policy = Policy.of(replace(law, info=info, layout=layout, fingerprints=fingerprints))
+    return shielded(policy, found.episodes, limits, seed) if limits else policy
+
+
+def _with_memory(chosen: "Remembering", found: Examination, limits: Constraints | None) -> Agent:
+    from kernelrl.agents.fitted import Origin, PidPolicy, PredictivePolicy
+
+    (law, action_set, info), data = chosen, found.episodes
+    origin = Origin(action_set, found.evaluator.discount, found.log.fingerprints())
+    if isinstance(law, PidLaw):
+        return PidPolicy(law, data.names, data.action_names, info, origin)
+    law.info |= info | ({"safety": tally(limits, data)} if limits else {})
+    return PredictivePolicy(law, origin)
 
 
 def _as_representatives(value: Any) -> int | Floats:

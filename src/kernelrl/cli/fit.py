@@ -14,6 +14,10 @@ __all__ = ["fit"]
 
 Method = Annotated[str | None, typer.Option(help="kbrl or kbsf, in place of the default learner.")]
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Print how the log is read, and stop.")]
+Track = Annotated[
+    list[str] | None,
+    typer.Option(metavar="SENSOR[=SIGNAL]", help="Hold these at set-points; no reward is needed."),
+]
 Scheduler = Annotated[
     str | None,
     typer.Option(metavar="ADDRESS", help="A Dask scheduler, whose workers read the logs."),
@@ -33,6 +37,7 @@ def fit(
     discount: Discount = 0.99,
     seed: Seed = 0,
     method: Method = None,
+    track: Track = None,
     constraints: Constraints = None,
     dry_run: DryRun = False,
     estimate: Annotated[
@@ -76,6 +81,7 @@ def fit(
             discount,
             seed,
             method=method,
+            track=",".join(track or []),
             constraints=constraints,
             representatives=representatives,
             progress=progress,

@@ -10,7 +10,7 @@ the transfer is bumpless. With none given, the first step takes z = Z (r, 1).
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -43,6 +43,19 @@ class PidLaw:
     def initial_memory(self) -> Floats:
         m, d = self.proportional.shape
         return np.zeros(1 + 2 * m + d)
+
+    def with_setpoint(self, sensor: int, signal: int, logged: float) -> "PidLaw":
+        """Return the law of that sensor's error from a signal, which so far stood at `logged`."""
+        proportional, integral, initial = (
+            p.copy() for p in (self.proportional, self.integral, self.initial)
+        )
+        initial[:, -1] += (proportional[:, signal] + proportional[:, sensor]) * logged
+        proportional[:, signal], integral[:, signal] = (
+            -proportional[:, sensor],
+            -integral[:, sensor],
+        )
+        integral[integral[:, sensor] != 0, -1] = 0.0
+        return replace(self, proportional=proportional, integral=integral, initial=initial)
 
     def update(
         self, reading: Floats, memory: Floats, applied: Array | None

@@ -9,7 +9,7 @@ from kernelrl.checks import Array
 from kernelrl.compute.threads import serial_blas, thread_count
 from kernelrl.data.transitions import Transitions
 
-__all__ = ["Progress", "Summarise", "merge", "on_threads", "portion"]
+__all__ = ["Progress", "Summarise", "merge", "monotone", "on_threads", "portion"]
 
 #: Summarises the given rows of some transitions. The others are context, and count elsewhere.
 Summarise = Callable[[Transitions, Array], Any]
@@ -47,6 +47,19 @@ def on_threads(function: Callable[[Any], Any], items: Iterable[Any]) -> Iterator
                 yield waiting.popleft().result()
         while waiting:
             yield waiting.popleft().result()
+
+
+def monotone(progress: Progress | None) -> Progress:
+    """Return a progress that never runs back, for stages of which each may be the last."""
+    done = 0.0
+
+    def report(fraction: float) -> None:
+        nonlocal done
+        done = max(done, fraction)
+        if progress:
+            progress(done)
+
+    return report
 
 
 def portion(progress: Progress | None, start: float, stop: float) -> Progress:

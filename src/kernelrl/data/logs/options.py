@@ -11,7 +11,7 @@ from kernelrl.checks import as_count, as_positive
 from kernelrl.errors import InputError, suggestion
 from kernelrl.expressions import Expression
 
-__all__ = ["FLAGS", "STORED", "LogOptions", "Options", "normalise", "option", "pairs"]
+__all__ = ["FLAGS", "STORED", "LogOptions", "Names", "Options", "normalise", "option", "pairs"]
 
 Names = str | Sequence[str] | None
 Formula = str | float | None

@@ -43,6 +43,13 @@ class Estimate:
     in_sample: bool = False
     reason: str | None = None
 
+    @classmethod
+    def declined(
+        cls, data: Transitions, discount: float, reason: str, in_sample: bool, coverage: float = 0.0
+    ) -> "Estimate":
+        """Return what says why a log, which is in sequence, gives no estimate."""
+        return cls(None, None, logged_value(data, discount), coverage, discount, in_sample, reason)
+
     def __post_init__(self) -> None:
         object.__setattr__(self, "interval", self.interval and tuple(self.interval))  # from JSON
 
@@ -72,8 +79,7 @@ def estimate_value(
     else:
         reason = _untried(policy, data[usable])
     if reason:
-        logged = logged_value(data, policy.discount)
-        return Estimate(None, None, logged, 0.0, policy.discount, in_sample, reason)
+        return Estimate.declined(data, policy.discount, reason, in_sample)
     with serial_blas():
         evaluator = Evaluator(
             data[usable], policy.action_set, policy.discount, seed, surging=outliers.surging
@@ -90,7 +96,7 @@ def estimate_on(
     discount, logged = policy.discount, logged_value(data, policy.discount)
 
     def declined(reason: str, coverage: float = 0.0) -> Estimate:
-        return Estimate(None, None, logged, coverage, discount, in_sample, reason)
+        return Estimate.declined(data, discount, reason, in_sample, coverage)
 
     if len(data) < _LEAST_TRANSITIONS:
         return declined(_too_few(len(data)))

@@ -38,6 +38,12 @@ class Examination(NamedTuple):
     outliers: Outliers
     evaluator: Evaluator
 
+    @property
+    def may_need_memory(self) -> bool:
+        """Whether the state is incomplete, the logged controller had memory, or there are signals."""
+        diagnosis = self.evaluator.diagnosis
+        return bool(diagnosis.depth or diagnosis.remembers or self.log.head.signal_names)
+
 
 def examine(log: Log, discount: float, seed: int) -> Examination:
     """Clean and test a log, or samples of a long one."""

@@ -8,7 +8,6 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy.optimize import minimize_scalar
 
 from kernelrl.checks import Array, Floats
 from kernelrl.data.episodes import in_sequence
@@ -95,6 +94,8 @@ def recovered_formula(data: Transitions) -> str | None:
 
     The terms are chosen by forward selection and then backward elimination. Rows are in sequence.
     """
+    from scipy.optimize import minimize_scalar
+
     rows = np.arange(len(data))[:: 1 + len(data) // _MOST_ROWS]
     costs = -data.rewards[rows]
     floor, chosen = _EXACT * costs.var() + 1e-300, list[_Term]()

@@ -104,7 +104,8 @@ def _simplest_law(rows: _Rows, sensors: int) -> tuple[Floats, float]:
     table, counts = np.column_stack([columns, rows.actions]), np.bincount(rows.stretch)
     table -= (np.add.reduceat(table, np.cumsum(counts) - counts) / counts[:, None])[rows.stretch]
     columns, actions = table[:, :-1], table[:, -1]
-    basis, floor = np.eye(3 * d + 1), _ROUNDING * rows.actions.var()
+    moves = np.append(np.tile(np.ptp(rows.readings, axis=0) > 0, 3), True)
+    basis, floor = np.eye(3 * d + 1)[:, moves], _ROUNDING * rows.actions.var()
     gains, misses = _regress(columns, actions)
     weights = np.sqrt(_weights(actions - columns @ gains))[:, None]
     factor = np.linalg.qr(weights * table, mode="r")

@@ -43,7 +43,10 @@ class Windows(NamedTuple):
     def of(cls, records: Records, longest: int, rows: int) -> "Windows":
         """Return windows of at most `longest` steps, spread over the log, with about `rows` in all."""
         lengths, starts = records.lengths, records.starts[:-1]
-        episodic, usual = len(lengths) >= _MANY_EPISODES, int(np.median(np.repeat(lengths, lengths)))
+        episodic, usual = (
+            len(lengths) >= _MANY_EPISODES,
+            int(np.median(np.repeat(lengths, lengths))),
+        )
         warm_up = 0 if episodic else min(_WARM_UP, usual // 10)
         room = usual - 1 - warm_up
         steps = min(room, longest) if episodic else room // -(-room // longest)
@@ -120,7 +123,9 @@ class Replay:
         places = [np.arange(i, count, len(draws)) for i in range(min(len(draws), count))]
         grouped = [np.array([states[i] for i in place]) for place in places]
         logged = records.filled[rows], records.inputs[rows], np.stack(errors, axis=1)
-        return cls(model, windows, draws, places, grouped, *logged, np.ones(count), np.zeros(count, int))
+        return cls(
+            model, windows, draws, places, grouped, *logged, np.ones(count), np.zeros(count, int)
+        )
 
     @property
     def logged(self) -> Runs:
@@ -151,11 +156,16 @@ class Replay:
         used, (centre, spread) = np.array(columns.used), columns.inputs
         for draw, place, state in zip(self.draws, self.places, states, strict=False):
             model, then = draw.model, t - self.lates[place, None] - draw.model.delays
-            inputs = (acting[np.maximum(then, 0), place[:, None], used] - centre[used]) / spread[used]
+            inputs = (acting[np.maximum(then, 0), place[:, None], used] - centre[used]) / spread[
+                used
+            ]
             # Two rows without readings give the prediction, and then the state after it.
-            unread, starts = np.full((2 * len(place), result.shape[1]), np.nan), np.arange(len(place) + 1)
+            unread, starts = (
+                np.full((2 * len(place), result.shape[1]), np.nan),
+                np.arange(len(place) + 1),
+            )
             run = run_along(model.dynamics, inputs.repeat(2, axis=0), unread, 2 * starts, state)
             moved = run.regressors[1::2, : model.size] + result[place] @ model.dynamics.gain.T
-            state[:] = moved.clip(-_FAR**2, _FAR**2)
+            state[:] = moved.clip(-(_FAR**2), _FAR**2)
             result[place] += run.predictions[::2]
         return result.clip(-_FAR, _FAR)

@@ -26,14 +26,13 @@ __all__ = ["DRAWS", "control_of", "robust_law"]
 
 #: How many of a model's draws tune its controller. The others are left to judge it.
 DRAWS = 8
-_GAINS = np.array([1.0, 1.25, 0.8, 1.0, 1.25, 0.8, 1.0, 1.4])
-_LATES = np.array([0, 0, 0, 1, 0, 1, 0, 0])
-_PLANTS, _STEPS = 16, (150, 500)
+_GAINS = np.array([1, 1.25, 1, 0.8, 1, 1.25, 1, 1, 1.25, 1, 1, 1, 0.8, 1, 1.25, 1])
+_LATES = np.array([0, 0, 1, 0, 0, 0, 0, 0, 0, 0, 0, 0, 1, 0, 0, 1]) * 0.1  # of the dead time
+_PLANTS, _STEPS = len(_GAINS), (150, 500)
 _PRICES = 0.0, *(0.003 * 3.0 ** np.arange(9))  # of a move, in costs of the response to it
 _SPEEDS = 0.1, 0.3, 1.0, 3.0, 10.0, 30.0, 100.0  # a load's drift, in one-step errors a response
 _WORTH_IT = 0.01  # the share of the cost for which a setting is made bolder
 _LONGEST, _STAGES = 150, 12  # of the look-ahead
-LOG = lambda *a: None
 
 
 class _Setting(NamedTuple):
@@ -59,7 +58,10 @@ def robust_law(
 ) -> PredictiveLaw:
     """Return the controller for the equations that `task_of` made of this model and reward."""
     replay = _trials(e, model, rng)
-    units, best_pay = _move_units(model, formula, replay.logged), replay.logged.rewards(formula, model).max()
+    units, best_pay = (
+        _move_units(model, formula, replay.logged),
+        replay.logged.rewards(formula, model).max(),
+    )
 
     @cache
     def draft(price: int) -> Draft:
@@ -72,13 +74,16 @@ def robust_law(
         progress(1 - 0.8 ** cost.cache_info().currsize)
         runs = replay.run(control_of(_law(draft(setting.price), model, setting), _PLANTS))
         costs = best_pay - runs.rewards(formula, model)
-        LOG(setting, costs.mean())
         return float(np.nan_to_num(costs.mean(), nan=np.inf))
 
     least = int(not all(depends([e.cost], e.previous)) and not all(a.values for a in e.actuators))
     best = _Setting(least, 2, 0)
     # Each knob is turned the bold way while that clearly pays, or else the calm way while it is free.
-    knobs = {"price": (least, len(_PRICES), 1), "speed": (0, len(_SPEEDS), -1), "sensor_loads": (0, 2, -1)}
+    knobs = {
+        "price": (least, len(_PRICES), 1),
+        "speed": (0, len(_SPEEDS), -1),
+        "sensor_loads": (0, 2, -1),
+    }
     for name in [*knobs, "price"]:
         first, stop, calmer = knobs[name]
         for step in -calmer, calmer:
@@ -92,7 +97,9 @@ def robust_law(
                 break
     law = _law(draft(best.price), model, best)
     law.info["tuning"] = {
-        "move_suppression": dict(zip(model.action_names, (_PRICES[best.price] * units).tolist(), strict=True)),
+        "move_suppression": dict(
+            zip(model.action_names, (_PRICES[best.price] * units).tolist(), strict=True)
+        ),
         "observer_speed": _SPEEDS[best.speed],
     }
     return law
@@ -108,12 +115,14 @@ def _trials(e: Equations, model: StateSpaceModel, rng: np.random.Generator) -> R
     inputs = replay.inputs[windows.warm_up :]
     for signal, sensor in setpoints(e):
         if not np.ptp(model.records.inputs[:, len(e.u) + signal]):
-            logged, changes = model.records.filled[:, sensor], np.arange(len(inputs)) // (2 * response)
+            logged, changes = (
+                model.records.filled[:, sensor],
+                np.arange(len(inputs)) // (2 * response),
+            )
             targets = rng.choice(logged, (changes[-1] + 1, _PLANTS))
             inputs[:, :, len(e.u) + signal] = targets[changes]
-    order = (np.arange(_PLANTS) + 3 * (np.arange(_PLANTS) // DRAWS)) % len(_GAINS)
-    lates = _LATES[order] * round(0.1 * max(model.lead.model.delays))
-    return replace(replay, gains=_GAINS[order], lates=lates)
+    lates = np.rint(_LATES * max(model.lead.model.delays)).astype(int)
+    return replace(replay, gains=_GAINS, lates=lates)
 
 
 def _move_units(model: StateSpaceModel, formula: str, logged: Runs) -> Floats:
@@ -124,7 +133,9 @@ def _move_units(model: StateSpaceModel, formula: str, logged: Runs) -> Floats:
     for peak in peaks.T[: len(model.action_names)]:
         size = 1 / (np.abs(peak / model.columns.sensors.spread).max() + 1e-300)
         moved = (logged._replace(readings=logged.readings + s * size * peak) for s in (-1, 1))
-        units.append(abs(usual - np.mean([runs.rewards(formula, model) for runs in moved])) / size**2)
+        units.append(
+            abs(usual - np.mean([runs.rewards(formula, model) for runs in moved])) / size**2
+        )
     return np.nan_to_num(units)
 
 
@@ -133,7 +144,10 @@ def _law(draft: Draft, model: StateSpaceModel, setting: _Setting) -> PredictiveL
     e, response, lead = draft.law.system.equations, model.info["response_time"], model.lead.model
     settings = draft.varied(min(2 * draft.pace, 2 * response, _LONGEST), _STAGES)
     estimator, errors = settings.estimator, np.array([*model.info["noise"].values()])
-    step, sensing = draft.at.slopes(e.rates, e.x), draft.at.slopes([s.reading for s in e.sensors], e.x)
+    step, sensing = (
+        draft.at.slopes(e.rates, e.x),
+        draft.at.slopes([s.reading for s in e.sensors], e.x),
+    )
     pushed, effects = estimator.loads, np.zeros(estimator.loads.shape[1])
     for _ in range(response):
         effects = np.maximum(effects, np.linalg.norm(sensing @ pushed / errors[:, None], axis=0))

@@ -1,5 +1,6 @@
 """What a fitted agent says of itself in `info`."""
 
+from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
@@ -33,7 +34,7 @@ def verdict(
         "method": "fit",
         "seed": seed,
         "transitions": len(found.log),
-        "problems": [problem[0].upper() + problem[1:] for problem in problems],
+        "problems": [_sentence(problem, data.action_names) for problem in problems],
         "imitates": imitates,
         "improves_on_log": gains and not imitates and not problems,
         "estimate": asdict(estimate) | {"interval": estimate.interval and list(estimate.interval)},
@@ -43,9 +44,12 @@ def verdict(
 
 
 def verdict_on_states(
-    found: Examination, policy: KernelLaw, seed: int, imitates: bool
+    found: Examination, policy: KernelLaw, seed: int, imitates: bool, known: Sequence[str] = ()
 ) -> dict[str, Any]:
-    """Return the `info` of a policy without memory, which is judged on the evaluator's models."""
+    """Return the `info` of a policy without memory, which is judged on the evaluator's models.
+
+    `known` are problems that were found already.
+    """
     evaluator, diagnosis = found.evaluator, found.evaluator.diagnosis
     estimate = estimate_on(evaluator, policy, found.episodes, in_sample=True)
     problems = diagnosis.findings(evaluator.data.action_names)
@@ -56,8 +60,13 @@ def verdict_on_states(
                 "the logged actions depend on earlier rows, and not as a PID controller's do. The "
                 "policy has no memory to imitate that, so it may be much worse than the log."
             )
-    problems += shortfall(estimate, evaluator.resolution)
+    problems += [*known, *shortfall(estimate, evaluator.resolution)]
     return verdict(found, seed, imitates, estimate, problems)
+
+
+def _sentence(problem: str, names: tuple[str, ...]) -> str:
+    named = problem.startswith(tuple(f"{name} " for name in names))
+    return problem if named else problem[0].upper() + problem[1:]
 
 
 def shortfall(estimate: Estimate, resolution: float = 0.0) -> list[str]:
