@@ -54,7 +54,7 @@ class _PidModule(Module):
 def pid_module(
     law: PidLaw, names: Sequence[str], action_names: Sequence[str], interface: Interface
 ) -> Module:
-    """Return the C of the loop. It sums in double precision, so that its integral misses nothing."""
+    """Return the C of the loop. It is in double precision, so its integral misses nothing."""
     source, size = Source(), len(law.initial_memory)
     reading, memory, applied = map(variables, (len(names), size, len(action_names)))
     steps = {}

@@ -62,7 +62,7 @@ class Counterfactual:
         return self._outcome(self._replay.run(start(len(self._replay.gains))))
 
     def lead(self, outcome: Outcome, rival: Outcome) -> Floats:
-        """Return on each draw what share an outcome makes up of a rival's distance from the best."""
+        """Return the share of a rival's distance from the best that it makes up, on each draw."""
         gains = (outcome.values - rival.values).mean(axis=0)
         return gains / max(self.best - rival.value, 1e-300)
 

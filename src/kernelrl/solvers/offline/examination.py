@@ -40,7 +40,7 @@ class Examination(NamedTuple):
 
     @property
     def may_need_memory(self) -> bool:
-        """Whether the state is incomplete, the logged controller had memory, or there are signals."""
+        """Whether the state is incomplete, the logged law had memory, or there are signals."""
         diagnosis = self.evaluator.diagnosis
         return bool(diagnosis.depth or diagnosis.remembers or self.log.head.signal_names)
 

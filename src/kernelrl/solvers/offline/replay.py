@@ -41,7 +41,7 @@ class Windows(NamedTuple):
 
     @classmethod
     def of(cls, records: Records, longest: int, rows: int) -> "Windows":
-        """Return windows of at most `longest` steps, spread over the log, with about `rows` in all."""
+        """Return windows of up to `longest` steps from all over the log, with about `rows`."""
         lengths, starts = records.lengths, records.starts[:-1]
         episodic, usual = (
             len(lengths) >= _MANY_EPISODES,
@@ -63,7 +63,7 @@ class Windows(NamedTuple):
 
 
 class Runs(NamedTuple):
-    """Readings (steps + 1, plants, p), and the inputs (steps + 1, plants, m + s) before and at each.
+    """Readings (steps + 1, plants, p) and inputs (steps + 1, plants, m + s).
 
     `inputs[0]` was held before the first reading, and `inputs[t + 1]` answers `readings[t]`.
     """

@@ -78,7 +78,7 @@ def robust_law(
 
     least = int(not all(depends([e.cost], e.previous)) and not all(a.values for a in e.actuators))
     best = _Setting(least, 2, 0)
-    # Each knob is turned the bold way while that clearly pays, or else the calm way while it is free.
+    # Each knob turns the bold way while that clearly pays, or else the calm way while it is free.
     knobs = {
         "price": (least, len(_PRICES), 1),
         "speed": (0, len(_SPEEDS), -1),
@@ -126,7 +126,7 @@ def _trials(e: Equations, model: StateSpaceModel, rng: np.random.Generator) -> R
 
 
 def _move_units(model: StateSpaceModel, formula: str, logged: Runs) -> Floats:
-    """Return what the response to a unit step of each action costs, as a coefficient of its square."""
+    """Return what the response to a step of each action costs, over the step's square."""
     response = model.step_response(model.info["response_time"])
     peaks = np.take_along_axis(response, np.abs(response).argmax(axis=0)[None], axis=0)[0]
     units, usual = [], logged.rewards(formula, model).mean()
