@@ -42,7 +42,7 @@ def design(
     slow = draft.pace > _SLOW and not system.equations.discrete
     factor = math.ceil(draft.pace / _COARSE_PACE) if slow else 1
     if factor > 1:
-        tried = Draft.of(coarsened(system, factor))
+        tried = Draft.of(coarsened(system, factor), draft.pace / factor)
     most, budget = 2 * math.ceil(_MOST_VALIDATING * max(effort, 1) / 2), effort * _OPERATIONS
     bench = Bench.of(tried, most + 2 * _CHOOSING, rng)
     progress(0.1)
@@ -58,9 +58,14 @@ def design(
     selection.search()
     choice = selection.winner
     law = tried.built(tried.settings(choice))
-    thorough = tried.built(tried.settings(_more_thorough(tried, selection.best)))
+    safer = _more_thorough(tried, selection.best)
+    thorough = tried.built(tried.settings(safer))
     held_out = bench.part(slice(-affordable(law, budget / 3, most), None))
     info = validate(tried, law, thorough, held_out)
+    if info["problems"]:  # the choice may have been lucky
+        other = validate(tried, thorough, thorough, held_out)
+        if len(other["problems"]) < len(info["problems"]):
+            choice, law, info = safer, thorough, other
     if factor > 1:  # further stages lead up to the long sample
         stages = choice.stages + math.ceil(math.log(factor, 3))
         law = draft.built(

@@ -19,6 +19,7 @@ from kernelrl.solvers.predictive.smoothing import sampled, spread
 __all__ = ["Choice", "Draft"]
 
 _CLEARANCE = 3e-4  # of a barrier's size, for the errors of integration and of linearisation
+_SUSPICIONS = 1.5, 20.0  # for a stable plant, and for one that can run away
 _RESPONSES = 2.0  # the length of the first look-ahead, in response times
 
 
@@ -34,6 +35,7 @@ class Choice:
     even: bool = False
     iterations: int = 3
     rounds: int = 4
+    dwells: int = 4
     exact: bool = False
     explores: bool = False
     kernel: bool = False
@@ -50,20 +52,21 @@ class Draft:
     choice: Choice
 
     @classmethod
-    def of(cls, system: System) -> "Draft":
+    def of(cls, system: System, pace: float | None = None) -> "Draft":
         """Return the draft, or refuse sensors that cannot serve the limits."""
         check_sensors(system)
         e, at = system.equations, operating_point(system)
         cost = _cost_scale(system)
-        terminal, pace = regulator(system, at, cost)
+        terminal, found = regulator(system, at, cost)
+        pace = pace or found
         samples = e.horizon / e.sample_time
         length = samples if samples < np.inf and not at.rests else min(_RESPONSES * pace, samples)
-        gridder = Gridder.of(e, terminal.target, length)
+        gridder = Gridder.of(e, terminal.target, length, at.escape_time())
         choice = Choice(length)
         look_ahead = gridder.look_ahead(length, choice.stages)
         sizes = spread(e, e.barriers)
         clearances = _CLEARANCE + _bulges(system, e.sample_time / look_ahead.steps[0]) / sizes
-        scales = Scales(cost, sizes, clearances)
+        scales = Scales(cost, sizes, clearances, _SUSPICIONS[int(gridder.longest_stage < pace)])
         settings = Settings(scales, estimator(system, at, pace), terminal, look_ahead)
         return cls(PredictiveLaw(system, settings), at, gridder, pace, choice)
 
@@ -93,7 +96,10 @@ class Draft:
         """Return the settings of a choice."""
         work = {name: getattr(choice, name) for name in ("iterations", "exact", "explores")}
         work["rounds"] = choice.rounds * bool(self.law.settings.look_ahead.window)
-        settings = self.varied(choice.length, choice.stages, choice.even, **work)
+        look_ahead = self.gridder.look_ahead(
+            choice.length, choice.stages, choice.even, choice.dwells
+        )
+        settings = replace(self.law.settings, look_ahead=replace(look_ahead, **work))
         return replace(settings, terminal=self._kernel_terminal) if choice.kernel else settings
 
     @cached_property

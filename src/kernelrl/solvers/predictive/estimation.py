@@ -21,19 +21,29 @@ _LOAD_DRIFT, _UNKNOWN_DRIFT = 0.004, 0.012  # deviations that build up in one re
 _EXPECTED_DRIFT = 0.03  # the same for the loads of an identified model
 _FASTEST_DRIFT = 0.03  # of a load in one sample, at the greatest boost
 _LAG = 4.0  # samples: the time constant of a load's estimate, however good the sensors are
+_LONG_DELAY = 8  # samples that halve the observer's pace, since no dead time is known exactly
 _TELLING = 0.02  # how much of a parameter's effect must differ from what the others can have
 _LEAST_BRIDGE = 10
 
 
 def check_sensors(system: System) -> None:
-    """Refuse sensors to which some motion that a limit depends on is invisible everywhere."""
+    """Refuse sensors that miss some motion that a limit depends on, at ordinary signals."""
+    e = system.equations
+    if e.sensors and e.barriers:
+        low, high = e.signal_ranges.T
+        for signals in (low + high) / 2, np.where(low * high < 0, 0, (low + high) / 2):
+            points = e.draw(16)
+            points[:, len(e.ranges) :][:, : len(signals)] = signals
+            _check_at(system, points)
+
+
+def _check_at(system: System, points: Floats) -> None:
+    """The rows of C, C A, C A A', ... span what is seen, with A and A' from any of the points."""
     e, n = system.equations, len(system.low)
-    if not e.sensors or not e.barriers:
-        return
 
     def slopes(terms: list[Term]) -> Floats:
         flat = [entry for row in jacobian(terms, e.x) for entry in row]
-        return sampled(e, flat)[:16].reshape(16, len(terms), n) * system.span
+        return sampled(e, flat, points).reshape(len(points), len(terms), n) * system.span
 
     motions, seen = slopes(e.rates) / system.span[:, None], _basis(slopes(readings(e)))
     for _ in range(n):
@@ -57,6 +67,7 @@ def estimator(system: System, at: Operating, pace: float) -> Estimator:
     speeds = np.quantile(np.abs(sampled(e, at.rates)), 0.75, axis=0)
     speeds = np.where(speeds > 0, speeds, system.span / (pace * e.sample_time))
     loads = _loads(system, at, speeds)
+    late = 1 + max(a.delay for a in e.actuators) / _LONG_DELAY
     count, root = loads.shape[1], math.sqrt(pace)
     load_drift = (_EXPECTED_DRIFT if e.discrete else _LOAD_DRIFT) / root
     hidden = np.r_[_UNKNOWN_DRIFT / root * halves, np.full(count, load_drift)]
@@ -79,9 +90,9 @@ def estimator(system: System, at: Operating, pace: float) -> Estimator:
         prior=np.r_[e.unknown_ranges.mean(axis=1), np.zeros(count), start],
         prior_variance=np.r_[halves**2 / 3, np.full(count, _FIRST_LOAD**2), doubts],
         noise=noise,
-        drift=np.r_[hidden, _LAG * e.sample_time * pushes] ** 2,
+        drift=np.r_[hidden, _LAG * late * e.sample_time * pushes] ** 2,
         frictions=np.r_[frictions, np.zeros(n)],
-        most_boost=max(_FASTEST_DRIFT / load_drift, 1.0) ** 2,
+        most_boost=max(_FASTEST_DRIFT / late**3 / load_drift, 1.0) ** 2,
         bridge=max(math.ceil(pace), _LEAST_BRIDGE),
     )
 
@@ -96,7 +107,7 @@ def _loads(system: System, at: Operating, speeds: Floats) -> Floats:
     terms, scales = [*at.rates, *readings(e)], np.r_[speeds, spread(e, readings(e))]
 
     def columns(inputs: list[Term], spans: Floats) -> Floats:
-        return (at.slopes(terms, inputs) * spans / scales[:, None]).T
+        return (at.usual_slopes(terms, inputs) * spans / scales[:, None]).T
 
     basis, chosen = _basis(columns(e.x, system.span)), []
 

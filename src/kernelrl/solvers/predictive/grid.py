@@ -16,7 +16,7 @@ __all__ = ["Gridder"]
 _NEAR, _FAR = 2e-5, 2e-3  # errors of one integration step, as shares of the ranges
 _FEW_STEPS = 48  # in a look-ahead, with which the implicit method is not even tried
 _MOST_IMPLICIT_STEPS = 4  # in one sample
-_DWELLS, _LEAST_WINDOW = 4, 8  # the length of a schedule, in dwell times and in samples
+_MOST_STEPS, _MOST_SCHEDULED = 512, 14  # integration steps of a look-ahead; stages of a schedule
 
 
 @dataclass(frozen=True)
@@ -28,19 +28,22 @@ class Gridder:
     near: float
     far: float
     explicit_step: float  # what `near` is for the explicit method
+    longest_stage: float  # for which an unstable plant can do without feedback
 
     @classmethod
-    def of(cls, e: Equations, rest: Floats, length: float) -> "Gridder":
+    def of(cls, e: Equations, rest: Floats, length: float, escape: float) -> "Gridder":
         """Choose the integrator that crosses a look-ahead of this length in fewer operations."""
         if e.discrete:
-            return cls(e, False, 1.0, 1.0, 1.0)
+            return cls(e, False, 1.0, 1.0, 1.0, escape)
         near, far = longest_step(e, rest, False, [_NEAR, _FAR])
         near = max(near, min(far, 1 / 4))
-        explicit = cls(e, False, near, far, near)
+        explicit = cls(e, False, near, far, near, escape)
         if explicit.operations(length) <= _FEW_STEPS * explicit.step_operations():
             return explicit
         near, far = longest_step(e, rest, True, [_NEAR, 2 * _FAR])
-        implicit = cls(e, True, max(near, 1 / _MOST_IMPLICIT_STEPS), max(far, 1 / 2), explicit.near)
+        implicit = cls(
+            e, True, max(near, 1 / _MOST_IMPLICIT_STEPS), max(far, 1 / 2), explicit.near, escape
+        )
         return min(explicit, implicit, key=lambda gridder: gridder.operations(length))
 
     def step_operations(self) -> int:
@@ -52,39 +55,45 @@ class Gridder:
         """Return those of a typical look-ahead of this length."""
         return self.step_operations() * (16 + 2 / self.near + length / self.far)
 
-    def look_ahead(self, length: float, stages: int, even: bool = False) -> LookAhead:
+    def look_ahead(
+        self, length: float, stages: int, even: bool = False, dwells: int = 4
+    ) -> LookAhead:
         """Return about so many stages over this many samples, beyond the longest delay.
 
         Their lengths grow geometrically, or if `even` stop growing soon. Schedules of controls with
-        values get stages of their own, no longer than half a dwell time.
+        values get short stages of their own, for so many `dwells`. An unstable plant's look-ahead
+        ends early if its stages would be too long.
         """
         e = self.equations
         lags = sorted({a.delay - min(other.delay for other in e.actuators) for a in e.actuators})
-        dwells = [max(a.dwell, 1) for a in e.actuators if a.values]
-        window = max(_DWELLS * max(dwells), _LEAST_WINDOW) if dwells else 0
+        holds = [max(a.dwell, 1) for a in e.actuators if a.values]
+        window = dwells * max(*holds, 2) if holds else 0
+        length, longest = min(length, _MOST_STEPS * self.far), max(round(self.longest_stage), 1)
         nodes = {0, *lags, *(lag + 1 for lag in lags)}
-        if dwells:
-            piece = max(min(dwells) / 2, window / 12, 1)
-            nodes |= {lags[-1] + round(at) for at in np.arange(1, window, piece)}
+        if holds:
+            piece = max(min(holds) / 2, window / _MOST_SCHEDULED, 1)
+            nodes |= {lags[-1] + round(at) for at in np.arange(1, window - piece / 2, piece)}
             nodes |= {lags[-1] + window}
-            rest = _geometric(max(length - window, 2 * piece), max(stages // 2, 2), 2 * piece, even)
+            length, stages = max(length - window, 2 * piece), max(stages // 2, 2)
+            rest = _geometric(length, stages, 2 * piece, even, longest)
         else:
-            rest = _geometric(max(length - 1, 1), stages - 1, None, even)
+            rest = _geometric(max(length - 1, 1), stages - 1, None, even, longest)
         ends = np.array(sorted(nodes | set((max(nodes) + rest).tolist())))[: MOST_STAGES + 1]
         lengths = np.diff(ends)
         steps = np.where(ends[:-1] <= lags[-1], self.near, self.far)
         steps = lengths if e.discrete else 2 * np.ceil(lengths / np.minimum(steps, self.far) / 2)
         steps = np.minimum(steps, MOST_STEPS).astype(np.int64)
-        return LookAhead(ends, steps, self.stiff, window, 4 * bool(dwells), 3, False, False)
+        return LookAhead(ends, steps, self.stiff, window, 4 * bool(holds), 3, False, False)
 
 
-def _geometric(length: float, count: int, first: float | None, even: bool) -> Array:
-    """Return the ends of up to `count` stages, each longer than the last by one factor."""
+def _geometric(length: float, count: int, first: float | None, even: bool, most: int) -> Array:
+    """Return the ends of up to `count` stages, which grow by one factor to at most `most`."""
     powers = np.minimum(np.arange(count), 2 if even else count) + (first is None)
     low, high = 1.0, max(length, 1.0)
     for _ in range(60):
         growth = math.sqrt(low * high)
         lengths = (first or 1.0) * growth ** powers.clip(max=600 / max(math.log(growth), 1e-9))
+        lengths = lengths.clip(max=most)
         low, high = (growth, high) if lengths.sum() < length else (low, growth)
     ends = np.unique(np.rint(np.cumsum(lengths)).clip(1, math.ceil(length))).astype(np.int64)
     return np.cumsum(np.sort(np.diff(ends, prepend=0)))

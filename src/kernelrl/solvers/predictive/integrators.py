@@ -15,6 +15,7 @@ from kernelrl.solvers.predictive.smoothing import smooth_rates
 __all__ = ["integration_step", "longest_step"]
 
 _POINTS = 96
+_TRANSIENT = 10
 _STABLE = 2.4  # |λ h| up to which the classical Runge-Kutta method damps a mode
 
 
@@ -74,7 +75,8 @@ def longest_step(e: Equations, rest: Floats, stiff: bool, tolerances: Sequence[f
             flat = [entry for row in jacobian(rates, e.x) for entry in row]
             J = compile_terms([*e.variables, h], flat)(x, others, steps).reshape(-1, n, n)
             errors[_too_fast(np.nan_to_num(J) * steps[:, :, None])] = np.inf
-            errors = np.maximum.accumulate(errors)
+        # A fast mode's transient is misjudged by steps of about its own length, but not for long.
+        errors = np.maximum(errors, np.maximum.accumulate(errors) / (_TRANSIENT if stiff else 1))
     return np.array([lengths[errors <= limit].max(initial=lengths[0]) for limit in tolerances])
 
 

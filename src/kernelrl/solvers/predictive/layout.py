@@ -14,7 +14,7 @@ from kernelrl.solvers.predictive.programs import Formulas, ramps, readings
 from kernelrl.solvers.predictive.records import Tables, Work
 from kernelrl.solvers.predictive.settings import Settings, carries_controls
 from kernelrl.solvers.predictive.smoothing import sampled, spread
-from kernelrl.solvers.predictive.stages import FAR, TRIALS
+from kernelrl.solvers.predictive.stages import FAR, NUDGE, TRIALS
 from kernelrl.solvers.predictive.switching import SEGMENTS
 
 __all__ = ["lane_count", "plant_tables", "tables_of", "work_of"]
@@ -45,6 +45,7 @@ def plant_tables(system: System, loads: int) -> dict[str, Any]:
         "signal_ranges": e.signal_ranges,
         "control_ranges": e.ranges[n:],
         "slew": [FAR if a.values else min(a.slew * e.sample_time, FAR) for a in e.actuators],
+        "secants": np.r_[np.ones(n), np.resize(_secants(system), len(ranges) - n)],
         "ramps": ramps(e),
         "delays": [a.delay for a in e.actuators],
         "least_delay": min(a.delay for a in e.actuators),
@@ -78,6 +79,7 @@ def tables_of(
         **{name: native.address for name, native in code.items()},
         barrier_sizes=scales.barriers,
         clearances=scales.clearances,
+        suspicion=scales.suspicion,
         cost_scale=scales.cost,
         **{name: value for name, value in vars(estimator).items() if name != "loads"},
         sample_steps=look.steps[0],
@@ -163,6 +165,15 @@ def _rows(whole: str, groups: Mapping[str, Any], lanes: int, least: int) -> dict
     parts = _parts(whole, **shapes, spare=(spare, lanes))
     del parts["spare"]
     return parts | {whole: parts[whole].reshape(-1, lanes)}
+
+
+def _secants(system: System) -> Floats:
+    """A control that has no effect over a part of its range needs differences that span that."""
+    e = system.equations
+    slopes = sampled(e, [entry for row in jacobian(e.rates, e.u) for entry in row])
+    flat = ~slopes.reshape(-1, len(e.x), len(e.u)).any(axis=1)
+    shares = flat.mean(axis=0) * ~flat.all(axis=0)
+    return np.where(shares > 0, np.minimum(1.5 * shares, 0.5) / NUDGE, 1.0)
 
 
 def _sensor_periods(system: System) -> Floats:

@@ -20,6 +20,7 @@ __all__ = ["Operating", "operating_point", "regulator"]
 
 _STIFFNESS = 1e8  # of the penalty on a rate in the search for the target, in the cost's scale
 _LARGE, _SMALL = 0.25, 0.05  # errors, as shares of the ranges
+_ENDLESS = 1e4  # times the crossing of a range: a response that shows a mode to be out of reach
 _SETTLED = 0.02  # the share of the cost-to-go that is left after the response time
 
 
@@ -45,6 +46,11 @@ class Operating:
         flat = [entry for row in jacobian(terms, inputs) for entry in row]
         return sampled(self.equations, flat, self.point[None]).reshape(len(terms), len(inputs))
 
+    def usual_slopes(self, terms: list[Term], inputs: list[Term]) -> Floats:
+        """Return the median of the Jacobian nearby."""
+        slopes = self.nearby([entry for row in jacobian(terms, inputs) for entry in row])
+        return np.median(slopes, axis=0).reshape(len(terms), len(inputs))
+
     def nearby(self, terms: list[Term]) -> Floats:
         """Return terms at points about this one, which may lie in a dead band or be stuck."""
         e, size = self.equations, len(self.equations.ranges)
@@ -55,6 +61,17 @@ class Operating:
         near[:, :size] += _SMALL * np.diff(e.ranges).T * np.vstack([moves, -moves])
         near[:, -1 - len(e.u) : -1] = near[:, len(e.x) : size]
         return sampled(e, terms, near)
+
+    def escape_time(self) -> float:
+        """Return the samples in which the most unstable motion that is common grows by e."""
+        e = self.equations
+        flat = [entry for row in jacobian(self.rates, e.x) for entry in row]
+        growths = []
+        for slopes in self.nearby(flat), sampled(e, flat)[:64]:
+            poles = np.linalg.eigvals(slopes.reshape(-1, len(e.x), len(e.x))) * e.sample_time
+            rates = np.log(np.abs(1 + poles) + 1e-300) if e.discrete else poles.real
+            growths.append(np.quantile(rates.max(axis=1), 0.7))
+        return 1 / max(*growths, 1e-12)
 
 
 def operating_point(system: System) -> Operating:
@@ -90,10 +107,13 @@ def regulator(system: System, at: Operating, cost_scale: float) -> tuple[Termina
         step, weights = _linear_model(system, at, spans, cost_scale)
         both = np.r_[kept, np.ones(m, bool)]
         slews = np.array([a.slew * e.sample_time for a in e.actuators]) / system.control_span
-        model = step[kept][:, both], weights[both][:, both], slews
-        small, large = (_within_limits(*model, error) for error in (_SMALL, _LARGE))
-        if small is not None and large is not None:
-            hessian[np.ix_(kept, kept)], pace = 2 * cost_scale * small[0], _settling(*large)
+        # A mode that the linearised controls cannot move, as in a unicycle, needs a discount.
+        for discount in 1.0, math.exp(-1 / pace):
+            model = discount * step[kept][:, both], weights[both][:, both], slews
+            small, large = (_within_limits(*model, error) for error in (_SMALL, _LARGE))
+            if small is not None and large is not None and _settling(*large) < _ENDLESS * pace:
+                hessian[np.ix_(kept, kept)], pace = 2 * cost_scale * small[0], _settling(*large)
+                break
     pace = min(pace, e.horizon / e.sample_time)
     hessian /= np.outer(spans[: n + m], spans[: n + m])
     carried = n + m * any(carries_controls(e))
@@ -124,8 +144,10 @@ def _linear_model(
     e, n, m = system.equations, len(system.low), len(system.control_low)
     order = [*e.x, *e.previous, *e.u]
     rates = np.zeros((n + 2 * m, n + 2 * m))
-    slopes = at.nearby([entry for row in jacobian(at.rates, order) for entry in row])
-    rates[:n] = np.median(slopes, axis=0).reshape(n, -1) * spans / spans[:n, None] * e.sample_time
+    rates[:n] = at.usual_slopes(at.rates, order) * spans / spans[:n, None] * e.sample_time
+    overall = sampled(e, [entry for row in jacobian(at.rates, e.u) for entry in row]).mean(axis=0)
+    idle = ~rates[:n, -m:].any(axis=0)  # in a dead zone
+    rates[:n, -m:] += idle * overall.reshape(n, m) * spans[-m:] / spans[:n, None] * e.sample_time
     rates[:n][~at.resting] = 0.0
     step = (np.eye(len(rates)) + rates if e.discrete else expm(rates))[: n + m]
     step[n:] = np.eye(m, n + 2 * m, n + m)
@@ -153,8 +175,7 @@ def _within_limits(
     found = None
     for price in 10.0 ** np.arange(-6, 2.1, 0.5):
         priced = weights + price * usage.T @ usage
-        # A mode that nothing moves, such as a conserved sum, needs a slight discount.
-        solved = lqr(step, priced) or lqr(step * (1 - 1e-7), priced) or lqr(step * 0.999, priced)
+        solved = lqr(step, priced)
         if solved is not None:
             law = np.vstack([np.eye(n + m), solved.gain])
             found = solved.cost_to_go, step @ law
@@ -166,7 +187,7 @@ def _within_limits(
 def _settling(cost_to_go: Floats, closed: Floats) -> float:
     samples, power = 1, closed
     whole = np.trace(cost_to_go)
-    while (left := np.trace(power.T @ cost_to_go @ power)) > _SETTLED * whole and samples < 2**20:
+    while (left := np.trace(power.T @ cost_to_go @ power)) > _SETTLED * whole and samples < 2**40:
         samples, power = 2 * samples, power @ power
     # Within the last doubling, take the decay to be exponential.
     return samples * max(

@@ -32,11 +32,13 @@ class Tables(Record, constant=True):
     signal_ranges: Matrix  # (s, 2)
     barrier_sizes: Vector
     clearances: Vector  # (b,), for the motion between checks
+    suspicion: float  # the factor on an exposure at which the backup is run
     cost_scale: float  # of one sample
 
     # The actuators.
     control_ranges: Matrix  # (m, 2)
     slew: Vector  # in one sample
+    secants: Vector  # (v,), the steps of the look-ahead's differences, in those of `nudge`
     ramps: Indices  # whether a control moves evenly through a stage, and does not jump
     delays: Indices
     least_delay: int

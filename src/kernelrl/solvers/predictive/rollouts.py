@@ -197,7 +197,7 @@ def _nudge_lanes(t: Tables, w: Work, k: int) -> None:
         lanes = w.x[i] if i < n else w.before[i - n] if i < size - m else w.after[i - size + m]
         for c in range(1 + size):
             lanes[c] = value
-        step = nudge(value, t.middle[i], t.span[i])
+        step = nudge(value, t.middle[i], t.span[i] * t.secants[i])
         lanes[1 + i] += step
         w.nudges[i] = 1 / step
 

@@ -25,7 +25,7 @@ from kernelrl.solvers.predictive.step import STATUSES
 
 __all__ = ["Bench", "Runs", "coarsened"]
 
-_RESPONSES, _MOST_RESPONSES, _LEAST_SAMPLES, _MOST_SAMPLES = 4, 12, 40, 1000  # to settle in
+_RESPONSES, _MOST_RESPONSES, _LEAST_SAMPLES, _MOST_SAMPLES = 4, 6, 40, 800  # to settle in
 _MOST_EXPLICIT_STEPS, _IMPLICIT_STEPS = 16, 4  # of the simulated plant in a sample
 
 

@@ -16,6 +16,7 @@ __all__ = ["Selection"]
 _AS_GOOD = 0.004  # a regret, as a share of the cost
 _BREACH, _ALARM = 1.0, 0.2  # the regret if every run breaks a limit, or every sample is infeasible
 _WORST, _SMALL = 0.2, 0.1  # the worst run's weight; the share of the mean cost added to each run's
+_FEWEST_STAGES = 5
 _LONGEST = 32  # response times
 _OVERHEAD = 15_000  # the operations that simulating a run's sample is worth
 
@@ -79,14 +80,17 @@ class Selection:
             self._helps(replace(self.winner, kernel=True))
             self._helps(replace(self.winner, even=True))
             self._helps(replace(self.winner, iterations=2 * self.winner.iterations))
+        if whole < np.inf:
+            self._helps(replace(self.winner, even=True))
         if draft.law.settings.look_ahead.window:
+            self._helps(replace(self.winner, dwells=2 * self.winner.dwells))
             self._helps(replace(self.winner, rounds=2 * self.winner.rounds))
         while self._helps(replace(self.winner, stages=round(1.5 * self.winner.stages))):
             pass
         least = draft.pace / (1 if system.constraints else 2)
         for _ in range(4):
             winner = self.winner
-            self._try(replace(winner, stages=max(round(winner.stages / 1.35), 4)))
+            self._try(replace(winner, stages=max(round(winner.stages / 1.35), _FEWEST_STAGES)))
             if winner.length / 2 >= least and winner.length < whole:
                 self._try(replace(self.winner, length=self.winner.length / 2))
             if self.winner == winner:

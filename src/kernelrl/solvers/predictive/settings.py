@@ -28,11 +28,15 @@ MOST_STAGES, MOST_STEPS, MOST_CENTRES, MOST_ITERATIONS = 64, 4096, 4096, 64
 
 @dataclass(frozen=True, eq=False)
 class Scales:
-    """Typical sizes: of one sample's cost, of each barrier, and what plans keep clear of those."""
+    """Typical sizes: of one sample's cost, of each barrier, and what plans keep clear of those.
+
+    `suspicion` is the factor on an exposure at which the backup is run.
+    """
 
     cost: float
     barriers: Floats
     clearances: Floats
+    suspicion: float
 
 
 @dataclass(frozen=True, eq=False)
@@ -183,7 +187,7 @@ def _grid_fits(look: LookAhead, e: Equations) -> bool:
         and nodes >= lags | {lag + 1 for lag in lags}
         and 0 < look.steps.min() <= look.steps.max() <= MOST_STEPS
         and (not e.discrete or (look.steps == lengths).all())
-        and (0 < look.window <= 8 * MAX_DWELL if valued else look.window == 0)
+        and (0 < look.window <= 16 * MAX_DWELL if valued else look.window == 0)
         and 0 <= look.rounds <= MOST_ITERATIONS
         and 0 < look.iterations <= MOST_ITERATIONS
     )

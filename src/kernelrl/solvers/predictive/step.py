@@ -168,7 +168,9 @@ def _search_line(t: Tables, w: Work) -> int:
                 share *= _SHORTER
         for lane in range(TRIALS):
             w.feedback[k, lane] = 1.0
-    return best_trial(t, w)
+    best = best_trial(t, w)
+    # A step that changes nothing is taken, so that a control can cross a dead zone.
+    return 1 if best == 0 and w.merits[1] == w.merits[0] < FAR else best
 
 
 @routine

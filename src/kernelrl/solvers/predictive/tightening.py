@@ -165,8 +165,9 @@ def _expose(t: Tables, w: Work, k: int, half: int, i: int, count: int) -> None:
     w.riding[i] = min(riding, _MOST_BACKOFF) if grew else w.riding[i]
     eased = (1 - _ALERT) * doubt + (1 - _RELIED_ON) * recovery
     w.alerts[k, half * len(w.lowest) + i] = max(min(exposure, w.riding[i]) - eased, 0.0)
-    if exposure > w.riding[i] + t.clearances[i] and w.riding[i] - worst > w.threats[i]:
-        w.threats[i] = w.riding[i] - worst
+    threat = w.riding[i] + t.suspicion * exposure - lowest[0]
+    if exposure > w.riding[i] + t.clearances[i] and threat > w.threats[i]:
+        w.threats[i] = threat
         _note_worst_case(t, w, i, count)
     if half:
         turned = exposure < 0 or (exposure <= w.last_exposure[i] and worst >= w.last_worst[i])

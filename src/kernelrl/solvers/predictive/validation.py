@@ -36,7 +36,7 @@ def validate(
     alarms = (runs.statuses[sure] == INFEASIBLE).mean() if sure.any() else 1.0
     failing, offsets = _endings(draft, runs, bench, sure)
     compared = bench.part(slice(COMPARED))
-    gap = _gap(compared.run(law).costs, compared.run(thorough).costs)
+    gap = None if law is thorough else _gap(*(compared.run(one).costs for one in (law, thorough)))
     problems = []
     if violating > _FAILURES * system.noisy:
         label = system.constraints[int(broken.sum(axis=0).argmax())]
