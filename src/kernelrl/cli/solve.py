@@ -67,13 +67,18 @@ def _summary(result: Mapping[str, Any], constrained: bool) -> str:
         lines.append(
             f"Its mean cost from {result['runs']} new starts is {result['cost']:.4g}{beyond}."
         )
-    if result["gap"] is not None:
+    if look := result.get("look_ahead"):
+        lines.append(
+            f"It looks {look['time']:.4g} units of time ahead in {look['stages']} stages, and "
+            f"bridges a missing reading for {result['bridge']:.4g}."
+        )
+    elif result["gap"] is not None:
         lines.append(f"Without noise it is {result['gap']:+.1%} from the best paths found.")
     if result["failing_runs"] and not result["problems"]:
         lines.append(f"{result['failing_runs']:.1%} of the runs did not get where they should.")
     if constrained:
         lines.append(
             f"{result['violating_runs']:.1%} of the runs broke a constraint. The safety filter "
-            f"certifies {result['certified']:.1%} of the allowed states."
+            f"certifies {result['certified']:.1%} of the {'starts' if look else 'allowed states'}."
         )
     return "\n".join([*lines, f"Saved it to {result['output']} after {result['seconds']:.1f} s."])

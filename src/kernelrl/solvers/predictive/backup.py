@@ -23,7 +23,7 @@ __all__ = ["filter_command"]
 
 @routine
 def filter_command(t: Tables, w: Work, i: int) -> float:
-    """Move `command` as little as barrier i needs, and return the least value of that barrier."""
+    """Move `command` as little as barrier i needs, and return that barrier's margin."""
     _run_backup(t, w, i)
     least, chosen = w.backup_margins, 0
     for c in range(1, TRIALS):
@@ -31,7 +31,7 @@ def filter_command(t: Tables, w: Work, i: int) -> float:
             chosen = c
     for j in range(len(w.command)):
         w.command[j] = _blended(t, w, i, j, chosen)
-    return least[chosen]
+    return least[chosen] + w.leeway[i]
 
 
 @routine
@@ -67,7 +67,7 @@ def _run_backup(t: Tables, w: Work, i: int) -> None:
         for c in range(TRIALS):
             w.backup_margins[c] = min(w.backup_margins[c], w.lowest[i, c])
         ended = turned and w.lowest[i, 0] > last and _is_saturated(t, w, i)
-        if ended or 2 * w.grid[k + 1] > t.nodes[len(t.steps)]:
+        if ended:
             return
         last = w.lowest[i, 0]
 

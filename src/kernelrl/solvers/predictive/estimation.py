@@ -22,7 +22,7 @@ _EXPECTED_DRIFT = 0.03  # the same for the loads of an identified model
 _FASTEST_DRIFT = 0.03  # of a load in one sample, at the greatest boost
 _LAG = 4.0  # samples: the time constant of a load's estimate, however good the sensors are
 _LONG_DELAY = 8  # samples that halve the observer's pace, since no dead time is known exactly
-_TELLING = 0.02  # how much of a parameter's effect must differ from what the others can have
+_TELLING = 0.002  # how much of a parameter's effect must differ from what the others can have
 _LEAST_BRIDGE = 10
 
 

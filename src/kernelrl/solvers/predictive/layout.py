@@ -126,7 +126,7 @@ def work_of(t: Tables, formulas: Formulas, widths: Floats, lanes: int) -> Work:
         **{"transition": (e + m, e), "product": (e, e), "sensitivity": (max(e, z),)},
         **dict.fromkeys(["kalman_gain", "correction"], (e,)),
         **dict.fromkeys(["early_margins", "riding", "prices", "watched"], (b,)),
-        **dict.fromkeys(["last_exposure", "last_worst", "threats"], (b,)),
+        **dict.fromkeys(["last_exposure", "last_worst", "threats", "leeway"], (b,)),
         **{"doubts": (e, e), "worst_estimates": (b, e), "worst_signals": (b, len(t.jumping))},
         **{"escapes": (b, m), "backup_margins": (TRIALS,), "command": (m,)},
         **dict.fromkeys(["backoffs", "alerts"], (N, 2 * b)),

@@ -159,6 +159,7 @@ class Work(Record):
     watched: Indices
     doubts: Matrix  # (e, e), the errors of the estimate that the lanes try
     threats: Vector  # (b,), above 0 where the backup must be run
+    leeway: Vector  # how much of the backup's worst case a margin leaves out
     worst_estimates: Matrix  # (b, e)
     worst_signals: Matrix  # (b, jumping signals)
     escapes: Matrix  # (b, m), the signs of the changes that raise a barrier

@@ -8,8 +8,8 @@ The lanes run the commands that are on their way and then the plan, from now:
 - two for each control, which turns to either end as fast as it may after the next command.
 
 The exposure  κ σ(t) + jumps(t) - recovery(t)  is how far below the plan a barrier can fall when
-the worst happens and the controls answer at once. The back-off is its running maximum as if half of
-each control's swing were left, which is what it takes to ride a limit. Where the plan has left less
+the worst happens and the controls answer at once. The back-off is its running maximum as if at least
+half of each control's swing were left, which is what it takes to ride a limit. Where the plan has left less
 than that, and the exposure comes near the limit, the worst case is noted for `backup.py` to run.
 """
 
@@ -30,10 +30,10 @@ from kernelrl.solvers.predictive.stages import (
 __all__ = ["compensate_delay", "run_delay", "tighten"]
 
 _SIGMAS = 5.0  # κ, the standard deviations that plans keep clear
-_ALERT = 0.6  # the share of those below which the limits are no longer sure
+_BACKED, _ALERT = 0.9, 0.5  # the shares of those that the backup covers, and that margins do
 _MOST_BACKOFF = 0.25  # of a barrier's size, for riding it
 _NEGLIGIBLE = 1e-5  # of a range: a deviation that gets no lane
-_RELIED_ON = 0.7  # of a recovery, since other limits may claim the same controls
+_RELIED_ON = 0.7  # of a recovery, in deciding whether to run the backup
 _RESERVE = 4e-3  # of a barrier's size at the end of the look-ahead, so that later plans have room
 _NOISY_SAMPLES = 2  # of process noise that no command answers, beyond the delay
 
@@ -91,7 +91,7 @@ def tighten(t: Tables, w: Work, count: int) -> None:
         for j in range(m if watching else 0):
             for c in range(count):
                 w.before[j, c], w.after[j, c] = w.after[j, c], w.plan[k, carried + j]
-            if w.grid[k] >= t.delays[j] - t.least_delay + max(t.dwell[j], 1):
+            if w.grid[k] >= t.delays[j] - t.least_delay + max(t.dwell[j] // 2, 1):
                 c, swing = turning + 2 * j, t.slew[j] * length
                 w.after[j, c] = max(w.before[j, c] - swing, t.control_ranges[j, 0])
                 w.after[j, c + 1] = min(w.before[j, c + 1] + swing, t.control_ranges[j, 1])
@@ -157,17 +157,17 @@ def _expose(t: Tables, w: Work, k: int, half: int, i: int, count: int) -> None:
     for c in range(turning, count, 2):
         recovery += max(max(lowest[c], lowest[c + 1]) - lowest[0], 0.0)
         swing += abs(lowest[c] - lowest[c + 1]) / 2
-    exposure, riding = doubt + jumps - _RELIED_ON * recovery, doubt + jumps - _RELIED_ON * swing
+    exposure, riding = doubt + jumps - _RELIED_ON * recovery, doubt + jumps - max(recovery, swing)
     if not abs(exposure) < FAR:
         w.watched[i] = 0
         return
     worst, grew = lowest[0] - exposure, min(riding, _MOST_BACKOFF) > w.riding[i]
     w.riding[i] = min(riding, _MOST_BACKOFF) if grew else w.riding[i]
-    eased = (1 - _ALERT) * doubt + (1 - _RELIED_ON) * recovery
-    w.alerts[k, half * len(w.lowest) + i] = max(min(exposure, w.riding[i]) - eased, 0.0)
+    eased = (1 - _ALERT) * doubt
+    w.alerts[k, half * len(w.lowest) + i] = max(min(riding, w.riding[i]) - eased, 0.0)
     threat = w.riding[i] + t.suspicion * exposure - lowest[0]
     if exposure > w.riding[i] + t.clearances[i] and threat > w.threats[i]:
-        w.threats[i] = threat
+        w.threats[i], w.leeway[i] = threat, (_BACKED - _ALERT) * doubt
         _note_worst_case(t, w, i, count)
     if half:
         turned = exposure < 0 or (exposure <= w.last_exposure[i] and worst >= w.last_worst[i])
@@ -184,7 +184,7 @@ def _note_worst_case(t: Tables, w: Work, i: int, count: int) -> None:
         error = 0.0
         for c in range(1, jumping):
             error += (lowest[0] - lowest[c]) * w.doubts[c - 1, r]
-        w.worst_estimates[i, r] = w.estimate[r] + _ALERT * w.trust[i] * error / deviation
+        w.worst_estimates[i, r] = w.estimate[r] + _BACKED * w.trust[i] * error / deviation
     for s in range(len(t.jumping)):
         end = 0 if lowest[jumping + 2 * s] < lowest[jumping + 2 * s + 1] else 1
         w.worst_signals[i, s] = t.signal_ranges[t.jumping[s], end]
