@@ -45,7 +45,7 @@ class Policy(Agent, KernelLaw):
     def restore(cls, header: dict[str, Any], arrays: dict[str, Array]) -> "Policy":
         tree, law = header["policy"], restore_law(header, arrays)
         if "history" not in tree:
-            return Policy.of(law)
+            return cls.of(law)
         history = History(*(as_count(tree["history"][f.name], f.name, 0) for f in fields(History)))
         return RecallingPolicy.around(restore_law({"policy": tree["law"]}, arrays), history, law)
 
