@@ -34,7 +34,7 @@ def shielded_module(
     bare = policy_module(law, replace(interface, single=False))
     source, words, m = bare.source, interface.words, len(bare.action_names)
     private = bare.public.replace(f"int {interface.prefix}_act(", "static int $name(")
-    asking = source.function("law", private)
+    asking = source.function("unfiltered", private)
     correction = Translator(source, {native.call: _barriers(source, shield)}).call(
         correct,
         0,
@@ -66,9 +66,9 @@ def shielded_module(
     return replace(module, public=public, declarations=filled("controller.h", **words))
 
 
-def _views(source: Source, record: Any) -> tuple[Any, ...]:
+def _views(source: Source, record: Any) -> Any:
     """Define the arrays of a named tuple, and of those within it."""
-    return tuple(
+    return record._make(
         _views(source, part)
         if isinstance(part, tuple)
         else View.of(source.table(f"filter_{name}", part))

@@ -48,7 +48,7 @@ class Translator:
 
         def parameter(stem: str, value: Any) -> Any:
             if isinstance(value, tuple):
-                return tuple(parameter(f"{stem}{i}", part) for i, part in enumerate(value))
+                return _like(value, [parameter(f"{stem}{i}", x) for i, x in enumerate(value)])
             if isinstance(value, Struct):
                 if value.parameter:
                     passed.append((function.name(value.parameter[0]), *value.parameter[::-1]))
@@ -135,8 +135,10 @@ class _Frame:
         translator = self.function.translator
         if callee in translator.substitutes:
             return translator.substitutes[callee](*arguments)
+        if hasattr(callee, "_fields"):  # a named tuple
+            return callee(*arguments)
         match _parsed(callee).body:
-            case [*statements, ast.Return(value=ast.Tuple() as result)]:
+            case [*statements, ast.Return(value=ast.expr() as result)] if _is_tuple(result, callee):
                 frame = _Frame(self.function, callee, list(arguments))
                 self.pending += frame.lines(statements)
                 return frame.value(result)
@@ -245,7 +247,7 @@ class _Frame:
         """Return a value that the name can stand for without a variable, or else None."""
         if isinstance(value, tuple):
             parts = [self._settled(f"{name}{i}", part) for i, part in enumerate(value)]
-            return None if any(part is None for part in parts) else tuple(parts)
+            return None if any(part is None for part in parts) else _like(value, parts)
         if isinstance(value, Fresh):
             return self.function.declare(name, value)
         fixed = is_constant(value) or (isinstance(value, View) and is_constant(value.offset))
@@ -264,6 +266,16 @@ class _Frame:
         variable = self.function.declare("held", value)
         yield f"{variable.code} = {value.code};"
         return variable
+
+
+def _like(original: tuple[Any, ...], parts: list[Any]) -> tuple[Any, ...]:
+    """Return the parts as a tuple, which has the original's names if that has any."""
+    return getattr(original, "_make", tuple)(parts)
+
+
+def _is_tuple(node: ast.expr, loop: Any) -> bool:
+    made = isinstance(node, ast.Call) and _plain(loop).__globals__.get(ast.unparse(node.func))
+    return isinstance(node, ast.Tuple) or hasattr(made, "_fields")
 
 
 def _unpacked(target: ast.expr, value: Any) -> Iterator[tuple[ast.expr, Any]]:

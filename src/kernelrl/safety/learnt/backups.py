@@ -16,12 +16,11 @@ from kernelrl.compute.lqr import finite_horizon_lqr
 from kernelrl.models.posterior.draws import DRAWS
 from kernelrl.models.posterior.dynamics import Dynamics
 from kernelrl.safety.learnt.rollouts import (
-    CLEARANCE,
     SIZE,
     Actions,
     Tables,
     judge,
-    steer,
+    own_action,
     survey,
     workspace,
 )
@@ -192,12 +191,11 @@ def _worth(margins: Floats) -> Floats:
 @compiled
 def _grade(tables: Tables, states: Floats, out: Floats) -> None:
     """Fill out (B, n) with the least scaled clearance of each backup's own action at each state."""
-    work, d = workspace(tables), states.shape[1]
-    inputs, _, outputs, _, _, levels = work
+    work, code = workspace(tables), np.empty(tables.actions.codes.shape[1])
     for backup in range(len(out)):
         for i in range(len(states)):
-            for j in range(d):
-                inputs[j] = states[i, j]
-            steer(tables.actions, tables.gains[backup], inputs, outputs)
-            judge(tables, backup, states[i], inputs[d:, 0].copy(), -30.0, work)
-            out[backup, i] = np.min(levels[CLEARANCE] / tables.barriers[SIZE])
+            for j in range(states.shape[1]):
+                work.state[j] = states[i, j]
+            own_action(tables, backup, work, code)
+            judge(tables, backup, code, -30.0, work)
+            out[backup, i] = np.min(work.clearances / tables.barriers[SIZE])

@@ -2,7 +2,7 @@
 
 At each step, with m and s the mean and the deviation of a barrier over the widened draws,
 
-    margin = m - s,        clearance = m - max(SPREADS · s, the barrier's standoff).
+    margin = m - s,        clearance = m - max(2.6 s, the barrier's standoff).
 
 The filter aims at a clearance of at least 0 all along the rollout, and its status is "ok" if the
 margin is. The gap between the two is what noise may use up before the next decision.
@@ -17,27 +17,12 @@ from kernelrl.compute.jit import compiled, scalar, vectorised
 from kernelrl.models.posterior.draws import DRAWS, Draws, advance
 from kernelrl.models.symbolic.native import call
 
-__all__ = [
-    "CLEARANCE",
-    "HOPELESS",
-    "MARGIN",
-    "OVERTIME",
-    "SIZE",
-    "SPREADS",
-    "Actions",
-    "Tables",
-    "Work",
-    "begin",
-    "judge",
-    "steer",
-    "survey",
-    "workspace",
-]
+__all__ = ["HOPELESS", "OVERTIME", "SIZE", "Actions", "Tables", "Work"]
+__all__ += ["begin", "judge", "own_action", "survey", "workspace"]
 
-SPREADS = 2.6
+_SPREADS = 2.6
 HOPELESS = -1e30
 SIZE, STANDOFF = range(2)  # the rows of `Tables.barriers`
-CLEARANCE, MARGIN, LATEST = range(3)  # the rows of a rollout's levels
 OVERTIME = 5  # times the length of the draws' noise, which repeats: the longest rollout
 
 
@@ -74,34 +59,63 @@ class Tables(NamedTuple):
     order: Array
 
 
-#: With a column for each draw: the model's inputs, the barriers, the backup's outputs, and the
-#: model's two work arrays. Last, each barrier's least clearance and margin, and its latest value.
-Work = tuple[Floats, Floats, Floats, Floats, Floats, Floats]
+class Work(NamedTuple):
+    """The state (d,) from which rollouts start, and what they fill.
+
+    Attributes:
+        inputs, values, outputs: with a column for each draw, the model's inputs, the barriers, and
+            the backup's outputs. `clipped` and `features` are the model's own.
+        clearances, margins, latest: (c,) each barrier's least of both, and its value in draw 0.
+    """
+
+    state: Floats
+    inputs: Floats
+    values: Floats
+    outputs: Floats
+    clipped: Floats
+    features: Floats
+    clearances: Floats
+    margins: Floats
+    latest: Floats
 
 
 @scalar
 def workspace(tables: Tables) -> Work:
-    draws, _, _, barriers, gains, _, _ = tables
-    scaling, _, _, weights, _, _, _ = draws
-    inputs, clipped = np.zeros((scaling.shape[1], DRAWS)), np.zeros((scaling.shape[1], DRAWS))
-    values, outputs = np.zeros((barriers.shape[1], DRAWS)), np.zeros((gains.shape[1], DRAWS))
-    features, levels = np.zeros((weights.shape[1], DRAWS)), np.zeros((3, barriers.shape[1]))
-    return inputs, values, outputs, clipped, features, levels
+    d, features, _ = tables.draws.weights.shape
+    inputs, count = tables.draws.scaling.shape[1], tables.barriers.shape[1]
+    return Work(
+        np.zeros(d),
+        np.zeros((inputs, DRAWS)),
+        np.zeros((count, DRAWS)),
+        np.zeros((tables.gains.shape[1], DRAWS)),
+        np.zeros((inputs, DRAWS)),
+        np.zeros((features, DRAWS)),
+        np.zeros(count),
+        np.zeros(count),
+        np.zeros(count),
+    )
 
 
 @compiled
-def begin(state: Floats, code: Floats, inputs: Floats) -> None:
-    """Put a state and an action's code in every draw."""
-    for i in range(len(inputs)):
-        value = state[i] if i < len(state) else code[i - len(state)]
-        for lane in range(inputs.shape[1]):
-            inputs[i, lane] = value
+def begin(work: Work) -> None:
+    """Put the state in every draw."""
+    for i in range(len(work.state)):
+        work.inputs[i][:] = work.state[i]
+
+
+@compiled
+def own_action(tables: Tables, backup: int, work: Work, code: Floats) -> None:
+    """Write the code of the action that a backup takes in the state."""
+    begin(work)
+    steer(tables.actions, tables.gains[backup], work.inputs, work.outputs)
+    for j in range(len(code)):
+        code[j] = work.inputs[len(work.state) + j, 0]
 
 
 @vectorised
 def steer(actions: Actions, gains: Floats, inputs: Floats, outputs: Floats) -> None:
     """Put a backup's action in the last rows of the inputs, for the states in the first."""
-    limits, _, codes = actions
+    limits, codes = actions.limits, actions.codes
     d, lanes = gains.shape[1] - 1, inputs.shape[1]
     for j in range(len(gains)):
         for lane in range(lanes):
@@ -130,43 +144,47 @@ def steer(actions: Actions, gains: Floats, inputs: Floats, outputs: Floats) -> N
 
 
 @vectorised
-def judge(
-    tables: Tables, backup: int, state: Floats, code: Floats, floor: float, work: Work
-) -> float:
-    """Take an action, then follow a backup. Fill the levels, and return the grade.
+def judge(tables: Tables, backup: int, code: Floats, floor: float, work: Work) -> float:
+    """Take an action, then follow a backup. Fill the clearances and margins, and return the grade.
 
     The grade is 0 if it is clear, and otherwise the sum of the shortfalls, each as a share of its
     barrier's size. The rollout stops once that is below `floor`. It goes on past its horizon for as
     long as a barrier falls fast enough to run out.
     """
-    draws, actions, address, barriers, gains, horizons, _ = tables
-    inputs, values, outputs, clipped, features, levels = work
-    _, _, _, _, _, noise, _ = draws
-    law, longest, turn, grade = gains[backup], OVERTIME * len(noise), 0, 0.0
-    begin(state, code, inputs)
-    levels[:] = np.inf
+    inputs, values, law, turns = (
+        work.inputs,
+        work.values,
+        tables.gains[backup],
+        len(tables.draws.noise),
+    )
+    longest, turn, grade = OVERTIME * turns, 0, 0.0
+    begin(work)
+    for j in range(len(code)):
+        inputs[len(work.state) + j][:] = code[j]
+    for j in range(len(values)):
+        work.clearances[j], work.margins[j], work.latest[j] = np.inf, np.inf, np.inf
     for step in range(longest):
         if step > 0:
-            steer(actions, law, inputs, outputs)
-        advance(draws, turn, inputs, clipped, features)
-        call(address[0], inputs, 0, values, 0, DRAWS)
-        turn, falling = turn + 1 if turn + 1 < len(noise) else 0, False
+            steer(tables.actions, law, inputs, work.outputs)
+        advance(tables.draws, turn, inputs, work.clipped, work.features)
+        call(tables.address[0], inputs, 0, values, 0, DRAWS)
+        turn, falling = turn + 1 if turn + 1 < turns else 0, False
         for j in range(len(values)):
             first, total, squares = values[j, 0], 0.0, 0.0
             for lane in range(values.shape[1]):
                 total += values[j, lane] - first
                 squares += (values[j, lane] - first) ** 2
-            mean = first + total / DRAWS
+            mean, standoff = first + total / DRAWS, tables.barriers[STANDOFF, j]
             spread = np.sqrt(max(squares / DRAWS - (total / DRAWS) ** 2, 0.0))
             if not abs(mean) + spread < -HOPELESS:  # undefined, or run away
                 mean, spread = HOPELESS, 0.0
-            clearance = mean - max(SPREADS * spread, barriers[STANDOFF, j])
-            levels[CLEARANCE, j] = min(levels[CLEARANCE, j], clearance)
-            levels[MARGIN, j] = min(levels[MARGIN, j], mean - spread)
-            grade += min(clearance / barriers[SIZE, j], 0.0)
-            falling |= (levels[LATEST, j] - first) * longest > max(clearance, barriers[STANDOFF, j])
-            levels[LATEST, j] = first
-        if grade < floor or (step + 1 >= horizons[backup] and not falling):
+            clearance = mean - max(_SPREADS * spread, standoff)
+            work.clearances[j] = min(work.clearances[j], clearance)
+            work.margins[j] = min(work.margins[j], mean - spread)
+            grade += min(clearance / tables.barriers[SIZE, j], 0.0)
+            falling |= (work.latest[j] - first) * longest > max(clearance, standoff)
+            work.latest[j] = first
+        if grade < floor or (step + 1 >= tables.horizons[backup] and not falling):
             break
     return grade
 
@@ -177,21 +195,21 @@ def survey(tables: Tables, states: Floats, out: Floats) -> None:
 
     Each state meets one draw. n is a multiple of DRAWS.
     """
-    draws, actions, address, barriers, gains, _, _ = tables
-    inputs, values, outputs, clipped, features, _ = workspace(tables)
-    for backup in range(len(gains)):
-        law = gains[backup]
+    work = workspace(tables)
+    inputs, values = work.inputs, work.values
+    for backup in range(len(tables.gains)):
+        law = tables.gains[backup]
         for first in range(0, len(states), DRAWS):
             for i in range(states.shape[1]):
                 for lane in range(DRAWS):
                     inputs[i, lane] = states[first + lane, i]
             for step in range(out.shape[1]):
-                steer(actions, law, inputs, outputs)
-                advance(draws, step, inputs, clipped, features)
-                call(address[0], inputs, 0, values, 0, DRAWS)
+                steer(tables.actions, law, inputs, work.outputs)
+                advance(tables.draws, step, inputs, work.clipped, work.features)
+                call(tables.address[0], inputs, 0, values, 0, DRAWS)
                 for lane in range(DRAWS):
                     least = np.inf
                     for j in range(len(values)):
-                        value = values[j, lane] / barriers[SIZE, j]
+                        value = values[j, lane] / tables.barriers[SIZE, j]
                         least = min(least, value if value > HOPELESS else HOPELESS)
                     out[backup, step, first + lane] = least
