@@ -9,10 +9,15 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy.linalg import solve_continuous_are, solve_discrete_are
+from typer.testing import CliRunner
 
 import kernelrl as krl
-from kernelrl.cli import main
+from kernelrl.cli import app
 from kernelrl.smoothing.kbsf import KBSF
+from kernelrl.solvers.optimal_control.laws import LocalLaws
+from kernelrl.solvers.optimal_control.multistart import sized_ilqr
+from kernelrl.solvers.optimal_control.policy_iteration import policy_iteration
+from kernelrl.solvers.optimal_control.problem import Problem
 
 SYSTEMS = Path(__file__).parents[2] / "examples" / "systems"
 DISCOUNT, PUSH, PRICE = 0.9, 0.3, 0.2
@@ -143,11 +148,6 @@ def test_solve_finds_a_nonlinear_closed_form(method, tmp_path):
 @pytest.mark.parametrize("method", ["ctgp", "gptd"])
 def test_solve_allows_for_noise_that_grows_with_the_state(method):
     """dx = u dt + σ x dw costs what x' = σ² x / 2 + u does. The first policy is not that LQR."""
-    from kernelrl.solvers.optimal_control.laws import LocalLaws
-    from kernelrl.solvers.optimal_control.multistart import sized_ilqr
-    from kernelrl.solvers.optimal_control.policy_iteration import policy_iteration
-    from kernelrl.solvers.optimal_control.problem import Problem
-
     states = {"x": {"range": [-2, 2], "rate": "u", "noise": "x / 2"}}
     system = krl.System(
         states, {"u": (-20, 20)}, "x**2 + u**2", sample_time=0.01, discount_rate=0.2
@@ -161,11 +161,12 @@ def test_solve_allows_for_noise_that_grows_with_the_state(method):
     assert_allclose(laws(x), -gain * x, rtol=0.01)  # sampling lowers it by 0.5%
 
 
-def test_the_command_line_takes_a_method(tmp_path, capsys):
+def test_the_command_line_takes_a_method(tmp_path):
     output = str(tmp_path / "dock.krl")
     line = ["solve", str(SYSTEMS / "docking.toml"), "--method", "ctkf", "--effort", "0.25"]
-    assert not main([*line, "-o", output, "--json"])
-    result = json.loads(capsys.readouterr().out)
+    done = CliRunner().invoke(app, [*line, "-o", output, "--json"])
+    result = json.loads(done.stdout)
+    assert done.exit_code == 0
     assert (result["method"], result["violating_runs"]) == ("ctkf", 0) and result["gap"] < 0.05
 
 

@@ -88,7 +88,7 @@ class Settings:
         """Return the action scores of a fitted estimator."""
         if not self.levels.action_set.is_list:
             states, q_values = self._table(estimator, data)
-            chosen = self.levels.scores[q_values.argmax(axis=1)]
+            chosen = self.levels.best(q_values)
             return (self._with_potential(Smoother.of(self._between(states), states, chosen), 0.0),)
         parts = estimator.policy_.scores
         if isinstance(estimator, KBSF):

@@ -17,7 +17,7 @@ from kernelrl.kernels import Gaussian
 from kernelrl.models.regression.actors import as_actor
 from kernelrl.models.regression.ensemble import Assessment
 from kernelrl.models.regression.samples import at_most
-from kernelrl.smoothing.levels import Levels
+from kernelrl.smoothing.levels import Levels, Spacing
 from kernelrl.smoothing.settings import Settings
 from kernelrl.smoothing.shaping import Potential
 from kernelrl.solvers.policy_search.effort import Effort
@@ -29,7 +29,7 @@ _MOST_ROWS, _HELD_OUT, _RETURNS = 16_000, 1500, 6000
 _SAMPLES_PER_REPRESENTATIVE, _REPRESENTATIVES = 20, (64, 500)
 _BLUR, _BLURS = 0.5, (0.15, 1.5)
 _WIDTHS = 1e-3, 6.0  # their limits, in standard deviations
-_LEVELS = (5, 1.3), (3, 1.5), (9, 1.15), (5, 1.0)  # for each component, with their reach
+_SPACINGS = Spacing(5, 1.3, 0.3), Spacing(3, 1.5, 0.0), Spacing(9, 1.15, 0.3), Spacing(5, 1.0, 0.3)
 _PLAIN_STEPS, _SHAPED_STEPS = 2, 3  # of cross-validation, each on the last one's targets
 _FACTORS = 1.7, 1.3, 1.3  # by which a width moves, in each sweep of the search
 
@@ -83,7 +83,7 @@ class _Search:
         self.directions = [np.ones(d), *np.eye(d)[varies & (d > 1)]]
         count = int(np.clip(len(data) / _SAMPLES_PER_REPRESENTATIVE, *_REPRESENTATIVES))
         widths = self.spread * len(data) ** (-1 / (d + 4))  # Scott's rule
-        rest = self._levels(*_LEVELS[0]), Potential.zero(data), planner.ensemble.discount, seed
+        rest = self._levels(_SPACINGS[0]), Potential.zero(data), planner.ensemble.discount, seed
         self.first = Settings(widths, _BLUR, count, *rest)
 
     def run(self, settings: Settings) -> _Trial:
@@ -150,7 +150,7 @@ class _Search:
             yield [partial(_blurred, 1 / factor), partial(_blurred, factor)]
             yield [self._reshaped]
             if self.action_set.ranged.any() and factor == _FACTORS[0]:
-                yield from ([partial(_with_levels, self._levels(*each))] for each in _LEVELS[1:])
+                yield from ([partial(_with_levels, self._levels(each))] for each in _SPACINGS[1:])
             for direction in self.directions:
                 yield [widen(factor**-direction), widen(factor**direction)]
 
@@ -163,9 +163,8 @@ class _Search:
         potential = trial.settings.potential.fitted(*self.returns(trial))
         return replace(trial.settings, potential=potential)
 
-    def _levels(self, count: int, reach: float) -> Levels:
-        components = len(self.action_set.components)
-        return Levels.of(self.action_set, self.data.actions, count * components, reach)
+    def _levels(self, spacing: Spacing) -> Levels:
+        return Levels.of(self.action_set, self.data.actions, spacing)
 
 
 def _blurred(factor: float, trial: _Trial) -> Settings | None:

@@ -14,6 +14,7 @@ from kernelrl.solvers.optimal_control.problem import Problem
 
 __all__ = ["ValueFunction", "part_way", "prior_applied"]
 
+_LEAD = 0.6  # τ, in samples: a half is exact to first order, but barely stable for free controls
 _NUDGE = 1e-3  # of a range, for central differences
 
 
@@ -61,15 +62,15 @@ class ValueFunction:
         """Return the policy update (C.2) as local models about these states.
 
         The paper's control solves M u + r + g'∇V(x) = 0. Held for a sample, that chatters where M
-        is small, so ∇V is taken at the sample's end: ∇V + Δt H (f + g u), with H the convex part
-        of V's Hessian. The two agree as Δt falls to 0.
+        is small, so ∇V is taken a time τ into the sample: ∇V + τ H (f + g u), with H the convex
+        part of V's Hessian. The two agree as the sample time falls to 0.
         """
         system = self.problem.system
         gradients, hessians = self.gradients(states), _slopes(system, self.gradients, states)
         hessians = (hessians + hessians.mT) / 2
         scales = np.outer(system.span, system.span)
         levels, axes = np.linalg.eigh(hessians * scales)
-        ahead = system.sample_time * (axes * levels.clip(0)[:, None]) @ axes.mT / scales
+        ahead = _LEAD * system.sample_time * (axes * levels.clip(0)[:, None]) @ axes.mT / scales
 
         def controls(x: Floats) -> Floats:
             g, moves = system.control_matrix(x), system.drift(x)

@@ -5,8 +5,8 @@ the covariance A = E Δ Δ'. With w the discount times the chance of going on, a
 
     (1 - w) V - w h·∇V - w tr(A ∇²V) / 2 = r,
 
-and the update (C.2) prefers the actions with a greater r + w (V + h·∇V). As in `solve`, V and ∇V
-are taken where the policy's own step ends.
+and the update (C.2) prefers the actions with a greater r + w (V + h·∇V). V and ∇V are taken
+where the policy's own step ends, since a step is not short.
 """
 
 from collections.abc import Iterator
