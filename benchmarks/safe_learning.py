@@ -118,7 +118,7 @@ def main():
                 start = time.process_time()
                 policy, learning = learn(task, mode, seed, fine)
                 learnt = time.process_time()
-                earned, testing = run(task, policy, episodes)
+                earned, testing = run(task, policy.start(), episodes)
                 each = (time.process_time() - learnt) / episodes / task.length
                 gain, problems = (earned - careful) / (best - careful), policy.info["problems"]
                 rows.append((learning, testing, gain, len(problems), learnt - start, 1e6 * each))
