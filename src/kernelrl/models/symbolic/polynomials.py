@@ -18,7 +18,7 @@ _LOG_2 = 0.693145751953125, 1.42860682030941723212e-6
 
 
 def with_polynomials(program: Program) -> Program:
-    """Return a program without sin, cos, exp and tanh. It may use "two_to": 2^n for whole n."""
+    """Return a program without sin, cos, exp, tanh and atan, but with "two_to": 2^n for whole n."""
     steps: dict[tuple[Any, ...], int] = {}  # each step's register, so that equal ones are shared
 
     def splice(part: Program, registers: list[int]) -> list[int]:
@@ -40,7 +40,7 @@ def with_polynomials(program: Program) -> Program:
 def _expansions() -> dict[str, Program]:
     [x] = variables(1)
     terms = {"sin": _wave(x, odd=True), "cos": _wave(x, odd=False), "exp": _exp(x)}
-    terms["tanh"] = 1 - 2 / (_exp(2 * x) + 1)
+    terms |= {"tanh": 1 - 2 / (_exp(2 * x) + 1), "atan": _atan(x)}
     return {name: Program.of([x], [term]) for name, term in terms.items()}
 
 
@@ -60,6 +60,17 @@ def _exp(x: Term) -> Term:
     r, half = x - n * _LOG_2[0] - n * _LOG_2[1], apply("floor", n / 2)
     series = _polynomial([1 / math.factorial(k) for k in range(14)], r)
     return series * apply("two_to", half) * apply("two_to", n - half)
+
+
+def _atan(x: Term) -> Term:
+    """Turn the angle back by 0, π/4 or π/2, which leaves a tangent r below 0.42 for the series."""
+    size, quarter = abs(x), math.tan(math.pi / 8)
+    steep, middling = size > 1 / quarter, size > quarter
+    above = apply("where", steep, -1, size - middling)
+    r = above / apply("where", steep, size, 1 + apply("where", middling, size, 0))
+    series = _polynomial([(-1) ** k / (2 * k + 1) for k in range(20)], r * r)
+    angle = r * series + math.pi / 4 * (steep + middling)
+    return apply("where", x < 0, -angle, angle)
 
 
 def _bounded(x: Term, most: float) -> Term:
