@@ -3,16 +3,22 @@
 import json
 import re
 from base64 import b64decode
+from dataclasses import asdict
 
 import numpy as np
 import pytest
+from gymnasium.spaces import Box
 from numpy.testing import assert_allclose
 from typer.testing import CliRunner
 
 import kernelrl as krl
 from kernelrl.agents.agent import Agent
+from kernelrl.agents.fitted import Origin, PidPolicy
 from kernelrl.cli import app
+from kernelrl.laws.actions import ActionSet
+from kernelrl.laws.pid import PidLaw
 from kernelrl.laws.step import Step
+from kernelrl.solvers.offline.estimate import Estimate
 
 TANK = """
 sample_time = 0.05
@@ -79,6 +85,29 @@ def test_offsets_breaches_and_other_systems_lower_the_grade(tank):
     assert tight.verdict.grade == "poor" and "broke a constraint" in tight.verdict.problems[0]
     assert "The worst run" in tight.html
     assert krl.report(Proportional(tank()), tank(limit=1.4), episodes=2).verdict.grade == "unrated"
+
+
+def saved_estimate(value):
+    return asdict(Estimate(value, (value - 1, value + 1), 0.0, coverage=1.0, discount=0.9))
+
+
+def test_a_policy_from_a_log_is_graded_by_its_estimate_and_not_by_its_own_model(tank):
+    policy = Proportional(tank())
+    policy.kind, policy.info["estimate"] = "policy", saved_estimate(-5)
+    result = krl.report(policy, episodes=2)
+    assert result.verdict.grade == "poor" and "Time traces" in result.html
+    assert result.verdict.figures["on_model"]["violating_runs"] == 0
+    assert krl.report(policy, policy.system, episodes=2).verdict.grade == "good"
+
+
+def test_the_copy_of_a_pid_shows_its_gains():
+    gains = [[-1.25]], [[0.0]], [[-0.125, 0.5]], [[0.0, 0.0]], [[-9.0, 9.0]]
+    origin = Origin(ActionSet.from_space(Box(-9, 9, (1,))), 0.9, np.zeros(0))
+    info = {"problems": [], "estimate": saved_estimate(0)}
+    policy = PidPolicy(PidLaw(*map(np.array, gains)), ("level",), ("valve",), info, origin)
+    result = krl.report(policy)
+    assert result.verdict.grade == "fair"
+    assert "<td>valve</td><td>level</td><td>-1.25</td><td>-0.125</td>" in result.html
 
 
 def test_a_response_is_drawn_against_its_set_point_and_limit(tank, ax):

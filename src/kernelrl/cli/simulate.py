@@ -119,6 +119,8 @@ def _figures(agent: Any, runs: "Simulation") -> dict[str, Any]:
 def _sentences(runs: "Simulation", result: dict[str, Any]) -> list[str]:
     system, count = runs.system, result["runs"]
     lines = [f"Mean cost {runs.cost:.5g} in {count} runs of duration {runs.times[-1]:.4g}."]
+    if system.equations.discrete:
+        lines.append("They were on its identified model. Name a log for an estimate of its value.")
     if result["problems"]:
         lines = ["There is no mean cost.", *result["problems"]]
     elif not system.plain:

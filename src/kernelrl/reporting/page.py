@@ -17,7 +17,7 @@ from kernelrl.reporting.planes import Plane, Run, telling_planes
 from kernelrl.reporting.subject import Subject
 from kernelrl.reporting.verdict import Findings, Judgement, between
 
-__all__ = ["page"]
+__all__ = ["answer_grid", "page", "verdict_section"]
 
 _MAP, _CHART, _STRIP = 3.3, 2.5, 2.0  # heights in inches
 _MOST_OUTPUTS = 4
@@ -35,7 +35,7 @@ def page(subject: Subject, findings: Findings, title: str) -> str:
         _ranges(subject),
     )
     filled = [tag("section", *parts) for parts in map(list, sections) if parts]
-    return document(title, [header, _verdict(findings.verdict), *filled])
+    return document(title, [header, verdict_section(findings.verdict), *filled])
 
 
 def _origin(subject: Subject) -> str:
@@ -63,14 +63,19 @@ def _logs(subject: Subject) -> dict[str, str]:
     return {name: "/".join(path.parts[-depth:]) for name, path in paths.items()}
 
 
-def _verdict(verdict: Judgement) -> Element:
+def verdict_section(verdict: Judgement, brief: bool = False) -> Element:
+    """Return the grade and the headline and, unless `brief`, the answers."""
+    parts = [tag("p", verdict.grade.capitalize(), kind="grade"), tag("h2", verdict.headline)]
+    parts += [] if brief else [answer_grid(verdict)]
+    return tag("section", *parts, kind=f"verdict {verdict.grade}")
+
+
+def answer_grid(verdict: Judgement) -> Element:
     answers = [
         tag("div", tag("h3", question), *(tag("p", line) for line in lines))
         for question, lines in verdict.answers().items()
     ]
-    grade = tag("p", verdict.grade.capitalize(), kind="grade")
-    parts = grade, tag("h2", verdict.headline), tag("div", *answers, kind="grid")
-    return tag("section", *parts, kind=f"verdict {verdict.grade}")
+    return tag("div", *answers, kind="grid")
 
 
 def _scores(subject: Subject, findings: Findings) -> Iterator[Element]:

@@ -77,41 +77,34 @@ def report(
     if isinstance(against, str | Path) and Path(against).suffix == ".html":
         raise InputError(f"To write the report to {against}, pass it as output.")
     if output is not None:
-        check_output(
-            output,
-            "report",
-            force,
-            _files(
-                [policy, against, *(s for s in (signals, unknowns) if isinstance(s, str | Path))]
-            ),
-        )
+        schedules = [given for given in (signals, unknowns) if isinstance(given, str | Path)]
+        check_output(output, "report", force, _files([policy, against, *schedules]))
     title = title or f"Report on a {agent.kind}"
     conditions = {"starts": starts, "signals": signals, "unknowns": unknowns}
     given = [name for name, value in conditions.items() if value is not None]
-    system = _system(agent, against)
-    if system is None:
-        if given:
-            raise InputError(f"{given[0]} is for runs on a system.")
-        against = _opened(agent, against)
-        findings = _try_policy(subject := as_subject(agent), against, episodes, seed, progress)
-        result = _with_maps(subject, findings, agent.info.get("method", "learning"), title)
-    elif _is_plain(agent, system) and not given:
+    if (system := _system(agent, against)) is None and given:
+        raise InputError(f"{given[0]} is for runs on a system.")
+    if system is None and not has_maps(agent):
+        result = _of_pid(agent, _opened(agent, against), episodes, seed, title)
+    elif system is None:
+        subject = as_subject(agent)
+        findings = _try_policy(subject, _opened(agent, against), episodes, seed, progress)
+        result = _with_maps(subject, findings, title)
+    elif agent.kind == "controller" and has_maps(agent) and system.plain and not given:
         from kernelrl.reporting.controllers import on_system
 
-        findings = on_system(subject := as_subject(agent), system, episodes, duration, seed)
-        result = _with_maps(subject, findings, "solve", title)
+        subject = as_subject(agent)
+        result = _with_maps(subject, on_system(subject, system, episodes, duration, seed), title)
     else:
         from kernelrl.reporting.tracking import judge_loop, loop_page
 
         conditions["duration"] = duration
         verdict, runs = judge_loop(agent, system, episodes, seed, conditions, progress)
         if agent.kind == "policy" and not is_system(against):
-            _ground(verdict, agent, _opened(agent, against), episodes, seed)
-        solved = agent.kind == "controller"
-        verdict.adopt(agent.info["problems"], "solve" if solved else "fit")
-        origin = "A controller from equations" if solved else "A policy from data"
-        origin += f", with a sample time of {system.sample_time:g}."
-        result = Report(verdict, loop_page(verdict, runs, title, origin))
+            from kernelrl.reporting.fitted import evidence_on
+
+            verdict.ground_in(evidence_on(agent, _opened(agent, against), episodes, seed)[0])
+        result = Report(verdict, loop_page(_with_problems(verdict, agent), runs, title))
     if output is not None:
         result.save(output, force=force)
     return result
@@ -126,15 +119,24 @@ def _system(agent: Any, against: Any) -> Any:
     return as_system(against)
 
 
-def _is_plain(agent: Any, system: Any) -> bool:
-    return agent.kind == "controller" and has_maps(agent) and system.plain
+def _with_problems(verdict: Judgement, agent: Any) -> Judgement:
+    method = "solve" if agent.kind == "controller" else agent.info.get("method", "learning")
+    verdict.adopt(agent.info["problems"], method)
+    return verdict
 
 
-def _with_maps(subject: Subject, findings: Findings, method: str, title: str) -> Report:
+def _with_maps(subject: Subject, findings: Findings, title: str) -> Report:
     if isinstance(subject.source, ShieldedPolicy):
         add_safety(findings.verdict, subject.source)
-    findings.verdict.adopt(subject.source.info["problems"], method)
-    return Report(findings.verdict, page(subject, findings, title))
+    return Report(_with_problems(findings.verdict, subject.source), page(subject, findings, title))
+
+
+def _of_pid(policy: Any, against: Any, episodes: int | None, seed: int, title: str) -> Report:
+    from kernelrl.reporting.fitted import evidence_on, pid_page
+
+    verdict, steps = evidence_on(policy, against, episodes, seed)
+    verdict.cautions.append("Far from where its log ran, since its gains are the same everywhere.")
+    return Report(_with_problems(verdict, policy), pid_page(policy, verdict, steps, title))
 
 
 def _files(given: Any) -> list[PathLike]:
@@ -155,16 +157,6 @@ def _opened(agent: Any, against: Any) -> Any:
     if isinstance(against, Log):
         return against.episodes() if against.stream else against.head
     return against
-
-
-def _ground(verdict: Judgement, policy: Any, against: Any, episodes: int | None, seed: int) -> None:
-    """A policy does well on the model that it was made from, so other evidence counts for more."""
-    from kernelrl.reporting.policies import judge_episodes, judge_estimate
-
-    if isinstance(against, Transitions) or (against is None and policy.info.get("estimate")):
-        verdict.ground_in(judge_estimate(policy, against, seed, None)[0])
-    elif against is not None:
-        verdict.ground_in(judge_episodes(policy, against, episodes, seed)[0])
 
 
 def _try_policy(

@@ -150,7 +150,7 @@ class _ControllerSubject(Subject):
 def has_maps(agent: Agent) -> bool:
     """Return whether the action is a function of the state, which maps can show."""
     system = getattr(agent, "system", None)
-    return system is None or system.plain
+    return hasattr(agent, "evidence") if system is None else system.plain
 
 
 def as_subject(source: Any) -> Subject:

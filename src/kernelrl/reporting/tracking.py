@@ -14,6 +14,7 @@ from kernelrl.models.symbolic.simulation import Simulation, divergences
 from kernelrl.models.symbolic.system import System
 from kernelrl.models.symbolic.trials import FIXED_RUNS
 from kernelrl.reporting.markup import WIDE, document, figure, table, tag
+from kernelrl.reporting.page import answer_grid, verdict_section
 from kernelrl.reporting.traces import Trace, draw, traces
 from kernelrl.reporting.verdict import Grade, Judgement, between
 
@@ -106,7 +107,7 @@ def _confidence(runs: Simulation, own: bool, conditions: Mapping[str, Any]) -> I
     if not own:
         yield "This system is not the one that it was made for, so its guarantee does not apply."
     if e.discrete:
-        yield "All of this holds for an identified model. These runs were not made on a plant."
+        yield "The runs were made on its identified model, with that model's noise, not on a plant."
     else:
         yield "All of this holds for the equations. Nothing here was measured on a plant."
 
@@ -122,23 +123,24 @@ def _cautions(runs: Simulation, made_for: System) -> Iterator[str]:
     yield f"Outside the ranges that it was made for{listed}."
 
 
-def loop_page(verdict: Judgement, runs: Simulation, title: str, origin: str) -> str:
+def loop_page(verdict: Judgement, runs: Simulation, title: str) -> str:
     """Return a page that opens with the grade and the time traces."""
-    grade = tag("p", verdict.grade.capitalize(), kind="grade")
-    banner = tag("section", grade, tag("h2", verdict.headline), kind=f"verdict {verdict.grade}")
-    answers = [
-        tag("div", tag("h3", question), *(tag("p", line) for line in lines))
-        for question, lines in verdict.answers().items()
-    ]
+    header = tag("header", tag("h1", title), tag("p", _origin(runs.system)))
     sections = (
         _traces("Time traces", runs, _first_runs(runs)),
         _responses(runs),
-        [tag("h2", "The verdict"), tag("div", *answers, kind="grid")],
+        [tag("h2", "The verdict"), answer_grid(verdict)],
         _traces("The worst run", runs, _worst_run(runs)),
         _declared(runs.system),
     )
     filled = [tag("section", *parts) for parts in map(list, sections) if parts]
-    return document(title, [tag("header", tag("h1", title), tag("p", origin)), banner, *filled])
+    return document(title, [header, verdict_section(verdict, brief=True), *filled])
+
+
+def _origin(system: System) -> str:
+    if system.equations.discrete:
+        return "Simulated on a model that was identified from a log. Time is in the log's steps."
+    return f"Simulated on equations, with a sample time of {system.sample_time:g}."
 
 
 def _first_runs(runs: Simulation) -> dict[str, int]:

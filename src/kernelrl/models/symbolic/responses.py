@@ -140,6 +140,15 @@ def _stretches(given: Floats, setpoints: Floats) -> list[tuple[int, int]]:
     return [(start, stop) for start, stop in pairwise(edges) if stop - start >= _SHORTEST]
 
 
+def _ripple(e: Equations, wander: Floats, span: float) -> float:
+    """Return a band for what lasts. Noise and switching need half a stretch to show their size."""
+    switched = any(actuator.values for actuator in e.actuators)
+    lasting = wander[-round(_TAIL * len(wander)) :].max()
+    if switched or e.noise[0] or any(sensor.noise for sensor in e.sensors):
+        lasting = min(wander[len(wander) // 2 :].max(), 3 * lasting)  # beyond that it is a trend
+    return min(1.5 * lasting, span * (_SWITCHED_RIPPLE if switched else _RIPPLE))
+
+
 def _transient(
     e: Equations, item: Tracked, run: int, start: int, errors: Floats, setpoints: Floats
 ) -> Transient:
@@ -155,8 +164,7 @@ def _transient(
     steady = len(errors) - round(_TAIL * len(errors))
     offset = float(errors[steady:].mean())
     size, wander = abs(step) or item.span, np.abs(errors - offset)
-    tolerated = _SWITCHED_RIPPLE if any(actuator.values for actuator in e.actuators) else _RIPPLE
-    band = max(_BAND * size, min(1.5 * wander[steady:].max(), tolerated * item.span))
+    band = max(_BAND * size, _ripple(e, wander, item.span))
     last = np.flatnonzero(~(wander <= band)).max(initial=-1)
     settling = np.inf if last >= steady else float(last + 1) * e.sample_time
     overshoot = max(float((errors / step).max()), 0.0) if step else np.nan
