@@ -52,9 +52,10 @@ def design(
         return 2 * min(max(int(operations / each), _FEWEST) // 2, most // 2)
 
     count = affordable(tried.law, budget / _CANDIDATES, _CHOOSING * (1 + (effort > 2)))
-    selection = Selection(
-        tried, bench.part(slice(count)), budget, lambda x: progress(0.1 + 0.7 * x)
-    )
+    # A step in a set-point meets each switching controller in another phase, which would drown
+    # their differences. So those are chosen by the runs whose signals stand still.
+    runs = slice(1, 2 * count, 2) if tried.law.settings.look_ahead.window else slice(count)
+    selection = Selection(tried, bench.part(runs), budget, lambda x: progress(0.1 + 0.7 * x))
     selection.search()
     choice = selection.winner
     law = tried.built(tried.settings(choice))

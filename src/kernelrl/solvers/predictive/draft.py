@@ -35,7 +35,6 @@ class Choice:
     even: bool = False
     iterations: int = 3
     rounds: int = 4
-    dwells: int = 4
     exact: bool = False
     explores: bool = False
     kernel: bool = False
@@ -96,10 +95,7 @@ class Draft:
         """Return the settings of a choice."""
         work = {name: getattr(choice, name) for name in ("iterations", "exact", "explores")}
         work["rounds"] = choice.rounds * bool(self.law.settings.look_ahead.window)
-        look_ahead = self.gridder.look_ahead(
-            choice.length, choice.stages, choice.even, choice.dwells
-        )
-        settings = replace(self.law.settings, look_ahead=replace(look_ahead, **work))
+        settings = self.varied(choice.length, choice.stages, choice.even, **work)
         return replace(settings, terminal=self._kernel_terminal) if choice.kernel else settings
 
     @cached_property

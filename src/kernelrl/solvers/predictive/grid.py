@@ -16,7 +16,8 @@ __all__ = ["Gridder"]
 _NEAR, _FAR = 2e-5, 2e-3  # errors of one integration step, as shares of the ranges
 _FEW_STEPS = 48  # in a look-ahead, with which the implicit method is not even tried
 _MOST_IMPLICIT_STEPS = 4  # in one sample
-_MOST_STEPS, _MOST_SCHEDULED = 512, 14  # integration steps of a look-ahead; stages of a schedule
+_MOST_STEPS = 512  # in a look-ahead
+_DWELLS, _MOST_SCHEDULED = 4, 14  # the length of a schedule in dwell times, and its stages
 
 
 @dataclass(frozen=True)
@@ -55,19 +56,17 @@ class Gridder:
         """Return those of a typical look-ahead of this length."""
         return self.step_operations() * (16 + 2 / self.near + length / self.far)
 
-    def look_ahead(
-        self, length: float, stages: int, even: bool = False, dwells: int = 4
-    ) -> LookAhead:
+    def look_ahead(self, length: float, stages: int, even: bool = False) -> LookAhead:
         """Return about so many stages over this many samples, beyond the longest delay.
 
         Their lengths grow geometrically, or if `even` stop growing soon. Schedules of controls with
-        values get short stages of their own, for so many `dwells`. An unstable plant's look-ahead
+        values get short stages of their own. An unstable plant's look-ahead
         ends early if its stages would be too long.
         """
         e = self.equations
         lags = sorted({a.delay - min(other.delay for other in e.actuators) for a in e.actuators})
         holds = [max(a.dwell, 1) for a in e.actuators if a.values]
-        window = dwells * max(*holds, 2) if holds else 0
+        window = _DWELLS * max(*holds, 2) if holds else 0
         length, longest = min(length, _MOST_STEPS * self.far), max(round(self.longest_stage), 1)
         nodes = {0, *lags, *(lag + 1 for lag in lags)}
         if holds:

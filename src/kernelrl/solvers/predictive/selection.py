@@ -83,7 +83,6 @@ class Selection:
         if whole < np.inf:
             self._helps(replace(self.winner, even=True))
         if draft.law.settings.look_ahead.window:
-            self._helps(replace(self.winner, dwells=2 * self.winner.dwells))
             self._helps(replace(self.winner, rounds=2 * self.winner.rounds))
         while self._helps(replace(self.winner, stages=round(1.5 * self.winner.stages))):
             pass

@@ -187,7 +187,7 @@ def _grid_fits(look: LookAhead, e: Equations) -> bool:
         and nodes >= lags | {lag + 1 for lag in lags}
         and 0 < look.steps.min() <= look.steps.max() <= MOST_STEPS
         and (not e.discrete or (look.steps == lengths).all())
-        and (0 < look.window <= 16 * MAX_DWELL if valued else look.window == 0)
+        and (0 < look.window <= 8 * MAX_DWELL if valued else look.window == 0)
         and 0 <= look.rounds <= MOST_ITERATIONS
         and 0 < look.iterations <= MOST_ITERATIONS
     )

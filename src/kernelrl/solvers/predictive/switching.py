@@ -62,7 +62,7 @@ def improve_schedules(t: Tables, w: Work, rounds: int) -> int:
             j = int(m * next_random(w))
             while not t.level_counts[j]:
                 j = (j + 1) % m
-            _vary(t, w, lane, j, lane if turn == 0 else 0)
+            _vary(t, w, lane, j, turn == 0)
             _write_means(t, w, lane)
         best = best_trial(t, w)
         adopt(w, best)
@@ -74,36 +74,42 @@ def improve_schedules(t: Tables, w: Work, rounds: int) -> int:
 
 
 @routine
-def _vary(t: Tables, w: Work, lane: int, j: int, urgent: int) -> None:
-    """Change a lane's schedule at random. The `urgent` changes concern the next switch."""
-    times, levels, within = w.trial_times[lane, j], w.trial_levels[lane, j], 1
+def _vary(t: Tables, w: Work, lane: int, j: int, urgent: bool) -> None:
+    """Change a lane's schedule at random. An `urgent` change concerns what comes next."""
+    times, within = w.trial_times[lane, j], 1
     while within < SEGMENTS - 1 and times[within] < t.window:
         within += 1
-    first, kind = 1 + int(within * next_random(w)), next_random(w)
-    move = np.floor(np.exp(np.log(t.window + 1.0) * next_random(w) ** 2))
-    move = move if next_random(w) < 0.5 else -move
-    if 0 < urgent < 5:
-        first, kind = 1, 0.0 if urgent < 3 else 0.5
-        move = abs(move) if urgent % 2 else -times[1]
-    if kind < 0.75:  # move one switch, a pulse, or all that follow
+    kind, reach = next_random(w), np.floor(np.exp(np.log(t.window + 1.0) * next_random(w) ** 2))
+    if kind < 0.6:  # move one switch, a pulse, or all that follow
+        first = 1 if urgent else 1 + int(within * next_random(w))
         last = first if kind < 0.2 else first + 1 if kind < 0.4 else SEGMENTS
+        move = reach if next_random(w) < 0.5 else -reach
         for s in range(first, min(last + 1, SEGMENTS)):
             times[s] += move
-    elif kind < 0.8:  # leave out a pulse
-        for s in range(first, SEGMENTS):
-            later = min(s + 2, SEGMENTS - 1)
-            times[s], levels[s] = times[later] if s + 2 < SEGMENTS else FAR, levels[later]
-    elif kind < 0.9 or t.level_counts[j] == 2:  # add one
-        begin = np.floor(
-            times[first] - (times[first] - max(times[first - 1], 0.0)) * next_random(w)
+    else:  # give a stretch one value
+        begin = max(times[0] + t.dwell[j], 0.0 if urgent else np.floor(t.window * next_random(w)))
+        length = max(t.dwell[j], 1) + (
+            reach - 1 if kind < 0.85 else np.floor(t.window * next_random(w))
         )
-        for s in range(SEGMENTS - 1, first + 1, -1):
-            times[s], levels[s] = times[s - 2], levels[s - 2]
-        for s in range(first, min(first + 2, SEGMENTS)):
-            times[s], levels[s] = begin, levels[first - 1]
-    if t.level_counts[j] > 2 and (kind >= 0.8 or next_random(w) < 0.4):
-        levels[first] = np.floor(t.level_counts[j] * next_random(w))
-    _repair(t, times, levels, j)
+        _overwrite(w, lane, j, begin, begin + length, np.floor(t.level_counts[j] * next_random(w)))
+    _repair(t, times, w.trial_levels[lane, j], j)
+
+
+@routine
+def _overwrite(w: Work, lane: int, j: int, begin: float, end: float, level: float) -> None:
+    """Make a lane's schedule the present one, but with this level from `begin` to `end`."""
+    times, levels, count = w.trial_times[lane, j], w.trial_levels[lane, j], 1
+    old, now = 0, w.switch_times[j, 0]
+    while count < SEGMENTS and now < FAR:
+        later = w.switch_times[j, old + 1] if old + 1 < SEGMENTS else FAR
+        now = min(later, begin if now < begin else end if now < end else FAR)
+        old += 1 if now == later and later < FAR else 0
+        value = level if begin <= now < end else w.switch_levels[j, old]
+        if value != levels[count - 1] and now < FAR:
+            times[count], levels[count] = now, value
+            count += 1
+    for s in range(count, SEGMENTS):
+        times[s] = FAR
 
 
 @routine

@@ -8,9 +8,9 @@ The lanes run the commands that are on their way and then the plan, from now:
 - two for each control, which turns to either end as fast as it may after the next command.
 
 The exposure  κ σ(t) + jumps(t) - recovery(t)  is how far below the plan a barrier can fall when
-the worst happens and the controls answer at once. The back-off is its running maximum as if at least
-half of each control's swing were left, which is what it takes to ride a limit. Where the plan has left less
-than that, and the exposure comes near the limit, the worst case is noted for `backup.py` to run.
+the worst happens and the controls answer at once. The back-off is its running maximum as if at
+least half of each control's swing were left, which is what it takes to ride a limit. Where the plan
+leaves less, and the exposure comes near the limit, the worst case is noted for `backup.py` to run.
 """
 
 import numpy as np

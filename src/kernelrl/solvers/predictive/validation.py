@@ -22,7 +22,9 @@ _GAP, _ROUGH_GAP = 0.05, 0.25  # the second where noise or switches make runs di
 _FAILURES = 0.1  # the share of runs that may miss the goal or the equilibrium
 _UNSETTLED = 0.05  # of the cost's scale, in the cost rate at the end
 _OFFSET = 0.02  # of a set-point's range, beyond the offset of the best equilibrium
+_SHORT_SIGHTED = 0.02  # a discount over one response at which an offset may be optimal
 _TAIL = 0.2  # the share of a response in which a run counts as steady
+_IMPROVING = 0.1  # the fall of the excess cost from one such share to the next
 
 
 def validate(
@@ -34,7 +36,7 @@ def validate(
     broken = (runs.depths > 1e-9 * law.settings.scales.barriers) & sure[:, None]
     violating, diverged = broken.any(axis=1).mean(), (np.isinf(runs.costs) & sure).mean()
     alarms = (runs.statuses[sure] == INFEASIBLE).mean() if sure.any() else 1.0
-    failing, offsets = _endings(draft, runs, bench, sure)
+    failing, offsets, moving = _endings(draft, runs, bench, sure)
     compared = bench.part(slice(COMPARED))
     gap = None if law is thorough else _gap(*(compared.run(one).costs for one in (law, thorough)))
     problems = []
@@ -75,7 +77,7 @@ def validate(
         "failing_runs": failing,
         "certified": float(sure.mean()),
         "runs": len(sure),
-        "duration": min(bench.settling * system.sample_time, system.horizon),
+        "duration": min(bench.settling * (1 + moving) * system.sample_time, system.horizon),
     }
 
 
@@ -86,18 +88,23 @@ def _gap(costs: Floats, others: Floats) -> float | None:
     return float((costs[sound] - best).sum() / max(np.abs(best).sum(), 1e-300))
 
 
-def _endings(draft: Draft, runs: Runs, bench: Bench, sure: Array) -> tuple[float, dict[str, float]]:
-    """Return the share of runs that end badly, and each tracked output's needless offset."""
+def _endings(
+    draft: Draft, runs: Runs, bench: Bench, sure: Array
+) -> tuple[float, dict[str, float], bool]:
+    """Return the share of runs that end badly, and each tracked output's needless offset.
+
+    Runs that are still improving are not judged; also return whether there are any.
+    """
     system, e, rig, given = draft.law.system, draft.at.equations, runs.rig, bench.scenario
     if system.has_goal and system.horizon == np.inf and not draft.avoids_goal:
-        return float((~rig.reached & sure).mean()), {}
+        return float((~rig.reached & sure).mean()), {}, False
     if system.has_goal or system.horizon < np.inf or not draft.at.rests:
-        return 0.0, {}
+        return 0.0, {}, False
     last = np.hstack([given.signals[:, -1], given.unknowns[:, -1]])
     states, controls, found = operating_points(system, last)
     judged, tail = found & sure & np.isfinite(runs.costs), max(round(_TAIL * bench.settling), 2)
     if not judged.any():
-        return 0.0, {}
+        return 0.0, {}, False
 
     def means(terms: list[Term], x: Floats, u: Floats) -> Floats:
         """Average terms over traces (n, T, ·)."""
@@ -108,13 +115,18 @@ def _endings(draft: Draft, runs: Runs, bench: Bench, sure: Array) -> tuple[float
 
     outputs = [item for item in principal(e) if not item.period]
     terms = [e.cost, *((item.output - item.setpoint) / item.span for item in outputs)]
-    reached = means(terms, rig.states[:, -tail:], rig.controls[:, -tail:])
+    earlier, reached = (
+        means(terms, rig.states[:, :-1][:, part], rig.controls[:, part])
+        for part in (slice(-2 * tail, -tail), slice(-tail, None))
+    )
     best = means(terms, states[:, None], controls[:, None])
-    scale = draft.law.settings.scales.cost / e.sample_time
+    excess, scale = reached[:, 0] - best[:, 0], draft.law.settings.scales.cost / e.sample_time
     wavering = system.noisy or draft.law.settings.look_ahead.window > 0
-    unsettled = reached[:, 0] - best[:, 0] > _UNSETTLED * scale * (1 + 4 * wavering)
-    offsets = (np.abs(reached) - np.abs(best))[~unsettled, 1:].clip(0)
-    if wavering or e.discount_rate * e.sample_time * draft.pace > 0.02:
-        return float(unsettled.mean()), {}
-    largest = offsets.max(axis=0, initial=0.0).tolist()
-    return float(unsettled.mean()), dict(zip((item.name for item in outputs), largest, strict=True))
+    moving = (earlier[:, 0] - reached[:, 0] > _IMPROVING * excess) & (excess > 1e-4 * scale)
+    unsettled = (excess > _UNSETTLED * scale * (1 + 4 * wavering)) & ~moving
+    offsets = (np.abs(reached) - np.abs(best))[~unsettled & ~moving, 1:].max(axis=0, initial=0.0)
+    drifts = wavering or e.discount_rate * e.sample_time * draft.pace > _SHORT_SIGHTED
+    named = (
+        {} if drifts else dict(zip((item.name for item in outputs), offsets.tolist(), strict=True))
+    )
+    return float(unsettled.mean()), named, bool(moving.any())
