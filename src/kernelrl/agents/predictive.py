@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 
 __all__ = ["PredictiveController", "PredictiveLoop"]
 
+_MANY = np.empty(0)  # stands for a memory that is not one plant's
 _STATUSES = np.array(STATUSES)
 
 
@@ -132,7 +133,7 @@ class PredictiveLoop(ControlLoop):
 
     def step(self, reading: Any, applied: Any = None) -> Step:
         agent, row = self.agent, self._reading
-        if self.memory is None or self.memory is not self._single:
+        if self.memory is not self._single:
             return self._checked_step(reading, applied)
         try:
             if type(reading) is dict:
@@ -145,9 +146,11 @@ class PredictiveLoop(ControlLoop):
             return self._checked_step(reading, applied)
         given = self._own if applied is None else self._applied(applied, row[0])[None].copy()
         law, out, m = agent.law, self._out, self._own.size
-        status = run(law.tables, law.work, self._single[None], row, given, out)
+        memory = agent.initial_memory.copy() if self._single is None else self._single
+        status = run(law.tables, law.work, memory[None], row, given, out)
         if status == NOT_FINITE:
             return self._checked_step(reading, applied)
+        self.memory = self._single = memory
         return Step(out[0, :m].copy(), STATUSES[status], out.item(m))
 
     @property
@@ -176,7 +179,7 @@ class PredictiveLoop(ControlLoop):
         applied = None if applied is None else np.atleast_2d(self._applied(applied, given))
         memory = np.array(agent._recall(self.memory, given), order="C")
         answers = agent.law.step(np.atleast_2d(memory), np.atleast_2d(given), applied)
-        self.memory, self._single = memory, memory if given.ndim == 1 else None
+        self.memory, self._single = memory, memory if given.ndim == 1 else _MANY
         self._out[0] = np.r_[answers.controls[0], [part[0] for part in answers[1:]]]
         return _as_step(answers, given.ndim > 1)
 
