@@ -1,0 +1,107 @@
+"""Identified models in the other calls: a system's log, a model's system, and its score."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+from zipfile import is_zipfile
+
+from kernelrl.api.loading import load
+from kernelrl.data.ids import is_id
+from kernelrl.data.transitions import Transitions
+from kernelrl.errors import InputError
+
+if TYPE_CHECKING:
+    from kernelrl.models.state_space.scoring import FreeRuns
+    from kernelrl.models.symbolic.system import System
+
+__all__ = [
+    "check_log",
+    "evaluate_model",
+    "is_model",
+    "log_options_for",
+    "refuse_model",
+    "system_to_solve",
+]
+
+
+def is_model(source: Any) -> bool:
+    """Return whether this came from `identify`."""
+    return getattr(source, "kind", None) == "model"
+
+
+def refuse_model(source: Any) -> Any:
+    """Return anything but a model, of which say how to get an agent."""
+    if not is_model(source):
+        return source
+    how = "solve it (kernelrl solve MODEL)" if hasattr(source, "system") else _fit_instead(source)
+    raise InputError(f"This is a model of a plant, and an agent is needed. To get one, {how}.")
+
+
+def system_to_solve(source: Any) -> tuple[Any, list[str]]:
+    """Return a model's system and its problems, from its file too. Anything else just passes."""
+    if isinstance(source, str | Path) and Path(source).is_file() and is_zipfile(source):
+        if not is_model(saved := load(source)):
+            raise InputError(f"{source} holds a {saved.kind}, and a system or a model is needed.")
+        source = saved
+    if not is_model(source):
+        return source, []
+    if not hasattr(source, "system"):
+        raise InputError(
+            f"This model has no cost and no limits, so there is nothing to solve. Either "
+            f"{_fit_instead(source)}; or identify it with a system file (system=, --system)."
+        )
+    return source.system, [f"In the model: {problem}" for problem in source.info["problems"]]
+
+
+def _fit_instead(model: Any) -> str:
+    name = model.names[0]
+    return f"give its log to fit, with a reward or with track={[name]} (--track {name})"
+
+
+def log_options_for(system: "System", source: Any, options: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the options, completed by the columns that bear the system's names."""
+    from kernelrl.data.logs.names import listed
+    from kernelrl.data.logs.reading import open_tables
+    from kernelrl.models.grey_box.wiring import roles_for
+    from kernelrl.streaming.log import Log
+
+    if isinstance(source, Transitions | Log):
+        return dict(options)
+    table = next(open_tables(source, None, options))
+    roles = {
+        role: found for role, found in roles_for(system.equations, table.columns).items() if found
+    }
+    chosen = roles | {name: value for name, value in options.items() if value is not None}
+    wanted = {"state": system.sensor_names or system.state_names, "action": system.control_names}
+    for role in (role for role in wanted if role not in chosen and not options.get("names")):
+        raise InputError(
+            f"{table.name} has no column for the system's {listed(wanted[role])}; it has "
+            f"{listed(table.columns)}. Columns are matched by name, so rename them in the log "
+            "or in the system."
+        )
+    return chosen
+
+
+def check_log(source: Any) -> None:
+    """Refuse an environment or a system where a model needs a log."""
+    named = isinstance(source, str | Path) and (
+        is_id(str(source)) or Path(source).suffix == ".toml"
+    )
+    if named or hasattr(source, "action_space") or hasattr(source, "equations"):
+        raise InputError("A model is tried on a log, not in an environment or on a system.")
+
+
+def evaluate_model(model: Any, log: Any = None) -> "FreeRuns":
+    """Return a model's free runs on a log, read as its own was; or else its held-out ones."""
+    from kernelrl.models.state_space.scoring import FreeRuns, free_runs, records_for
+    from kernelrl.streaming.log import Log
+    from kernelrl.streaming.opening import open_log
+
+    if log is None:
+        return FreeRuns(model.names, model.records, model.held_out)
+    check_log(log)
+    if not isinstance(log, Transitions | Log):
+        log = open_log(log, like=model.info.get("reading") or None, verbose=False)
+    if isinstance(log, Log):
+        log = log.episodes() if log.stream else log.head
+    return free_runs(model, records_for(model, log))

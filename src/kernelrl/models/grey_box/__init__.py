@@ -1,0 +1,1 @@
+"""Grey-box identification: a system's own equations, fitted to a log and corrected."""
