@@ -54,9 +54,9 @@ def main():
     rows = np.array([study(loops.KINDS[n], seed) for seed in options.seeds for n in options.plants])
     _, worst, offset, off, swing, seconds = rows.max(axis=0)
     print(
-        f"\nThe cost averages {rows[:, 1].mean():.3f} of the tuned PI's. At most it is {worst:.2f}, "
-        f"the offset {offset:.2f} ({off:.2f} with the gain 20% off), the swing {swing:.2f} and the "
-        f"time {seconds:.1f} s."
+        f"\nThe cost averages {rows[:, 1].mean():.3f} of the tuned PI's. At most it is "
+        f"{worst:.2f}, the offset {offset:.2f} ({off:.2f} with the gain 20% off), the swing "
+        f"{swing:.2f} and the time {seconds:.1f} s."
     )
 
 

@@ -17,8 +17,9 @@ from kernelrl.solvers.offline.robust_control import DRAWS
 __all__ = ["Counterfactual", "Outcome"]
 
 _LONGEST, _ROWS = 400, 4000  # of one window, and of all of them on one draw
-_MODEL_ERROR = 0.05  # of the value's distance from the best: error that all the draws share
+_MODEL_ERROR = 0.1  # of the value's distance from the best: error that all the draws share
 _REACH = 0.25  # of a column's logged range: how far beyond it the log still counts as covering
+_LEAST_LEAD, _MOST_LOSSES = 0.02, 0.15  # over the log, and the share of draws that may show less
 _LEAST_COVERAGE = 0.5
 
 
@@ -65,6 +66,10 @@ class Counterfactual:
         """Return the share of a rival's distance from the best that it makes up, on each draw."""
         gains = (outcome.values - rival.values).mean(axis=0)
         return gains / max(self.best - rival.value, 1e-300)
+
+    def beats_the_log(self, outcome: Outcome) -> bool:
+        """Tell whether an outcome is better than the log's on nearly all the draws."""
+        return bool(np.quantile(self.lead(outcome, self.logged), _MOST_LOSSES) > _LEAST_LEAD)
 
     def estimate(self, outcome: Outcome, data: Transitions, in_sample: bool) -> Estimate:
         """Return the estimate, beside the value of the log itself, which is in sequence.

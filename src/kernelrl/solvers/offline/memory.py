@@ -18,16 +18,9 @@ from kernelrl.data.records import records_of
 from kernelrl.data.transitions import Transitions
 from kernelrl.errors import InputError
 from kernelrl.laws.actions import ActionSet
-from kernelrl.laws.kernel_law import KernelLaw
 from kernelrl.laws.pid import PidLaw
 from kernelrl.models.state_space.identification import identify_model
-from kernelrl.models.state_space.model import StateSpaceModel
-from kernelrl.models.symbolic.definition import (
-    MAX_CONTROLS,
-    MAX_STATES,
-    MAX_VALUES,
-    Equations,
-)
+from kernelrl.models.symbolic.definition import MAX_CONTROLS, MAX_STATES, MAX_VALUES
 from kernelrl.safety.learnt.constraints import Constraints
 from kernelrl.solvers.offline.counterfactual import Counterfactual, Outcome
 from kernelrl.solvers.offline.estimate import Estimate
@@ -37,15 +30,14 @@ from kernelrl.solvers.offline.pid_cloning import clone_pid
 from kernelrl.solvers.offline.replay import Control
 from kernelrl.solvers.offline.robust_control import control_of, robust_law
 from kernelrl.solvers.offline.safe_improvement import Choice
-from kernelrl.solvers.offline.task import levels_of, setpoints, task_of
+from kernelrl.solvers.offline.task import Task, levels_of
 from kernelrl.solvers.offline.verdict import shortfall, verdict
 from kernelrl.solvers.predictive.law import PredictiveLaw
 from kernelrl.streaming.summaries import Progress, portion
 
-__all__ = ["Remembering", "estimate_with_memory", "law_with_memory", "obstacle_to_a_model"]
+__all__ = ["Remembering", "estimate_with_memory", "law_with_memory"]
 
 _MOST_ROWS = 20_000  # the latest of a longer log
-_LEAST_LEAD, _MOST_LOSSES = 0.02, 0.15  # over the log, and the share of draws that may show less
 _WORTH_MEMORY = 0.1  # the lead over a policy without it
 _MODEL_KEYS = "order", "delays", "rank", "noise", "held_out", "uncertainty", "response_time"
 
@@ -56,36 +48,6 @@ class Remembering(NamedTuple):
     law: PidLaw | PredictiveLaw
     action_set: ActionSet
     info: dict[str, Any]
-
-
-class _Plant(NamedTuple):
-    """An identified model, its reward, and the task that those make."""
-
-    model: StateSpaceModel
-    formula: str
-    task: Equations
-
-
-def obstacle_to_a_model(data: Transitions, action_set: ActionSet) -> str | None:
-    """Say what in a log keeps it from being controlled through an identified model."""
-    if data.actions.dtype.kind == "U":
-        return "its actions are text"
-    options, levels = data.reading.get("options", {}), levels_of(action_set)
-    listed = [component for component in action_set.components if not component.continuous]
-    causes = {
-        "some of its episodes terminate": data.terminated.any(),
-        "it has periodic states": data.periods.any(),
-        "it has forbidden actions": data.forbid,
-        "it has lags among its states": options.get("lags"),
-        "its observations are structured": data.reading.get("observations"),
-        f"it has more than {MAX_CONTROLS} actions": len(levels) > MAX_CONTROLS,
-        "an action never moves, or only some combinations of actions occur": any(
-            not 1 < len(c.values) <= MAX_VALUES
-            or len(c.values) < np.prod([len(set(v)) for v in c.values.reshape(len(c.values), -1).T])
-            for c in listed
-        ),
-    }
-    return next((cause for cause, found in causes.items() if found), None)
 
 
 def law_with_memory(
@@ -101,64 +63,64 @@ def law_with_memory(
     With `must_track`, a law that takes set-points is returned however little the log shows.
     """
     data, evaluator = _latest(found.log.episodes()), found.evaluator
-    if obstacle := obstacle_to_a_model(data, evaluator.action_set):
-        if must_track:
-            raise InputError(
-                f"track needs a model of the plant, which this log cannot give: {obstacle}."
-            )
-        return []
-    actions, episodes = _unrounded(evaluator.action_set), cleaned(data)[0]
-    pid = None if constraints else _pid(data, actions)
-    incomplete = bool(evaluator.diagnosis.depth or pid)
-    formula = (incomplete or data.signal_names) and _formula(episodes)
+    episodes, actions, pid, task = cleaned(data)[0], _unrounded(evaluator.action_set), None, None
     try:
-        plant = formula and _plant(
-            data, formula, actions, constraints, seed, portion(progress, 0, 0.5)
-        )
-    except InputError:
+        _check_form(data, actions)
+        pid = None if constraints else _pid(data, actions)
+        if not (evaluator.diagnosis.depth or pid or data.signal_names):
+            return []
+        task = _task(data, episodes, actions, constraints, seed, portion(progress, 0, 0.5))
+    except InputError as error:
         if must_track:
-            raise
-        plant = None
-
-    def result(law: Any, estimate: Estimate, problems: list[str]) -> Remembering:
-        problems = [*problems, *shortfall(estimate)]
-        info = verdict(found, seed, law is pid, estimate, problems)
-        if plant:
-            info["model"] = {key: plant.model.info[key] for key in _MODEL_KEYS}
-            info["reward"] = plant.formula
-        return Remembering(law, actions, info)
-
-    def declined(problems: list[str]) -> Estimate:
-        return Estimate.declined(episodes, evaluator.discount, problems[0], in_sample=True)
-
-    if not plant:
+            raise InputError(f"track needs a model of the plant, but {_clause(error)}") from None
         if pid is None or not memoryless().imitates:
             return []
-        problems = ["no model could be made of the plant and its reward, so the log is imitated."]
-        return result(pid, declined(problems), problems)
-    pairs, problems = setpoints(plant.task), list(plant.model.info["problems"])
-    if not (incomplete or pairs):
-        return []
-    pid = pid and _retargeted(pid, data, pairs)
-    if plant.model.info["unexcited"] and (pid or not must_track):
-        return result(pid, declined(problems), problems) if pid else problems
-    rng, judge = (
-        np.random.default_rng(seed),
-        Counterfactual(plant.model, plant.formula, evaluator.discount),
-    )
-    law: Any = robust_law(plant.task, plant.model, plant.formula, rng, portion(progress, 0.5, 0.9))
+        problems = [f"the log can only be imitated, since {_clause(error)}"]
+    law: PidLaw | PredictiveLaw | None = pid
+    estimate = None
+    if task:
+        if not (evaluator.diagnosis.depth or pid or task.setpoints):
+            return []
+        judge = Counterfactual(task.model, task.formula, evaluator.discount)
+        pid = pid and _retargeted(pid, data, task.setpoints)
+        law, outcome, problems = _best(
+            task, judge, pid, must_track, seed, portion(progress, 0.5, 0.9)
+        )
+        optional = law and outcome and not (task.setpoints or constraints)
+        if optional and not _beats(judge, outcome, memoryless(), law is pid):
+            return problems
+        estimate = judge.estimate(outcome, episodes, True) if outcome and not problems else None
+    if law is None:
+        return problems
+    estimate = estimate or Estimate.declined(episodes, evaluator.discount, problems[0], True)
+    if estimate.value is None and not problems:
+        problems = [f"the policy could not be checked: {estimate.reason}"]
+    info = verdict(found, seed, law is pid, estimate, problems + shortfall(estimate))
+    if task:
+        info |= {"reward": task.formula, "model": {k: task.model.info[k] for k in _MODEL_KEYS}}
+    return Remembering(law, actions, info)
+
+
+def _best(
+    task: Task,
+    judge: Counterfactual,
+    pid: PidLaw | None,
+    must_track: bool,
+    seed: int,
+    progress: Progress,
+) -> tuple[PidLaw | PredictiveLaw | None, Outcome | None, list[str]]:
+    """Return the law with memory that the model gives evidence for, its outcome, and problems."""
+    problems, unexcited = list(task.model.info["problems"]), task.model.info["unexcited"]
+    if unexcited and (pid or not must_track):
+        return pid, None, problems
+    law = robust_law(task, np.random.default_rng(seed), progress)
     outcome = judge.run(partial(control_of, law))
-    wins = np.quantile(judge.lead(outcome, judge.logged), _MOST_LOSSES) > _LEAST_LEAD
-    if wins and not plant.model.info["unexcited"]:
-        problems = []  # What is uncertain in the model is in its draws.
-    elif pid:
-        law, outcome = pid, judge.run(partial(_pid_control, pid))
-    elif not (must_track or (constraints and not problems)):
-        return problems
-    if not (pairs or constraints) and not _beats(judge, outcome, memoryless(), law is pid):
-        return problems
-    estimate = declined(problems) if problems else judge.estimate(outcome, episodes, True)
-    return result(law, estimate, problems)
+    if judge.beats_the_log(outcome) and not unexcited:
+        return law, outcome, []  # What is uncertain in the model is in its draws.
+    if pid:
+        return pid, judge.run(partial(_pid_control, pid)), problems
+    needed = must_track or ((task.constraints or task.setpoints) and not problems)
+    return law if needed else None, outcome, problems
 
 
 def estimate_with_memory(
@@ -174,22 +136,39 @@ def estimate_with_memory(
     data = _latest(data)
     episodes = cleaned(data)[0]
     declined = partial(Estimate.declined, episodes, discount, in_sample=in_sample)
-    if obstacle := obstacle_to_a_model(data, action_set):
-        return declined(
-            f"memory needs a model of the plant, which this log cannot give: {obstacle}."
-        )
-    if (formula := _formula(episodes)) is None:
-        return declined("no simple formula gives the log's rewards. State the reward as one.")
     try:
-        model = identify_model(data, np.random.default_rng(seed), portion(progress, 0, 0.8))
+        _check_form(data, action_set)
+        task = _task(data, episodes, action_set, None, seed, portion(progress, 0, 0.8))
     except InputError as error:
-        return declined(str(error))
-    judge = Counterfactual(model, formula, discount)
+        return declined(f"following a memory needs a model of the plant, but {_clause(error)}")
+    judge, info = Counterfactual(task.model, task.formula, discount), task.model.info
     outcome = judge.run(start)
-    wins = np.quantile(judge.lead(outcome, judge.logged), _MOST_LOSSES) > _LEAST_LEAD
-    if model.info["unexcited"] or (model.info["problems"] and not wins):
-        return declined(model.info["problems"][0])
+    if info["unexcited"] or (info["problems"] and not judge.beats_the_log(outcome)):
+        return declined(info["problems"][0])
     return judge.estimate(outcome, episodes, in_sample)
+
+
+def _check_form(data: Transitions, action_set: ActionSet) -> None:
+    """Refuse a log whose kind keeps it from being controlled through an identified model."""
+    if data.actions.dtype.kind == "U":
+        raise InputError("The actions are text.")
+    options, levels = data.reading.get("options", {}), levels_of(action_set)
+    listed = [component for component in action_set.components if not component.continuous]
+    causes = {
+        "Some episodes terminate": data.terminated.any(),
+        "The log has periodic states": data.periods.any(),
+        "The log has forbidden actions": data.forbid,
+        "The log has lags among its states": options.get("lags"),
+        "The observations are structured": data.reading.get("observations"),
+        f"The log has more than {MAX_CONTROLS} actions": len(levels) > MAX_CONTROLS,
+        "An action never moves, or only some combinations of actions occur": any(
+            not 1 < len(c.values) <= MAX_VALUES
+            or len(c.values) < np.prod([len(set(v)) for v in c.values.reshape(len(c.values), -1).T])
+            for c in listed
+        ),
+    }
+    for cause in (cause for cause, found in causes.items() if found):
+        raise InputError(f"{cause}.")
 
 
 def _latest(data: Transitions) -> Transitions:
@@ -198,8 +177,8 @@ def _latest(data: Transitions) -> Transitions:
     return data[np.sort(np.argsort(data.rows, kind="stable")[-_MOST_ROWS:])]
 
 
-def _formula(episodes: Transitions) -> str | None:
-    return episodes.reward_formula or recovered_formula(episodes)
+def _clause(error: InputError) -> str:
+    return str(error)[0].lower() + str(error)[1:]
 
 
 def _unrounded(action_set: ActionSet) -> ActionSet:
@@ -210,22 +189,25 @@ def _unrounded(action_set: ActionSet) -> ActionSet:
     return ActionSet(components, action_set.shape, np.dtype(float).str)
 
 
-def _plant(
+def _task(
     data: Transitions,
-    formula: str,
+    episodes: Transitions,
     actions: ActionSet,
     constraints: Constraints | None,
     seed: int,
     progress: Progress,
-) -> _Plant:
+) -> Task:
+    """Identify the log, of which `episodes` are the clean rows; or say why that cannot serve."""
+    if not (formula := episodes.reward_formula or recovered_formula(episodes)):
+        raise InputError("No simple formula gives the rewards. State the reward as an expression.")
     model = identify_model(data, np.random.default_rng(seed), progress)
-    task = task_of(model, formula, actions, constraints)
-    if len(task.x) > MAX_STATES:
+    task = Task(model, formula, actions, constraints)
+    if (count := len(task.equations.x)) > MAX_STATES:
         raise InputError(
-            f"The plant's model has {len(task.x)} states, and a controller may have {MAX_STATES}. "
-            "Name fewer sensors and signals, or resample the log to longer steps."
+            f"The model has {count} states, and a controller may have {MAX_STATES}. Name fewer "
+            "sensors and signals, or resample the log to longer steps."
         )
-    return _Plant(model, formula, task)
+    return task
 
 
 def _pid(data: Transitions, actions: ActionSet) -> PidLaw | None:
@@ -257,6 +239,6 @@ def _beats(judge: Counterfactual, outcome: Outcome, rival: Choice, imitates: boo
     """Return whether a law with memory is to be taken over the policy without."""
     if imitates and rival.imitates:
         return True
-    law: KernelLaw = rival.policy
+    law = rival.policy
     theirs = judge.run(lambda n: lambda readings, _: law.choose(readings).reshape(n, -1))
     return bool(judge.lead(outcome, theirs).mean() > _WORTH_MEMORY)

@@ -127,6 +127,15 @@ class Replay:
             model, windows, draws, places, grouped, *logged, np.ones(count), np.zeros(count, int)
         )
 
+    @classmethod
+    def steady(cls, model: StateSpaceModel, draw: Predictor, count: int, steps: int) -> Self:
+        """Return plants of one draw that start from the log's mean, and that nothing disturbs."""
+        windows, columns = Windows(np.zeros(count, int), 0, steps, True), model.columns
+        means = columns.sensors.centre, columns.inputs.centre, np.zeros(len(model.names))
+        rows = (np.tile(mean, (steps + 1, count, 1)) for mean in means)
+        plants = [draw], [np.arange(count)], [np.tile(draw.typical[-1], (count, 1))]
+        return cls(model, windows, *plants, *rows, np.ones(count), np.zeros(count, int))
+
     @property
     def logged(self) -> Runs:
         """What the log did."""

@@ -5,9 +5,8 @@ observer are chosen by the mean cost of the log's replays, on draws of the model
 dead times are off besides.
 """
 
-from collections.abc import Callable
 from dataclasses import replace
-from functools import cache
+from functools import cache, cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -15,12 +14,12 @@ import numpy as np
 from kernelrl.checks import Floats
 from kernelrl.models.state_space.model import StateSpaceModel
 from kernelrl.models.symbolic.calculus import depends
-from kernelrl.models.symbolic.definition import Equations
 from kernelrl.models.symbolic.system import System
 from kernelrl.solvers.offline.replay import Control, Replay, Runs, Windows
-from kernelrl.solvers.offline.task import noise_of, setpoints
+from kernelrl.solvers.offline.task import Task
 from kernelrl.solvers.predictive.draft import Draft
 from kernelrl.solvers.predictive.law import PredictiveLaw
+from kernelrl.streaming.summaries import Progress
 
 __all__ = ["DRAWS", "control_of", "robust_law"]
 
@@ -31,6 +30,8 @@ _LATES = np.array([0, 0, 1, 0, 0, 0, 0, 0, 0, 0, 0, 0, 1, 0, 0, 1]) * 0.1  # of 
 _PLANTS, _STEPS = len(_GAINS), (150, 500)
 _PRICES = 0.0, *(0.003 * 3.0 ** np.arange(9))  # of a move, in costs of the response to it
 _SPEEDS = 0.1, 0.3, 1.0, 3.0, 10.0, 30.0, 100.0  # a load's drift, in one-step errors a response
+_FIRST_LOAD = 10.0  # its deviation at the start, likewise
+_CLEARLY = 0.9  # of the linear model's held-out error
 _WORTH_IT = 0.01  # the share of the cost for which a setting is made bolder
 _LONGEST, _STAGES = 150, 12  # of the look-ahead
 
@@ -49,80 +50,116 @@ def control_of(law: PredictiveLaw, count: int) -> Control:
     return lambda readings, applied=None: law.step(memories, readings, applied).controls
 
 
-def robust_law(
-    e: Equations,
-    model: StateSpaceModel,
-    formula: str,
-    rng: np.random.Generator,
-    progress: Callable[[float], None],
-) -> PredictiveLaw:
-    """Return the controller for the equations that `task_of` made of this model and reward."""
-    replay = _trials(e, model, rng)
-    units, best_pay = (
-        _move_units(model, formula, replay.logged),
-        replay.logged.rewards(formula, model).max(),
-    )
+def robust_law(task: Task, rng: np.random.Generator, progress: Progress) -> PredictiveLaw:
+    """Return the controller, on the best linear model unless the nonlinear one earns its place.
 
-    @cache
-    def draft(price: int) -> Draft:
-        pairs = zip(units.tolist(), e.u, e.previous, strict=True)
-        moves = sum(_PRICES[price] * unit * (u - before) ** 2 for unit, u, before in pairs)
-        return Draft.of(System.of(replace(e, cost=e.cost + moves)))
+    That must predict held-out rows clearly better. And since it may bend wrongly where the log
+    never rested, its controller must still bring the linear plant to rest where it should.
+    """
+    model, errors = task.model, task.model.info["held_out"]
+    replay = _trials(task, rng)
+    if not model.lead.model.rank:
+        return _Tuning(task, replay, progress).law()
+    linear = _Tuning(replace(task, model=model.linear), replay, progress)
+    if any(errors["model"][y] < _CLEARLY * errors["linear"][y] for y in model.names):
+        tuning = _Tuning(task, replay, progress)
+        if _settle_alike(task, tuning.law(), linear.law(tuning.best)):
+            return tuning.law()
+    return linear.law()
 
-    @cache
-    def cost(setting: _Setting) -> float:
-        progress(1 - 0.8 ** cost.cache_info().currsize)
-        runs = replay.run(control_of(_law(draft(setting.price), model, setting), _PLANTS))
-        costs = best_pay - runs.rewards(formula, model)
-        return float(np.nan_to_num(costs.mean(), nan=np.inf))
 
-    least = int(not all(depends([e.cost], e.previous)) and not all(a.values for a in e.actuators))
-    best = _Setting(least, 2, 0)
-    # Each knob turns the bold way while that clearly pays, or else the calm way while it is free.
-    knobs = {
-        "price": (least, len(_PRICES), 1),
-        "speed": (0, len(_SPEEDS), -1),
-        "sensor_loads": (0, 2, -1),
-    }
-    for name in [*knobs, "price"]:
-        first, stop, calmer = knobs[name]
-        for step in -calmer, calmer:
-            start = best
-            while first <= (place := getattr(best, name) + step) < stop:
-                rival, margin = best._replace(**{name: place}), _WORTH_IT * abs(cost(best))
-                if cost(rival) >= cost(best) - (margin if step != calmer else 0.0):
+class _Tuning:
+    """The controllers of one task, and the search among them."""
+
+    def __init__(self, task: Task, replay: Replay, progress: Progress) -> None:
+        self.task, self.replay, self.progress = task, replay, progress
+        self.units = _move_units(task.model, task.formula, replay.logged)
+        self._top = replay.logged.rewards(task.formula, task.model).max()
+        self._draft, self._cost = cache(self._new_draft), cache(self._new_cost)
+
+    def law(self, setting: _Setting | None = None) -> PredictiveLaw:
+        """Return the controller with this setting, or else the best."""
+        setting = setting or self.best
+        law = _law(self._draft(setting.price), self.task, setting)
+        prices = (_PRICES[setting.price] * self.units).tolist()
+        law.info["tuning"] = {
+            "move_suppression": dict(zip(self.task.model.action_names, prices, strict=True)),
+            "observer_speed": _SPEEDS[setting.speed],
+            "nonlinear": bool(self.task.model.lead.model.rank),
+        }
+        return law
+
+    @cached_property
+    def best(self) -> _Setting:
+        """The setting that a coordinate search ends at. Without a price, moves get a small one."""
+        e = self.task.equations
+        least = int(
+            not all(depends([e.cost], e.previous)) and not all(a.values for a in e.actuators)
+        )
+        prices, speeds = range(len(_PRICES) - 1, least - 1, -1), range(len(_SPEEDS))
+        best = _Setting(price=least, speed=2, sensor_loads=0)
+        for knob, places in (
+            ("price", prices),
+            ("speed", speeds),
+            ("sensor_loads", range(2)),
+            ("price", prices),
+        ):
+            best = self._turned(best, knob, places)
+        return best
+
+    def _turned(self, start: _Setting, knob: str, places: range) -> _Setting:
+        """Turn a knob on, which is bolder, while that clearly pays; or else back while it is free."""
+        at = places.index(getattr(start, knob))
+        for path, margin in (places[at + 1 :], _WORTH_IT), (places[:at][::-1], 0.0):
+            best = start
+            for rival in (start._replace(**{knob: place}) for place in path):
+                if self._cost(rival) >= self._cost(best) - margin * abs(self._cost(best)):
                     break
                 best = rival
             if best != start:
                 break
-    law = _law(draft(best.price), model, best)
-    law.info["tuning"] = {
-        "move_suppression": dict(
-            zip(model.action_names, (_PRICES[best.price] * units).tolist(), strict=True)
-        ),
-        "observer_speed": _SPEEDS[best.speed],
-    }
-    return law
+        return best
+
+    def _new_draft(self, price: int) -> Draft:
+        e = self.task.equations
+        parts = zip(self.units.tolist(), e.u, e.previous, strict=True)
+        moves = sum(_PRICES[price] * unit * (u - before) ** 2 for unit, u, before in parts)
+        return Draft.of(System.of(replace(e, cost=e.cost + moves)))
+
+    def _new_cost(self, setting: _Setting) -> float:
+        self.progress(1 - 0.8 ** self._cost.cache_info().currsize)
+        runs = self.replay.run(control_of(self.law(setting), _PLANTS))
+        pay = runs.rewards(self.task.formula, self.task.model).mean()
+        return float(np.nan_to_num(self._top - pay, nan=np.inf))
 
 
-def _trials(e: Equations, model: StateSpaceModel, rng: np.random.Generator) -> Replay:
+def _trials(task: Task, rng: np.random.Generator) -> Replay:
     """Return replays on plants that are off. A set-point that the log never moved takes steps."""
-    response = model.info["response_time"]
-    steps = int(np.clip(5 * response, *_STEPS))
+    model, response = task.model, task.model.info["response_time"]
+    steps, m = int(np.clip(5 * response, *_STEPS)), len(model.action_names)
     windows = Windows.of(model.records, steps, steps * _PLANTS)
     windows = windows._replace(firsts=np.resize(windows.firsts, _PLANTS))
     replay = Replay.of(model, model.plausible[:DRAWS], windows)
-    inputs = replay.inputs[windows.warm_up :]
-    for signal, sensor in setpoints(e):
-        if not np.ptp(model.records.inputs[:, len(e.u) + signal]):
-            logged, changes = (
-                model.records.filled[:, sensor],
-                np.arange(len(inputs)) // (2 * response),
-            )
-            targets = rng.choice(logged, (changes[-1] + 1, _PLANTS))
-            inputs[:, :, len(e.u) + signal] = targets[changes]
+    changes = np.arange(windows.steps + 1) // (2 * response)
+    for signal, sensor in task.setpoints:
+        if not np.ptp(model.records.inputs[:, m + signal]):
+            targets = rng.choice(model.records.filled[:, sensor], (changes[-1] + 1, _PLANTS))
+            replay.inputs[windows.warm_up :, :, m + signal] = targets[changes]
     lates = np.rint(_LATES * max(model.lead.model.delays)).astype(int)
     return replace(replay, gains=_GAINS, lates=lates)
+
+
+def _settle_alike(task: Task, *laws: PredictiveLaw) -> bool:
+    """Tell whether two laws bring the linear plant to the same rest, at set-points all over."""
+    model, m = task.model, len(task.model.action_names)
+    steps = int(np.clip(12 * model.info["response_time"], *(2 * n for n in _STEPS)))
+    replay = Replay.steady(model, model.baseline, _PLANTS // 2, steps)
+    for signal, _ in task.setpoints:
+        ends = task.equations.signal_ranges[signal]
+        replay.inputs[:, :, m + signal] = np.linspace(*ends, _PLANTS // 2)
+    ours, theirs = (replay.run(control_of(law, _PLANTS // 2)).readings for law in laws)
+    gaps = np.abs(ours - theirs)[-steps // 10 :]
+    return bool((gaps <= list(model.info["noise"].values())).all())
 
 
 def _move_units(model: StateSpaceModel, formula: str, logged: Runs) -> Floats:
@@ -139,29 +176,27 @@ def _move_units(model: StateSpaceModel, formula: str, logged: Runs) -> Floats:
     return np.nan_to_num(units)
 
 
-def _law(draft: Draft, model: StateSpaceModel, setting: _Setting) -> PredictiveLaw:
+def _law(draft: Draft, task: Task, setting: _Setting) -> PredictiveLaw:
     """Return the draft with an observer for the fitted noise, and with loads of that speed."""
-    e, response, lead = draft.law.system.equations, model.info["response_time"], model.lead.model
+    e, info, lead = task.equations, task.model.info, task.model.lead.model
+    response, errors = info["response_time"], np.array([*info["noise"].values()])
     settings = draft.varied(min(2 * draft.pace, 2 * response, _LONGEST), _STAGES)
-    estimator, errors = settings.estimator, np.array([*model.info["noise"].values()])
-    step, sensing = (
-        draft.at.slopes(e.rates, e.x),
-        draft.at.slopes([s.reading for s in e.sensors], e.x),
-    )
-    pushed, effects = estimator.loads, np.zeros(estimator.loads.shape[1])
+    step = draft.at.slopes(e.rates, e.x)
+    sensing = draft.at.slopes([sensor.reading for sensor in e.sensors], e.x) / errors[:, None]
+    loads = pushed = settings.estimator.loads
+    effects = np.full(loads.shape[1], 1e-9)
     for _ in range(response):
-        effects = np.maximum(effects, np.linalg.norm(sensing @ pushed / errors[:, None], axis=0))
-        pushed = step @ pushed + estimator.loads
-    factor = noise_of(e)
+        effects = np.maximum(effects, np.linalg.norm(sensing @ pushed, axis=0))
+        pushed = step @ pushed + loads
+    factor = task.noise
     factor[lead.order : lead.size] *= setting.sensor_loads
     factor = np.vstack([np.zeros((len(effects), len(errors))), factor])
-    spans, unit = np.diff(e.ranges[: len(e.x)])[:, 0], 1 / np.maximum(effects, 1e-9)
     estimator = replace(
-        estimator,
-        prior=np.append(0 * unit, e.ranges[: len(e.x)].mean(axis=1)),
-        prior_variance=np.append(10 * unit, spans / 10) ** 2,
+        settings.estimator,
+        prior=np.append(np.zeros(len(effects)), e.ranges[: len(e.x)].mean(axis=1)),
+        prior_variance=np.append(_FIRST_LOAD / effects, task.deviations) ** 2,
         noise=factor @ factor.T,
-        drift=np.append(_SPEEDS[setting.speed] * unit, 0 * spans) ** 2 / response,
+        drift=np.append(_SPEEDS[setting.speed] / effects, np.zeros(len(e.x))) ** 2 / response,
         most_boost=1.0,
     )
     return draft.built(replace(settings, estimator=estimator))
