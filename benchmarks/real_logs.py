@@ -2,7 +2,7 @@
 
     python benchmarks/real_logs.py [PLANT ...] [--seeds 10 11 12 13 14 15]
 
-plants.py has the plants. A true value is the mean discounted return of 2,000 fresh runs of the
+plants.py has the plants. A true value is the mean discounted return of 400 fresh runs of the
 plant itself. "Worse" means by more than 20% of the value of the controller that made the log. An
 interval is "too hopeful" if the truth is below it by more than 20% of that value.
 """

@@ -108,7 +108,7 @@ class _Tuning:
         return best
 
     def _turned(self, start: _Setting, knob: str, places: range) -> _Setting:
-        """Turn a knob on, which is bolder, while that clearly pays; or else back while it is free."""
+        """Turn a knob the bold way while that clearly pays, or else back while that is free."""
         at = places.index(getattr(start, knob))
         for path, margin in (places[at + 1 :], _WORTH_IT), (places[:at][::-1], 0.0):
             best = start
