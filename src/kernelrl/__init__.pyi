@@ -22,6 +22,7 @@ from .errors import InfeasibleWarning as InfeasibleWarning
 from .errors import InputError as InputError
 from .errors import ProblemWarning as ProblemWarning
 from .errors import SimulatorError as SimulatorError
+from .models.grey_box.model import GreyBoxModel as GreyBoxModel
 from .models.state_space.model import StateSpaceModel as StateSpaceModel
 from .models.symbolic.simulation import simulate as simulate
 from .models.symbolic.system import System as System

@@ -10,6 +10,7 @@ from gymnasium import spaces
 from gymnasium.vector.utils import iterate
 
 from kernelrl.agents.agent import Agent
+from kernelrl.api.models import refuse_model
 from kernelrl.checks import Array, as_floats
 from kernelrl.data.simulator import Simulator
 from kernelrl.errors import InputError
@@ -23,7 +24,7 @@ def chooser(policy: Any, simulator: Simulator) -> Callable[[], Array]:
     A policy is an `Agent`, an object with `predict` as in stable-baselines3 or
     scikit-learn, or a function of one observation.
     """
-    ask = _asking(getattr(policy, "policy_", policy), simulator)
+    ask = _asking(getattr(refuse_model(policy), "policy_", policy), simulator)
     return lambda: _as_actions(np.asarray(ask()), simulator.action_space, simulator.count)
 
 

@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike
 from scipy.special import stdtrit
 
 from kernelrl.api.acting import chooser
+from kernelrl.api.models import evaluate_model, is_model
 from kernelrl.checks import Array, Floats, as_count
 from kernelrl.data.simulator import Simulator, opened
 from kernelrl.errors import InputError
@@ -77,7 +78,11 @@ def evaluate(
 
     Or `env` is a `System` or its file, by default a controller's own. Then `starts`, `duration`,
     `signals` and `unknowns` are as for `simulate`, but those left out are drawn for each run.
+
+    A model from `identify` gives its `FreeRuns` on the log `env`, by default its held-out rows.
     """
+    if is_model(policy):
+        return evaluate_model(policy, env)
     conditions = {"starts": starts, "duration": duration, "signals": signals, "unknowns": unknowns}
     if env is None and (env := getattr(policy, "system", None)) is None:
         raise InputError("Name an environment or a system on which to evaluate the policy.")

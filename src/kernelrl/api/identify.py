@@ -1,9 +1,11 @@
 """Identify a plant from its log."""
 
+from collections.abc import Sequence
 from typing import Any, Unpack
 
 import numpy as np
 
+from kernelrl.api.models import log_options_for
 from kernelrl.checks import as_count
 from kernelrl.compute.threads import serial_blas
 from kernelrl.data.logs.options import LogOptions
@@ -11,7 +13,6 @@ from kernelrl.data.logs.reading import read_transitions
 from kernelrl.data.transitions import Transitions
 from kernelrl.errors import InputError, warn_of
 from kernelrl.models.state_space.identification import identify_model
-from kernelrl.models.state_space.model import StateSpaceModel
 from kernelrl.streaming.log import Log
 from kernelrl.streaming.summaries import Progress
 
@@ -22,11 +23,14 @@ def identify(
     data: Any,
     seed: int = 0,
     *,
+    system: Any = None,
+    loads: str | Sequence[str] | None = None,
+    time_step: float | None = None,
     verbose: bool = True,
     progress: Progress | None = None,
     **options: Unpack[LogOptions],
-) -> StateSpaceModel:
-    """Return a stochastic state-space model from a log's actions and signals to its states.
+) -> Any:
+    """Return a `StateSpaceModel` from a log's actions and signals to its states.
 
     It finds its own order, dead times and amount of nonlinearity. `model.info` holds them, the
     `held_out` errors, and the `problems`.
@@ -34,13 +38,31 @@ def identify(
     Args:
         data: `Transitions`, a log from `open_log`, or anything that `read_transitions` takes. The
             states are the sensors. No reward is needed.
+        system: a `System` or its file. The result is then a `GreyBoxModel`, which `solve` takes:
+            the unknowns and what the equations miss are fitted. Columns are matched by name.
+        loads: the system's unknowns that differ from day to day, and so keep their ranges. By
+            default, those that are simply added to a rate or a reading.
+        time_step: between rows, in the system's unit. By default the clock's, or `sample_time`.
         verbose, options: how to read a log, as for `read_transitions`.
         progress: is given the fraction done.
     """
     rng = np.random.default_rng(as_count(seed, "seed", 0))
-    log = _transitions(data, verbose, options)
-    with serial_blas():
-        model = identify_model(log, rng, progress or (lambda _: None))
+    report = progress or (lambda _: None)
+    model: Any
+    if system is not None:
+        from kernelrl.models.grey_box.identification import identify_system
+        from kernelrl.models.symbolic.system import as_system
+
+        system = as_system(system)
+        log = _transitions(data, verbose, log_options_for(system, data, options))
+        with serial_blas():
+            model = identify_system(log, system, loads, time_step, rng, report)
+    elif loads is not None or time_step is not None:
+        raise InputError("loads= (--loads) and time_step= (--time-step) need a system.")
+    else:
+        log = _transitions(data, verbose, options)
+        with serial_blas():
+            model = identify_model(log, rng, report)
     model.info.update(seed=seed, reward=log.reward_formula, reading=log.reading)
     warn_of(model.info["problems"])
     return model

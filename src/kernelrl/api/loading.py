@@ -38,6 +38,10 @@ def _restore(header: dict[str, Any], arrays: dict[str, Array]) -> Any:
         from kernelrl.agents.controller import Controller
 
         return Controller.restore(header, arrays)
+    if header["kind"] == "model" and "grey_box" in header:
+        from kernelrl.models.grey_box.model import GreyBoxModel
+
+        return GreyBoxModel.restore(header, arrays)
     if header["kind"] == "model":
         from kernelrl.models.state_space.model import StateSpaceModel
 

@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 from kernelrl.agents.controller import Controller
 from kernelrl.agents.offset_free import OffsetFreeController
 from kernelrl.api.methods import as_method
-from kernelrl.archive import PathLike
+from kernelrl.api.models import system_to_solve
 from kernelrl.checks import as_count, as_effort
 from kernelrl.errors import InputError, warn_of
 from kernelrl.models.symbolic.system import System, as_plain_system, as_system
@@ -19,7 +19,7 @@ __all__ = ["solve"]
 
 
 def solve(
-    system: System | PathLike,
+    system: Any,
     *,
     seed: int = 0,
     effort: float = 1.0,
@@ -32,13 +32,14 @@ def solve(
     If the result is poor, a `ProblemWarning` and `controller.info["problems"]` say why.
 
     Args:
-        system: a `System`, or the path of a system file.
+        system: a `System`, a model that `identify` fitted to one, or the path of either.
         effort: scales the numbers of trajectories, local models and representatives. Below 1,
             stages that gain little are left out; the constraints are kept and checked all the same.
         method: "ctgp", "ctkf", "gptd" or "dtkf", for that policy iteration alone.
         disturbance: bounds that the `SafetyFilter` must withstand.
         progress: called with the fraction done.
     """
+    system, doubts = system_to_solve(system)
     system, rng = as_system(system), np.random.default_rng(as_count(seed, "seed", 0))
     effort = as_effort(effort)
     if method := as_method(method, "solve"):
@@ -51,6 +52,7 @@ def solve(
     else:
         controller = _predictive(system, disturbance, effort, rng, report)
     controller.info["seed"] = int(seed)
+    controller.info["problems"] += doubts
     warn_of(controller.info["problems"])
     return controller
 

@@ -8,6 +8,7 @@ import typer
 
 from kernelrl.cli.console import Json, Seed, finish, working
 from kernelrl.cli.logs import LogOptions, read_log, takes_log_options
+from kernelrl.cli.models import log_for_model
 from kernelrl.cli.simulate import (
     Duration,
     Starts,
@@ -42,7 +43,7 @@ def logs_among(against: list[str] | None, log_options: LogOptions) -> list[str]:
 
 @takes_log_options
 def evaluate(
-    file: Annotated[Path, typer.Argument(help="A saved policy or controller.")],
+    file: Annotated[Path, typer.Argument(help="A saved policy, controller or model.")],
     against: Against = None,
     episodes: Annotated[int, typer.Option(help="How many episodes or runs.")] = 100,
     max_steps: Annotated[int, typer.Option(help="Where to cut an endless episode.")] = 10_000,
@@ -54,7 +55,7 @@ def evaluate(
     *,
     log_options: LogOptions,
 ) -> None:
-    """Score a policy or a controller on a log, in an environment or on a system.
+    """Score an agent on a log, in an environment or on a system; or a model on a log.
 
     A log is read as the policy's own log was, unless options say otherwise. On a system, --signal
     takes a schedule: steps as in target=0.6,0.9@5, or a CSV file.
@@ -63,7 +64,12 @@ def evaluate(
     from kernelrl.data.ids import remembered_id
 
     policy = krl.load(file)
-    if system := system_among(policy, against):
+    if policy.kind == "model":
+        log = log_for_model(policy, against, log_options)
+        with working("Running"):
+            runs = krl.evaluate(policy, log)
+        finish(runs.figures(), str(runs), as_json)
+    elif system := system_among(policy, against):
         options = {"episodes": episodes, "duration": duration, "seed": seed}
         options |= conditions(system, starts, log_options, unknown)
         evaluate_on_system(policy, system, as_json, **options)

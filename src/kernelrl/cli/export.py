@@ -38,10 +38,11 @@ def export(
 ) -> None:
     """Write a policy, or a controller with its safety filter, as a C99 file and its header."""
     import kernelrl as krl
+    from kernelrl.api.models import refuse_model
     from kernelrl.outputs import check_output
 
     most = None if max_bytes is None else _bytes(max_bytes)
-    agent = krl.load(file)
+    agent = refuse_model(krl.load(file))
     source = output or file.with_suffix(".c")
     check_output(source, "export", force, [file])
     check_output(source.with_suffix(".h"), "export", force, [file])

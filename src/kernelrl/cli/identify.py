@@ -8,6 +8,7 @@ import typer
 
 from kernelrl.cli.console import Force, Json, Output, Seed, finish, note, working
 from kernelrl.cli.logs import LogOptions, Logs, takes_log_options
+from kernelrl.cli.models import Loads, SystemFile, TimeStep, physics
 
 __all__ = ["identify"]
 
@@ -18,6 +19,9 @@ DryRun = Annotated[bool, typer.Option("--dry-run", help="Print how the log is re
 def identify(
     logs: Logs,
     output: Output = Path("model.krl"),
+    system: SystemFile = None,
+    loads: Loads = None,
+    time_step: TimeStep = None,
     seed: Seed = 0,
     dry_run: DryRun = False,
     force: Force = False,
@@ -28,25 +32,32 @@ def identify(
     """Identify a model of a plant from its log.
 
     The state's columns are the sensors, and no reward is needed. A model with problems is
-    saved too, with warnings and exit status 1.
+    saved too, with warnings and exit status 1. With --system, columns are matched by name, and
+    solve takes the model.
     """
     import kernelrl as krl
+    from kernelrl.api.models import log_options_for
     from kernelrl.data.logs.sources import expand
     from kernelrl.data.logs.summary import describe
     from kernelrl.outputs import check_output
 
     if not dry_run:
-        check_output(output, "model", force, expand(logs))
+        check_output(output, "model", force, [*expand(logs), *([system] if system else [])])
     with working("Reading"):
+        if plant := system and krl.read_system(system):
+            log_options = log_options_for(plant, logs, log_options)
         data = krl.read_transitions(logs, verbose=False, **log_options)
     if dry_run:
         finish({"transitions": len(data), "reading": data.reading}, describe(data), as_json)
         return
     note(describe(data))
     with working("Identifying") as progress:
-        model = krl.identify(data, seed, progress=progress)
+        model = krl.identify(
+            data, seed, system=plant, loads=loads, time_step=time_step, progress=progress
+        )
     model.save(output, force=force)
-    lines = [f"Saved the model to {output}.", *_structure(model.info), "", *_errors(model.info)]
+    found = physics(model.info) if system else _structure(model.info)
+    lines = [f"Saved the model to {output}.", *found, "", *_errors(model.info)]
     finish({"output": str(output)} | model.info, "\n".join(lines), as_json)
 
 

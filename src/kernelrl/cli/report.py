@@ -9,6 +9,7 @@ import typer
 from kernelrl.cli.console import Force, Json, Output, Seed, finish, working
 from kernelrl.cli.evaluate import Against, logs_among
 from kernelrl.cli.logs import LogOptions, read_log, takes_log_options
+from kernelrl.cli.models import log_for_model
 from kernelrl.cli.simulate import Duration, Starts, Unknowns, conditions, system_among
 from kernelrl.errors import InputError
 
@@ -21,7 +22,7 @@ Episodes = Annotated[
 
 @takes_log_options
 def report(
-    file: Annotated[Path, typer.Argument(help="A saved policy or controller.")],
+    file: Annotated[Path, typer.Argument(help="A saved policy, controller or model.")],
     against: Against = None,
     output: Output = Path("report.html"),
     episodes: Episodes = None,
@@ -48,7 +49,10 @@ def report(
     policy = krl.load(file)
     source: Any = against[0] if against else None
     given: dict[str, Any] = {}
-    if system := system_among(policy, against):
+    if policy.kind == "model":
+        check_output(output, "report", force, expand(against) if against else [])
+        source = log_for_model(policy, against, log_options)
+    elif system := system_among(policy, against):
         source, given = system, conditions(system, starts, log_options, unknown)
     elif starts or unknown:
         raise InputError("--from and --unknown are for controllers that run on a system.")

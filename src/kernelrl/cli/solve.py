@@ -12,7 +12,10 @@ from kernelrl.errors import InputError
 
 __all__ = ["solve"]
 
-SystemFile = Annotated[Path, typer.Argument(help="A TOML file of equations, a cost and limits.")]
+SystemFile = Annotated[
+    Path,
+    typer.Argument(help="A TOML file of equations, a cost and limits, or a model fitted to one."),
+]
 Effort = Annotated[float, typer.Option(help="Scales the work: 0.25 is quick, 4 is thorough.")]
 Method = Annotated[
     str | None, typer.Option(help="ctgp, ctkf, gptd or dtkf, for that policy iteration alone.")

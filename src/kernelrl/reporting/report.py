@@ -10,6 +10,8 @@ from typing import Any
 
 from kernelrl.agents.shielded import ShieldedPolicy
 from kernelrl.api.evaluate import is_system
+from kernelrl.api.loading import load
+from kernelrl.api.models import is_model
 from kernelrl.checks import as_count, as_path
 from kernelrl.data.ids import is_id, remembered_id
 from kernelrl.data.transitions import Transitions
@@ -59,12 +61,13 @@ def report(
     force: bool = False,
     progress: Callable[[float], None] | None = None,
 ) -> Report:
-    """Say how good a policy or a controller is, how sure that is, and where not to trust it.
+    """Say how good an agent or a model is, how sure that is, and where not to trust it.
 
     Args:
-        policy: a `Policy`, a `Controller`, a fitted KBRL or KBSF, or the path of a saved file.
+        policy: a `Policy`, a `Controller`, a fitted KBRL or KBSF, a model from `identify`, or the
+            path of a saved file.
         against: for a policy, an environment, its id, `Transitions` or a log's paths; for any
-            agent, a `System` or its file. By default, what it was made for.
+            agent, a `System` or its file; for a model, a log. By default, what it was made for.
         output: the HTML file to write, if any.
         episodes: how many episodes or runs. By default, as many as take about a second.
         duration: how long a controller's runs last. By default, as long as in its solve.
@@ -72,7 +75,8 @@ def report(
             of time traces.
         force: replace `output` even if it is not an unchanged report.
     """
-    agent, seed = as_agent(policy), as_count(seed, "seed", 0)
+    source = load(policy) if isinstance(policy, str | Path) else policy
+    agent, seed = source if is_model(source) else as_agent(source), as_count(seed, "seed", 0)
     episodes = None if episodes is None else as_count(episodes, "episodes")
     if isinstance(against, str | Path) and Path(against).suffix == ".html":
         raise InputError(f"To write the report to {against}, pass it as output.")
@@ -84,7 +88,13 @@ def report(
     given = [name for name, value in conditions.items() if value is not None]
     if (system := _system(agent, against)) is None and given:
         raise InputError(f"{given[0]} is for runs on a system.")
-    if system is None and not has_maps(agent):
+    if is_model(agent):
+        from kernelrl.reporting.model_page import model_page
+        from kernelrl.reporting.models import ModelTests, judge_model
+
+        verdict = judge_model(tests := ModelTests.of(agent, against))
+        result = Report(verdict, model_page(verdict, tests, title, seed))
+    elif system is None and not has_maps(agent):
         result = _of_pid(agent, _opened(agent, against), episodes, seed, title)
     elif system is None:
         subject = as_subject(agent)
@@ -112,6 +122,8 @@ def report(
 
 def _system(agent: Any, against: Any) -> Any:
     """Return the system on which the agent is to be simulated, if there is one."""
+    if is_model(agent):
+        return None
     if against is None or (agent.kind != "controller" and not is_system(against)):
         return getattr(agent, "system", None)
     from kernelrl.models.symbolic.system import as_system

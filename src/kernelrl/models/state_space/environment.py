@@ -1,7 +1,7 @@
 """An identified model as a Gymnasium environment."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 
 import gymnasium as gym
 import numpy as np
@@ -14,12 +14,53 @@ from kernelrl.models.state_space.estimation import Predictor
 from kernelrl.models.state_space.fitting import run_along
 from kernelrl.models.state_space.records import Records
 
-__all__ = ["ModelEnv", "Reward"]
+__all__ = ["InnovationForm", "ModelEnv", "Process", "Reward"]
 
 Reward = str | Callable[[Floats, Floats, Floats], float] | None
 
 _CONTEXT = 50  # logged rows before an episode, which set its state
 _TWO_ROWS = np.array([0, 2])
+
+
+class Process(Protocol):
+    """A model that runs one row at a time, in the log's units. `lag` is its longest dead time."""
+
+    lag: int
+
+    def reset(self, past: Records) -> None:
+        """Take up the state in the last of these rows."""
+
+    def step(self, inputs: Floats, rng: np.random.Generator | None) -> Floats:
+        """Return the next row's readings. Without `rng` there is no noise."""
+
+
+class InnovationForm:
+    """A predictor as a `Process`: drawn prediction errors drive its filter."""
+
+    def __init__(self, predictor: Predictor, columns: Columns) -> None:
+        self._predictor, self._columns, self.lag = predictor, columns, max(predictor.model.delays)
+        self._factor = np.linalg.cholesky(predictor.noise)
+
+    def reset(self, past: Records) -> None:
+        """Take up the state in the last of these rows."""
+        unread = np.full((1, len(self._factor)), np.nan)
+        longer = np.vstack([past.readings, unread]), np.vstack([past.inputs, past.inputs[-1]])
+        rows = Records(*longer, np.array([0, len(past) + 1]))
+        run = self._predictor.run(self._columns.standardised(rows))
+        self._state = run.regressors[-1, : self._predictor.model.size]
+        self._line = past.inputs[np.maximum(0, len(past) - 2 - np.arange(self.lag + 1))]
+
+    def step(self, inputs: Floats, rng: np.random.Generator | None) -> Floats:
+        """Return the next row's readings."""
+        columns, model, p = self._columns, self._predictor.model, len(self._factor)
+        self._line = np.vstack([inputs, self._line[:-1]])
+        acting = np.tile(columns.inputs.inward(self._line)[model.delays, columns.used], (2, 1))
+        run = run_along(
+            model.dynamics, acting, np.full((2, p), np.nan), _TWO_ROWS, self._state[None]
+        )
+        error = self._factor @ rng.normal(size=p) if rng else np.zeros(p)
+        self._state = run.regressors[1, : model.size] + model.dynamics.gain @ error
+        return columns.sensors.outward(run.predictions[0] + error)
 
 
 class ModelEnv(gym.Env[Floats, Floats]):
@@ -37,7 +78,7 @@ class ModelEnv(gym.Env[Floats, Floats]):
 
     def __init__(
         self,
-        predictor: Predictor,
+        process: Process,
         columns: Columns,
         records: Records,
         reward: Reward,
@@ -45,10 +86,10 @@ class ModelEnv(gym.Env[Floats, Floats]):
         noise: bool,
     ) -> None:
         self.names, self.action_names = columns.names + columns.signal_names, columns.action_names
-        self._predictor, self._columns, self._records = predictor, columns, records
+        self._process, self._columns, self._records = process, columns, records
         self._steps, self._reward = as_count(steps, "steps"), reward
         self._formula = Expression(reward, "reward") if isinstance(reward, str) else None
-        self._factor = np.linalg.cholesky(predictor.noise) * bool(noise)
+        self._noisy = bool(noise)
         self._limits = columns.input_ranges[: len(self.action_names)].T
         self.action_space = gym.spaces.Box(self._limits[0], self._limits[1], dtype=np.float64)
         self.observation_space = gym.spaces.Box(-np.inf, np.inf, (len(self.names),), np.float64)
@@ -63,18 +104,14 @@ class ModelEnv(gym.Env[Floats, Floats]):
     ) -> tuple[Floats, dict[str, Any]]:
         """Start an episode."""
         super().reset(seed=seed)
-        records, lag = self._records, max(self._predictor.model.delays)
+        records, lag = self._records, self._process.lag
         allowed = records.past(_CONTEXT + lag) & ~np.isnan(records.readings).any(axis=1)
         row = int(
             self.np_random.choice(np.flatnonzero(allowed if allowed.any() else records.ages == 0))
         )
         first = row - records.ages[row]
-        past = records.select(
-            np.array([[max(first, row - _CONTEXT - lag), row + 2]]).clip(0, len(records))
-        )
-        run = self._predictor.run(self._columns.standardised(past))
-        self._state = run.regressors[-1, : self._predictor.model.size]
-        self._line = records.inputs[np.maximum(first, row - 1 - np.arange(lag + 1))]
+        self._process.reset(records.select(np.array([[max(first, row - _CONTEXT - lag), row + 1]])))
+        self._previous = records.inputs[max(first, row - 1), : len(self.action_names)]
         self._row, self._left = row, self._steps
         self._seen = self._observation(records.readings[row])
         return self._seen.copy(), {}
@@ -83,22 +120,15 @@ class ModelEnv(gym.Env[Floats, Floats]):
         """Hold an action for one row."""
         if self._left is None:
             raise InputError("Call reset before step.")
-        count, columns, model = len(self.action_names), self._columns, self._predictor.model
-        if (given := as_floats(action, "action").ravel()).size != count:
+        if (given := as_floats(action, "action").ravel()).size != len(self.action_names):
             raise InputError(
                 f"The action needs {list(self.action_names)}, not {given.size} numbers."
             )
-        given, before, previous = given.clip(*self._limits), self._seen, self._line[0, :count]
-        self._line = np.vstack([np.append(given, before[len(columns.names) :]), self._line[:-1]])
-        acting = columns.inputs.inward(self._line)[model.delays, columns.used]
-        unread = np.full((2, len(columns.names)), np.nan)
-        run = run_along(
-            model.dynamics, np.tile(acting, (2, 1)), unread, _TWO_ROWS, self._state[None]
-        )
-        error = self._factor @ self.np_random.normal(size=len(self._factor))
-        self._state = run.regressors[1, : model.size] + model.dynamics.gain @ error
+        given, before, previous = given.clip(*self._limits), self._seen, self._previous
+        inputs, self._previous = np.append(given, before[len(self._columns.names) :]), given
+        reading = self._process.step(inputs, self.np_random if self._noisy else None)
         self._row, self._left = (self._row + 1) % len(self._records), self._left - 1
-        self._seen = self._observation(columns.sensors.outward(run.predictions[0] + error))
+        self._seen = self._observation(reading)
         reward = self._paid(before, given, previous, self._seen)
         return self._seen.copy(), reward, False, self._left <= 0, {}
 

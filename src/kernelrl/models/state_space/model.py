@@ -86,7 +86,7 @@ class StateSpaceModel:
                 At those rows the result is the prediction from one row earlier.
             inputs: (n, m), the actions and then the signals. A row's input moves the next row.
         """
-        record = self.columns.standardised(self._record(readings, inputs))
+        record = self.columns.standardised(self.record(readings, inputs))
         runs = [member.run(record).predictions for member in self.members]
         return self.columns.sensors.outward(together(runs))
 
@@ -118,19 +118,24 @@ class StateSpaceModel:
 
     def env(self, reward: "Reward" = None, steps: int = 200, noise: bool = True) -> "ModelEnv":
         """Return a Gymnasium environment; see `ModelEnv`. The reward is by default the log's."""
-        from kernelrl.models.state_space.environment import ModelEnv
+        from kernelrl.models.state_space.environment import InnovationForm, ModelEnv
 
         paid = self.info.get("reward") if reward is None else reward
-        return ModelEnv(self.lead, self.columns, self.records, paid, steps, noise)
+        process = InnovationForm(self.lead, self.columns)
+        return ModelEnv(process, self.columns, self.records, paid, steps, noise)
 
     def save(self, path: PathLike, force: bool = False) -> None:
         """Write a file that `kernelrl.load` reads. It holds `records` too."""
+        write_archive(path, self.kind, *self.contents(), force)
+
+    def contents(self) -> tuple[dict[str, Any], dict[str, Array]]:
+        """Return the header and the arrays of its file."""
         groups = self.members, [self.lead], [self.baseline], self.plausible
         header: dict[str, Any] = {"info": self.info, "columns": self.columns.to_json()}
         for name, group in zip(_GROUPS, groups, strict=True):
             header[name] = [predictor.to_json() for predictor in group]
         arrays = {name: getattr(self.records, name) for name in ("readings", "inputs", "starts")}
-        write_archive(path, self.kind, header, arrays | self.held_out._asdict(), force)
+        return header, arrays | self.held_out._asdict()
 
     @classmethod
     def restore(cls, header: dict[str, Any], arrays: dict[str, Array]) -> Self:
@@ -157,7 +162,8 @@ class StateSpaceModel:
     def _alone(self, predictor: Predictor) -> Self:
         return replace(self, members=[predictor], lead=predictor)
 
-    def _record(self, readings: Any, inputs: Any) -> Records:
+    def record(self, readings: Any, inputs: Any) -> Records:
+        """Return the arguments of `predict` as one record, once they have been checked."""
         names = self.columns.input_names
         given = as_rows(by_name(inputs, names), f"inputs ({', '.join(names)})", len(names))
         try:
