@@ -8,10 +8,8 @@ with a final cost there, with every barrier h_j >= 0 and u within its actuator's
 `plain` system f = f(x) + g(x) u, and the cost rate is Q(x) + r(x)·u + u·M(x) u / 2.
 """
 
-import math
 import tomllib
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
@@ -21,12 +19,13 @@ from numpy.typing import ArrayLike
 
 from kernelrl.archive import PathLike
 from kernelrl.checks import Array, Floats, as_floats, as_queries, same_length
-from kernelrl.errors import InputError, suggestion
+from kernelrl.errors import InputError
 from kernelrl.models.symbolic.calculus import along, degree, depends, jacobian
 from kernelrl.models.symbolic.definition import Equations
 from kernelrl.models.symbolic.native import Native, compile_terms
 from kernelrl.models.symbolic.parsing import define
 from kernelrl.models.symbolic.soundness import check_soundness
+from kernelrl.models.symbolic.structure import extensions, is_affine, with_constants
 from kernelrl.models.symbolic.tables import check_keys
 from kernelrl.models.symbolic.terms import Term, dot, substitute
 
@@ -135,67 +134,19 @@ class System:
     @property
     def extensions(self) -> list[str]:
         """What keeps the system from being `plain`, in words."""
-        e = self.equations
-        found = {
-            "signals": e.signals,
-            "unknowns": e.unknowns,
-            "sensors": e.sensors,
-            "a slew limit": any(actuator.slew < math.inf for actuator in e.actuators),
-            "a delay": any(actuator.delay for actuator in e.actuators),
-            "a control with values": any(actuator.values for actuator in e.actuators),
-            "a horizon": e.horizon < math.inf,
-            "a final cost": not e.final_cost.equals(0),
-            "steps in discrete time": e.discrete,
-            "a cost on previous()": any(depends([e.cost], e.previous)),
-            "rates that are not affine in the controls": not self._affine(),
-            "a cost that is not convex and quadratic in the controls": not self._convex(),
-        }
-        return [name for name, present in found.items() if present]
+        return extensions(self.equations)
 
     @cached_property
     def plain(self) -> bool:
         """Whether the control-affine solvers and `SafetyFilter` serve it as it is."""
         return not self.extensions
 
-    def _affine(self) -> bool:
-        return all(degree(rate, self.equations.u) <= 1 for rate in self.equations.rates)
-
-    def _convex(self) -> bool:
-        e = self.equations
-        if degree(e.cost, e.u) > 2:
-            return False
-        hessian = [term for row in jacobian(jacobian([e.cost], e.u)[0], e.u) for term in row]
-        values = compile_terms(e.variables, hessian)(e.draw(512))
-        curvature = np.linalg.eigvalsh(np.nan_to_num(values).reshape(-1, len(e.u), len(e.u)))
-        return not (curvature < -1e-9 * np.abs(curvature).max()).any()
-
     def fixed(self, values: Mapping[str, float]) -> Self:
         """Return the system in which some signals or unknowns are these constants.
 
         The names "time" and "previous(CONTROL)" may be given too.
         """
-        e = self.equations
-        known = {v.value: v for v in [e.time, *e.previous, *e.signals, *e.unknowns]}
-        constants = {}
-        for name, value in values.items():
-            if name not in known:
-                raise InputError(f"{name!r} is no signal or unknown.{suggestion(name, known)}")
-            if (number := as_floats(value, name)).ndim:
-                raise InputError(f"{name} must be one number, not {value!r}.")
-            constants[known[name]] = float(number)
-        signals, unknowns = (
-            [i for i, variable in enumerate(group) if variable not in constants]
-            for group in (e.signals, e.unknowns)
-        )
-        return self.of(
-            replace(
-                e.substituted(constants),
-                signals=[e.signals[i] for i in signals],
-                signal_ranges=e.signal_ranges[signals],
-                unknowns=[e.unknowns[i] for i in unknowns],
-                unknown_ranges=e.unknown_ranges[unknowns],
-            )
-        )
+        return self.of(with_constants(self.equations, values))
 
     def rates(self, states: ArrayLike, controls: ArrayLike) -> Floats:
         """Return the time derivatives, or for a discrete system the next states, (n, d)."""
@@ -318,7 +269,7 @@ class System:
         return ", ".join(f"{n} = {x:.4g}" for n, x in zip(self.state_names, state, strict=True))
 
     def _affine_rates(self) -> list[Term]:
-        if not self._affine():
+        if not is_affine(self.equations):
             raise InputError("The rates are not affine in the controls, so they have no f and g.")
         return self.equations.rates
 
