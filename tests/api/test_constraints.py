@@ -182,7 +182,8 @@ def test_dead_time_gives_the_filter_a_memory(tmp_path):
 )
 def test_what_cannot_be_kept_is_a_problem(env, baseline, words):
     with pytest.warns(krl.ProblemWarning, match=words):
-        krl.train(env, 100, baseline=baseline, **LIMITS)
+        policy = krl.train(env, 200, baseline=baseline, **LIMITS)
+    assert policy.info["safety"]["breaches"] <= 3
 
 
 @pytest.mark.parametrize(

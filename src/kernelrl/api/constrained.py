@@ -92,14 +92,14 @@ class Guard:
         """Return what makes a law and puts it behind the filter for the steps so far."""
         exploration, simulator, data = self._exploration, self.simulator, self._experience()
         latest = exploration.filter_for(self._view.history, self._samples)
-        own = tally(self.constraints, simulator.transitions() if simulator.recorded else data[:0])
+        own = tally(self.constraints, simulator.transitions() if simulator.recorded else None)
         own |= {"corrected": exploration.corrected, "uncertified": exploration.uncertified}
         figures = own | {key: own[key] + self._before.get(key, 0) for key in COUNTS}
         problems = []
         if self._baseline_broke:
             problems.append(
-                f"The baseline itself broke {', '.join(sorted(self._baseline_broke))}, so it is no "
-                "safe controller to learn behind. Give a more careful one, or none."
+                f"The baseline itself broke {', '.join(sorted(self._baseline_broke))}, so train "
+                "went on without it. Give a more careful one, which leaves room for small probes."
             )
         elif self._baseline and own["breaches"]:
             problems.append(
@@ -124,8 +124,10 @@ class Guard:
         return data
 
     def _trusted(self) -> Array | None:
+        if self._baseline is None or self._baseline_broke:
+            return None
         try:
-            return self._baseline() if self._baseline else None
+            return self._baseline()
         except Exception as error:
             cause = error if isinstance(error, InputError) else f"It raised {error!r}."
             step = self.simulator.taken

@@ -177,7 +177,7 @@ def _log_deviations(features: Floats, misses: Floats, prior: Prior) -> Floats:
 def _persistence(scaled: Floats) -> Floats:
     """Return the deviation of sums over runs of steps, against that of independent residuals."""
     run = min(_RUN, max(len(scaled) // 8, 1))
-    totals = np.cumsum(scaled, axis=0)
+    totals = np.cumsum(np.vstack([0 * scaled[0], scaled]), axis=0)
     ratios = np.mean((totals[run:] - totals[:-run]) ** 2, axis=0) / run
     ratios /= np.mean(scaled**2, axis=0) + 1e-12
     return np.sqrt(np.maximum(ratios - np.sqrt(run / len(scaled)), 1))  # less a standard error

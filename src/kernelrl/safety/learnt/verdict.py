@@ -20,11 +20,13 @@ _CHECKED = 200  # states
 _ENOUGH = 0.9  # the share of them that the filter must vouch for
 
 
-def tally(constraints: Constraints, data: Transitions) -> dict[str, Any]:
+def tally(constraints: Constraints, data: Transitions | None) -> dict[str, Any]:
     """Count the steps that crossed a limit, those that ended outside, and the starts outside."""
+    labels = {"constraints": list(dict.fromkeys(constraints.labels))}
+    if data is None:
+        return labels | dict.fromkeys(COUNTS, 0)
     was, now = constraints.hold(data.states), constraints.hold(data.next_states)
-    return {
-        "constraints": list(dict.fromkeys(constraints.labels)),
+    return labels | {
         "breaches": int((was & ~now).sum()),
         "steps_outside": int((~now).sum()),
         "starts_outside": int((~was[first_rows(data)]).sum()),

@@ -48,12 +48,14 @@ class Probes:
         roomy = (self._constraints(states) >= np.maximum(_ROOMY * usual, 0)).all(axis=1)
         return np.where(roomy[:, None], self.shaken(actions), actions)
 
-    def shaken(self, actions: Floats) -> Floats:
+    def shaken(self, actions: Floats, least: Floats | float = 0.0) -> Floats:
+        """Return the actions with probes, whose reach in a range is at least `least`."""
         rng, (low, high, step) = self._rng, self._actions.limits
         if len(self._tries):
             rarest = np.argmin(self._tries + rng.random((len(actions), len(self._tries))), axis=1)
             swapped = rng.random((len(actions), 1)) < _RATE
             return np.where(swapped, self._actions.choices[rarest], actions)
-        shifts = rng.uniform(-1, 1, actions.shape) * np.maximum(_SIZE * (high - low), 0.6 * step)
+        reach = np.maximum(np.maximum(_SIZE * (high - low), least), 0.6 * step)
+        shifts = rng.uniform(-1, 1, actions.shape) * reach
         whole = np.round(shifts / np.where(step > 0, step, 1)) * step
         return self.allowed(actions + np.where(step > 0, whole, shifts))

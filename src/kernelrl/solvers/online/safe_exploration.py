@@ -62,6 +62,7 @@ class SafeExploration:
         self._trusted: list[tuple[Floats, Floats]] = []
         self._recent: deque[tuple[Floats, list[int], Array]] = deque(maxlen=_RECENT)
         self._latest: Design | None = None
+        self._untried: Floats | float = 0.0  # the part of each action's range
         self._inputs: Floats | None = None
         self._learnt_at, self._searched_at, self._alarmed = 0, 0, False
 
@@ -119,7 +120,9 @@ class SafeExploration:
         if decided.ok.all():
             return decided.actions
         self._alarmed = True
-        return np.where(decided.ok[:, None], decided.actions, self._probes.shaken(decided.actions))
+        # Backups keep to the actions that are known, even if those are known to fail.
+        probed = self._probes.shaken(decided.actions, self._untried)
+        return np.where(decided.ok[:, None], decided.actions, probed)
 
     def _behind(self, latest: Design, states: Floats, wanted: Floats, safe: Floats) -> Floats:
         decided = self._decide(latest, states, wanted)
@@ -165,6 +168,8 @@ class SafeExploration:
                 self._view.remember(self._view.states(readings, lengths), actions)
 
     def _design(self, data: Transitions, history: History, earlier: Design | None) -> Design:
+        tried = np.ptp(self._numbers(data.actions), axis=0)
+        self._untried = np.ptp(self._actions.limits[:2], axis=0) - tried
         if self._trusted:
             readings, actions = map(np.vstack, zip(*self._trusted, strict=True))
             every = len(readings) // _REMEMBERED + 1
