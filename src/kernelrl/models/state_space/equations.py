@@ -19,7 +19,7 @@ def as_equations(predictor: Predictor, columns: Columns) -> Equations:
     """Return the model with a zero cost and a sample time of 1.
 
     The states are the plant's, the loads, the value of each sensor, and the delay lines of the
-    signals. The noise is that of the innovation form, so a Kalman filter finds the fitted gain again.
+    signals. The noise is that of the innovation form, so a Kalman filter refinds the fitted gain.
     """
     model, count = predictor.model, len(columns.action_names)
     hidden = variables(f"state_{i}" for i in range(model.order))

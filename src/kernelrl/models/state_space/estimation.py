@@ -51,7 +51,7 @@ def _covariance(errors: Floats) -> Floats:
 
 
 def together(runs: list[Floats]) -> Floats:
-    """Average several models' predictions. Of three or more, the highest and lowest are left out."""
+    """Average predictions. Of three or more, the highest and the lowest are left out."""
     return np.sort(runs, axis=0)[1:-1].mean(axis=0) if len(runs) > 2 else np.mean(runs, axis=0)
 
 
@@ -130,7 +130,7 @@ class Predictor:
         return np.maximum(shown.argmax(axis=0), self.model.delays).tolist()
 
     def run(self, records: Records) -> Run:
-        """Run along records from their likeliest first states, and freely where readings are missing."""
+        """Run along records from their likeliest first states; freely where none is read."""
         inputs = records.delayed(self.model.delays)
         first = self._first_states(records, inputs)
         return run_along(self.model.dynamics, inputs, records.readings, records.starts, first)

@@ -9,7 +9,8 @@ from typing import NamedTuple
 import numpy as np
 
 from kernelrl.checks import Floats
-from kernelrl.models.state_space.records import Records, Scaling
+from kernelrl.models.state_space.columns import Columns
+from kernelrl.models.state_space.records import Records
 from kernelrl.models.state_space.subspace import history, poles_for, regress, usable
 
 __all__ = ["Excitation", "examine"]
@@ -23,14 +24,15 @@ class Excitation(NamedTuple):
     """The findings. The lists hold positions among the inputs.
 
     Attributes:
-        feedback: whether the actions react to the readings.
+        reaction: the share of the actions' surprises that follow from the readings'. It is 0 if it
+            could be chance, and 1 if there is a set-point.
         used: the inputs of the plant: every action, and the signals that move a sensor.
         setpoints: the signals that a controller made a sensor follow.
         still, bound, collinear: the actions that never move, that feedback alone explains, and
             that move as one with other inputs.
     """
 
-    feedback: bool
+    reaction: float
     used: list[int]
     setpoints: list[int]
     still: list[int]
@@ -62,8 +64,9 @@ class _Regressions:
         return len(self.rows) * np.log(_variance(without) / _variance(with_))
 
 
-def examine(records: Records, actions: int, sensors: Scaling, inputs: Scaling) -> Excitation:
-    """Examine records whose first inputs are the actions."""
+def examine(records: Records, columns: Columns) -> Excitation:
+    """Examine standardised records."""
+    actions, sensors, inputs = len(columns.action_names), columns.sensors, columns.inputs
     tests, y, u = _Regressions(records), records.filled, records.inputs[:, :actions]
     moving = [j for j in range(records.inputs.shape[1]) if np.ptp(records.inputs[:, j]) > 1e-9]
     signals = {j: tests.past(records.inputs[:, [j]], True) for j in moving if j >= actions}
@@ -90,7 +93,7 @@ def examine(records: Records, actions: int, sensors: Scaling, inputs: Scaling) -
     free = _variance(tests.left(u, own, seen, *others(*ignored)))
     varied = [j for j in moving if j < actions]
     return Excitation(
-        feedback=bool(setpoints) or _reacts(tests, u, y, [own, *others()]),
+        reaction=1.0 if setpoints else _reaction(tests, u, y, [own, *others()]),
         used=used,
         setpoints=setpoints,
         still=[j for j in range(actions) if j not in moving],
@@ -117,8 +120,8 @@ def _is_followed(signal: Floats, readings: Floats, records: Records, any_units: 
     return False
 
 
-def _reacts(tests: _Regressions, u: Floats, y: Floats, known: list[Floats]) -> bool:
-    """Return whether the actions' surprises follow the readings' (Granger causality).
+def _reaction(tests: _Regressions, u: Floats, y: Floats, known: list[Floats]) -> float:
+    """Return how far the actions' surprises follow the readings' (Granger causality).
 
     Both are clipped, since the steps of a set-point that was not logged would drown the rest.
     """
@@ -126,8 +129,9 @@ def _reacts(tests: _Regressions, u: Floats, y: Floats, known: list[Floats]) -> b
     moves = _clipped(tests.left(u, *known, past[records.earlier(2)]))
     news = _clipped(tests.left(y, *known, past))
     count = len(news)
-    largest = max(np.abs(moves[lag:].T @ news[: count - lag]).max() / count for lag in range(3))
-    return bool(largest**2 > max(0.04, _SIGNIFICANT / count))
+    products = np.array([moves[lag:].T @ news[: count - lag] for lag in range(3)])
+    share = float(((products / count) ** 2).sum(axis=0).max())
+    return share if share * count > _SIGNIFICANT else 0.0
 
 
 def _clipped(values: Floats) -> Floats:

@@ -1,7 +1,8 @@
 """Fit a model of given structure to records, by the prediction-error method.
 
 The cost is Σ_sensors (N / τ) log(mean e²) plus the prior's penalty: a deviance in which the noise's
-size is profiled out, and τ correlated errors count as one. Without a filter, e is the free-run error.
+size is profiled out, and τ correlated errors count as one. Without a filter, e is the error
+of a free run.
 """
 
 from dataclasses import dataclass, replace
@@ -15,15 +16,15 @@ from kernelrl.compute.threads import parallel_map
 from kernelrl.models.state_space.loops import Dynamics, Run, sensitivities, simulate
 from kernelrl.models.state_space.marquardt import Grams, Normal, minimise
 from kernelrl.models.state_space.records import BLOCKS, CHUNK, Piece, Records
-from kernelrl.models.state_space.stability import growth, growth_gradient
+from kernelrl.models.state_space.stability import FilterBarrier, Growth
 from kernelrl.models.state_space.structure import Candidate, Prior, flatten, unflatten
 
 __all__ = ["Fit", "Problem", "correlation_time", "run_along"]
 
 _THREADED = 20_000  # rows from which records are shared out among threads
-_FLOOR = 1e-14  # of a mean square: rounding
+_FLOOR = 1e-10  # the mean square below which no model is better than another
 _WORST, _OUTLYING = 30.0, 10.0  # what a block may add, in mean squares and in median blocks
-FEWEST = 100  # independent errors that any log is taken to hold
+_FEWEST = 100  # independent errors that any log is taken to hold
 
 
 def run_along(
@@ -45,9 +46,10 @@ def run_along(
 
 
 def correlation_time(errors: Floats) -> float:
-    """Return τ = Σ ρ², over the lags at which the errors' autocorrelation ρ has not yet died away."""
+    """Return τ = Σ ρ², over the lags at which the errors' autocorrelation ρ is still alive."""
+    errors = np.nan_to_num(errors).clip(-1e50, 1e50)
     size = 2 ** int(np.ceil(np.log2(2 * len(errors))))
-    spectrum = np.abs(np.fft.rfft(np.nan_to_num(errors), size, axis=0)) ** 2
+    spectrum = np.abs(np.fft.rfft(errors, size, axis=0)) ** 2
     covariance = np.fft.irfft(spectrum, axis=0)[: len(errors) // 4 + 2]
     squares = ((covariance[1:] / (covariance[0] + 1e-300)) ** 2).mean(axis=1)
     alive = np.cumprod(squares + np.roll(squares, -1) > 0.005)
@@ -62,7 +64,7 @@ class _Trial(NamedTuple):
     run: Run
     errors: Floats
     variances: Floats
-    growth: float
+    active: list[Growth | FilterBarrier]
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,8 +74,10 @@ class Fit:
     Attributes:
         errors: e in every row, with NaN where the reading is missing.
         loss: the log of the mean e², averaged over the sensors.
-        freedom: the effective number of parameters.
-        held_out: the loss under cross-validation, once `Problem.validated` has found it.
+        freedom: the effective number of parameters, first states included.
+        damping: where Levenberg-Marquardt left it.
+        penalty: the prior's.
+        held_out: the loss under cross-validation, if that has been found.
     """
 
     model: Candidate
@@ -84,6 +88,11 @@ class Fit:
     damping: float = 1e-4
     penalty: float = 0.0
     held_out: float = np.inf
+
+    @property
+    def sound(self) -> bool:
+        """Whether the fit got anywhere: a start whose run overflows does not."""
+        return bool(self.loss < np.inf)
 
 
 class Problem:
@@ -111,8 +120,8 @@ class Problem:
 
     def correlation_of(self, fit: Fit) -> float:
         """Return τ for a fit's errors."""
-        most = max(1.0, self.counts.max() / FEWEST)
-        return min(correlation_time(np.where(self.scored, fit.errors, 0)), most)
+        most = max(1.0, self.counts.max() / _FEWEST)
+        return min(correlation_time(fit.errors[max(fit.model.delays) + 1 :]), most)
 
     def run(self, model: Candidate) -> Run:
         """Return a model's run along the records."""
@@ -131,29 +140,21 @@ class Problem:
         )
         self.work += (done + 1) * goal.seconds
         fitted = replace(model, dynamics=trial.dynamics, initial=trial.initial)
-        if normal is None:
+        if normal is None or not np.abs(trial.run.regressors).max() < 1e8:
             return Fit(fitted, trial.run, trial.errors)
-        freedom = float((1 - goal.precision * normal.covariance().diagonal()).clip(0, 1).sum())
+        freedom = (1 - goal.precision * normal.covariance().diagonal()).clip(0, 1).sum()
+        freedom += (1 - goal.local / normal.local.diagonal(0, 1, 2)).sum()
         loss = float(self.counts @ np.log(trial.variances) / self.counts.sum())
-        return Fit(
-            fitted,
-            trial.run,
-            trial.errors,
-            loss,
-            freedom,
-            damping,
-            float(goal.precision @ (trial.shared - goal.mean) ** 2),
-        )
+        penalty = float(goal.precision @ (trial.shared - goal.mean) ** 2)
+        return Fit(fitted, trial.run, trial.errors, loss, float(freedom), damping, penalty)
 
     @np.errstate(all="ignore")
-    def validated(self, fit: Fit) -> Fit:
-        """Return the fit with its loss on held-out rows, by block cross-validation.
+    def held_out_loss(self, fit: Fit) -> float:
+        """Return a fit's loss under block cross-validation.
 
         Each block is held out in turn, and one Gauss-Newton step stands in for the fit without it.
         So all blocks together take one pass (Wood 2024, neighbourhood cross-validation).
         """
-        if not np.isfinite(fit.loss):
-            return fit
         goal = _Objective(self, fit.model, None)
         blocks = goal.grams(goal.evaluate(goal.start, fit.model.initial), self.records.blocks)
         self.work += 2 * goal.seconds
@@ -173,7 +174,7 @@ class Problem:
         # Where the step is long, it overstates the error: hence the cap and the log scale.
         shares = np.nan_to_num(np.array(rises) * len(rises) / whole.total[-1, -1], nan=np.inf)
         worst = min(_WORST, _OUTLYING * np.median(np.abs(shares)))
-        return replace(fit, held_out=fit.loss + np.log1p(shares.clip(0, worst)).mean())
+        return fit.loss + float(np.log1p(shares.clip(0, worst)).mean())
 
 
 class _Objective:
@@ -186,7 +187,10 @@ class _Objective:
         self.start, self.mean, self.precision = self.values[free], mean[free], spread[free] ** -2
         self.inputs = problem.records.delayed(model.delays)
         self.local = np.repeat([0.1, 10.0], [model.order, model.drifts])
-        self.horizon = int(problem.records.lengths.max())
+        self.guards: list[Growth | FilterBarrier] = [
+            FilterBarrier(len(model.initial))
+        ] * model.filtered
+        self.guards += [Growth(model.order, int(problem.records.lengths.max()))] * model.stable
         self.last = len(free) + model.size
         places = np.full(len(self.values), self.last)
         places[free] = np.arange(len(free))
@@ -198,7 +202,7 @@ class _Objective:
         model, width, (rows, p) = self.model, self.last, self.problem.scored.shape
         row = 40 + 0.07 * (model.size + p) * (model.size + model.rank + p) * (width + 16)
         row += 0.014 * p * width**2 + 7 * len(model.dynamics.weights)
-        return 1e-9 * (1.5e5 + 2e4 * len(model.initial) + rows * row)
+        return 1e-9 * (1.5e5 + 4e4 * len(model.initial) + rows * row)
 
     def evaluate(self, shared: Floats, initial: Floats) -> _Trial:
         problem, records, vector = self.problem, self.problem.records, self.values.copy()
@@ -210,23 +214,20 @@ class _Objective:
         variances = np.einsum("ij,ij->j", kept, kept) / problem.counts + _FLOOR
         cost = problem.counts @ np.log(variances) / problem.correlation
         cost += self.precision @ (shared - self.mean) ** 2 + (initial**2 @ self.local).sum()
-        last, grows = run.predictions[records.starts[1:] - 1], 0.0
-        if not (np.isfinite(cost) and np.isfinite(last).all()):
-            cost = np.inf
-        elif self.model.stable:
-            grows = growth(dynamics, run.mean_kernels, self.model.order, self.horizon)
-        return _Trial(cost + grows, shared, initial, dynamics, run, errors, variances, grows)
+        last, active = run.predictions[records.starts[1:] - 1], []
+        cost = cost if np.isfinite(last).all() and np.isfinite(cost) else np.inf
+        for guard in self.guards if cost < np.inf else []:
+            if penalty := guard.penalty(dynamics, run.mean_kernels):
+                cost, active = cost + penalty, [*active, guard]
+        return _Trial(cost, shared, initial, dynamics, run, errors, variances, active)
 
     def linearise(self, trial: _Trial) -> Normal:
         [grams] = self.grams(trial, self.problem.records.whole)
         normal = grams.normal(self.precision, self.mean - trial.shared, self.local, -trial.initial)
-        if trial.growth:
-            terms, slopes = growth_gradient(
-                trial.dynamics, trial.run.mean_kernels, self.model.order, self.horizon
-            )
-            slopes = slopes[:, self.free]
-            normal.shared[:] += slopes.T @ slopes
-            normal.shared_gradient[:] -= terms @ slopes
+        for guard in trial.active:
+            for term, gradient in guard.residuals(trial.dynamics, trial.run.mean_kernels):
+                normal.shared[:] += np.outer(gradient[self.free], gradient[self.free])
+                normal.shared_gradient[:] -= term * gradient[self.free]
         return normal
 
     def grams(self, trial: _Trial, pieces: list[list[Piece]]) -> list[Grams]:

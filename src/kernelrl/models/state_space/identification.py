@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -15,25 +16,25 @@ from kernelrl.models.state_space.fitting import Fit, Problem, correlation_time
 from kernelrl.models.state_space.model import StateSpaceModel
 from kernelrl.models.state_space.records import Records, without_spikes
 from kernelrl.models.state_space.selection import select
-from kernelrl.models.state_space.validation import blurred, bootstrap, held_out_runs, horizon_of
+from kernelrl.models.state_space.validation import blurred, bootstrap, held_out_runs
 from kernelrl.models.state_space.verdict import summary
 
 __all__ = ["identify_model", "prepared"]
 
-MAX_SENSORS, MAX_INPUTS = 12, 12
+MAX_SENSORS, MAX_INPUTS = 10, 12
 FEWEST_ROWS, SHORTEST = 50, 8  # in all, and in a record that counts
 _SEARCHED, _MOST_RECORDS = (10_000, 25_000), 200
 _LONGEST = 25_000  # rows in one record of the last fit, which threads share out
 
 
 def prepared(data: Transitions) -> tuple[Records, Columns]:
-    """Return a log's records that are long enough to use, without wild readings, and its columns."""
+    """Return a log's usable records, without wild readings, and its columns."""
     records = Records.of(data)
     spans = records.spans(len(records))
     spans = spans[np.diff(spans)[:, 0] >= SHORTEST]
     if (rows := int(np.diff(spans).sum())) < FEWEST_ROWS:
         raise InputError(
-            f"A model needs at least {FEWEST_ROWS} rows in unbroken stretches of {SHORTEST} or more, "
+            f"A model needs at least {FEWEST_ROWS} rows in unbroken runs of {SHORTEST} or more, "
             f"and this log has {rows}. Check that its rows are in order, and its clock's gaps."
         )
     records = without_spikes(records.select(spans))
@@ -56,50 +57,52 @@ def identify_model(
         )
     memory = correlation_time(columns.sensors.inward(everything.readings[: _SEARCHED[1]]))
     sample = everything.sample(int(np.clip(500 * memory, *_SEARCHED)), _MOST_RECORDS)
-    scalings = columns.sensors, columns.inputs
-    found = examine(columns.standardised(sample), len(columns.action_names), *scalings)
+    found = examine(columns.standardised(sample), columns)
     columns = replace(columns, used=tuple(found.used))
     records = columns.standardised(sample)
-    chosen = select(
-        records,
-        found.feedback,
-        0 if linear else len(everything),
-        rng,
-        lambda done: progress(0.8 * done),
-    )
-
-    def problem_for(fit: Fit, rows: Records = records) -> Problem:
-        correlation = Problem(records, np.ones(len(records))).correlation_of(fit)
-        scored = rows.past(max(fit.model.delays) + 1).astype(float)
-        return Problem(rows.jittered if fit.model.filtered else rows, scored, correlation)
-
-    whole = columns.standardised(everything.select(everything.spans(_LONGEST)))
-
-    def finished(fit: Fit) -> Predictor:
-        searched = predictor_of(problem_for(fit), fit)
-        if len(sample) == len(everything):
-            return searched
-        first = searched.run(whole).regressors[whole.starts[:-1], : fit.model.size]
-        problem = problem_for(fit, whole)
-        last = problem.fit(replace(fit.model, initial=np.ascontiguousarray(first)), 30)
-        return predictor_of(problem, last) if np.isfinite(last.loss) else searched
-
+    progress(0.05)
+    # Without excitation, a nonlinearity could only learn the controller.
+    linear |= len(found.still + found.bound) == len(columns.action_names)
+    chosen = select(records, found.reaction, len(everything), linear, rng)
+    progress(0.8)
+    whole = records
+    if len(sample) < len(everything):
+        whole = columns.standardised(everything.select(everything.spans(_LONGEST)))
     fits = list(dict.fromkeys([*chosen.members, chosen.lead, chosen.linear]))
-    final = dict(zip(fits, parallel_map(finished, fits), strict=True))
+    final = dict(zip(fits, parallel_map(partial(_finished, records, whole), fits), strict=True))
     progress(0.9)
-    best = chosen.members[0]
-    horizon = horizon_of(best, records)
-    runs = held_out_runs(problem_for(best), chosen.members[:3], chosen.linear, horizon)
-    parents = chosen.members if chosen.lead is best else [chosen.lead]
-    unknown = found.unexcited
-    draws = [
-        blurred(each, unknown, rng) for each in bootstrap(problem_for(chosen.lead), parents, rng)
-    ]
+    best, lead = chosen.members[0], chosen.lead
+    runs = held_out_runs(_problem(records, best), chosen.members[:3], chosen.linear)
     outward = columns.sensors.outward
-    runs = runs._replace(predicted=outward(runs.predicted), linear=outward(runs.linear))
-    members = [final[fit] for fit in chosen.members]
-    parts = members, final[chosen.lead], final[chosen.linear], draws, sample, runs
-    model = StateSpaceModel(columns, *parts)
-    model.info.update(summary(model, found, everything, best.model.filtered))
+    draws = bootstrap(_problem(records, lead), chosen.members if lead is best else [lead], rng)
+    model = StateSpaceModel(
+        columns=columns,
+        members=[final[fit] for fit in chosen.members],
+        lead=final[lead],
+        baseline=final[chosen.linear],
+        plausible=[blurred(draw, found.unexcited, rng) for draw in draws],
+        records=sample,
+        held_out=runs._replace(predicted=outward(runs.predicted), linear=outward(runs.linear)),
+    )
+    model.info.update(summary(model, found, chosen, everything))
     progress(1.0)
     return model
+
+
+def _problem(records: Records, fit: Fit) -> Problem:
+    """Return the problem on which to fit a chosen model further."""
+    scored = records.past(max(fit.model.delays) + 1).astype(float)
+    problem = Problem(records.jittered if fit.model.filtered else records, scored)
+    problem.correlation = problem.correlation_of(fit)
+    return problem
+
+
+def _finished(searched: Records, whole: Records, fit: Fit) -> Predictor:
+    """Return a fit as a predictor, refitted to the whole log if only a part was searched."""
+    predictor = predictor_of(_problem(searched, fit), fit)
+    if whole is searched:
+        return predictor
+    first = predictor.run(whole).regressors[whole.starts[:-1], : fit.model.size]
+    problem = _problem(whole, fit)
+    last = problem.fit(replace(fit.model, initial=np.ascontiguousarray(first)), 30)
+    return predictor_of(problem, last) if last.sound else predictor

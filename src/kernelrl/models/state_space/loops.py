@@ -6,7 +6,7 @@ With v = (x, u, 1, f), where u is the delayed input, one row of the model is
 
 A missing reading has e = 0, so K = 0 or no readings at all give a free run. Each f_k is a ridge
 function of z = P_k (x, u): a sum of steps w σ(s (z - c)), with σ(t) = t / √(1 + t²). Its slope is
-thus an expansion in the rational quadratic kernel (1 + t²)^(-3/2), which fades far from the centres.
+thus an expansion in the rational quadratic kernel (1 + t²)^(-3/2), and fades far from the steps.
 """
 
 import math
@@ -52,7 +52,7 @@ class Run(NamedTuple):
 def simulate(
     model: Dynamics, inputs: Floats, readings: Floats, starts: Array, initial: Floats, run: Run
 ) -> None:
-    """Fill `run`. Record i has the rows from starts[i] to starts[i + 1], and begins in initial[i]."""
+    """Fill `run`. Record i has the rows from starts[i] to starts[i + 1], from initial[i]."""
     G, K, P, weights, centres, sharpness, bounds = model
     v, predictions, kernels = run
     (n, p), m = K.shape, inputs.shape[1]

@@ -30,7 +30,7 @@ T = TypeVar("T", bound=Trial)
 
 
 class Normal(NamedTuple):
-    """JᵀJ and Jᵀe for q shared parameters and n of each of s records, where a step δ cuts e by Jδ."""
+    """JᵀJ and Jᵀe for q shared parameters and n of each of s records; a step δ takes Jδ off e."""
 
     shared: Floats  # (q, q)
     cross: Floats  # (s, n, q)

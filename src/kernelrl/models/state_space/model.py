@@ -73,7 +73,7 @@ class StateSpaceModel:
 
     @property
     def gain(self) -> Floats:
-        """The filter's gain on the states of `equations`: x' = rates(x, u) + gain @ next residual."""
+        """The filter's gain for `equations`: x' = rates(x, u) + gain @ next residual."""
         from kernelrl.models.state_space.equations import innovation_gain
 
         return innovation_gain(self.lead, self.columns)
@@ -91,7 +91,7 @@ class StateSpaceModel:
         return self.columns.sensors.outward(together(runs))
 
     def residuals(self, records: Records | None = None) -> Floats:
-        """Return the errors of the one-step predictions (rows, p), by default along its own records."""
+        """Return the one-step errors (rows, p), by default along its own records."""
         rows = self.columns.standardised(records or self.records)
         return (rows.readings - self.lead.run(rows).predictions) * self.columns.sensors.spread
 

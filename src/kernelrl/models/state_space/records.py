@@ -71,7 +71,7 @@ class Records:
 
     @cached_property
     def blocks(self) -> list[list[Piece]]:
-        """The same for cross-validation: the records' openings are block 0, and the rest in turn."""
+        """The same in blocks for cross-validation. The records' openings are block 0."""
         return self._pieces(
             np.where(self.past(OPENING), 1 + np.arange(len(self)) * BLOCKS // len(self), 0)
         )
@@ -101,7 +101,7 @@ class Records:
         return type(self)(self.readings[rows], self.inputs[rows], starts)
 
     def spans(self, longest: int) -> Array:
-        """Return pairs (first row, end) that cut each record evenly into parts of at most so many."""
+        """Return pairs (first row, end) that cut each record evenly into parts no longer."""
         cuts = [
             np.linspace(first, end, 1 + -(-(end - first) // longest)).astype(int)
             for first, end in pairwise(self.starts)
@@ -143,14 +143,14 @@ class Records:
 
 
 class Scaling(NamedTuple):
-    """The means and standard deviations that take columns to the units in which models are fitted."""
+    """The means and standard deviations that standardise some columns."""
 
     centre: Floats
     spread: Floats
 
     @classmethod
     def of(cls, values: Floats) -> "Scaling":
-        """Measure columns that may have NaN. One that never moves gets its size, or 1, as spread."""
+        """Measure columns that may have NaN. One that never moves has its size as spread."""
         centre, size = np.nanmean(values, axis=0), np.nanmax(np.abs(values), axis=0)
         size = np.where(size > 0, size, 1.0)
         spread = size * np.nanstd(values / size, axis=0)
@@ -168,8 +168,8 @@ class Scaling(NamedTuple):
 def without_spikes(records: Records) -> Records:
     """Return the records with spikes missing, even those that stay within a sensor's range.
 
-    A spike leaves its neighbours for a row or two, by far more than readings usually change, when no
-    input has just leapt.
+    A spike leaves its neighbours for a row or two, by far more than readings usually change, when
+    no input has just leapt.
     """
     readings, moves = (
         records.readings.copy(),

@@ -1,80 +1,135 @@
-"""Find a model's order, dead times and nonlinearity, by a greedy search over structures."""
+"""Find a model's order, dead times and nonlinearity, by a greedy search over structures.
 
-from collections.abc import Callable, Iterable, Iterator
+Starts for one structure are raced on their fitted loss. Structures are compared on held-out rows.
+All scores are deviances, so a difference of a few units is chance.
+"""
+
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import cache
 
 import numpy as np
 
-from kernelrl.checks import Floats
 from kernelrl.models.state_space.estimation import restart_excess
 from kernelrl.models.state_space.fitting import Fit, Problem
-from kernelrl.models.state_space.stability import growth
+from kernelrl.models.state_space.loops import Run
+from kernelrl.models.state_space.moves import MAX_ORDER, more_ridges, more_states, more_steps
+from kernelrl.models.state_space.stability import Growth
 from kernelrl.models.state_space.structure import Candidate
 from kernelrl.models.state_space.subspace import MAX_DELAY, Subspace, poles_for, stabilised
 
 __all__ = ["Search"]
 
-MAX_ORDER, MAX_RANK, MAX_STEPS = 10, 6, 64
-_MOST_RISE = 6.0
-_MARGIN = 4.0
-STARTS, RIDGE = 6, 8.0
-PENALTY, CHARGE = 2.0, 1.0
-LOG = lambda *a: None
+Move = Callable[[Candidate, Run, np.random.Generator], list[Candidate]]
+
+_MOVES: tuple[Move, ...] = more_ridges, more_states, more_steps
+_PARAMETER, _RIDGE, _STEP, _DELAY = (
+    2.0,
+    4.0,
+    1.0,
+    3.0,
+)  # charges; the last is for log(1 + dead time)
+_PRIOR = 0.1  # of the prior's penalty, which marks models that lean on large, cancelling terms
+_PERFECT = np.log(1e-8)
+_CHANCE, _BEYOND_DOUBT = 4.0, 12.0
+# With white errors each parameter raises the held-out deviance by 2 or a little more. Eight blocks
+# measure that only roughly, so for a filtered model their figure is kept within these bounds.
+_RISE = (2.0, 3.0)
 
 
 class Search:
-    """One search on one problem, for filtered models or for free-running ones."""
-
-    LOG = lambda *a: None
+    """A search on one problem, for filtered models or for free-running ones."""
 
     def __init__(self, problem: Problem, filtered: bool, rng: np.random.Generator) -> None:
         self.problem, self.filtered, self.rng = problem, filtered, rng
-
-    def score(self, fit: Fit) -> float:
-        """Return an information criterion; less is better."""
-        return (
-            self.problem.evidence * fit.loss
-            + PENALTY * fit.freedom
-            + 3 * np.log1p(fit.model.delays).sum()
-        )
-
-    def merit(self, fit: Fit) -> float:
-        """Return the held-out deviance, with a charge for each parameter; less is better."""
-        return (
-            self.problem.evidence * fit.held_out
-            + CHARGE * fit.freedom
-            + 0.1 * fit.penalty
-            + RIDGE * fit.model.rank
-        )
-
-    def distinct(self, fits: Iterable[Fit]) -> list[Fit]:
-        """Return the different fits, best first."""
-        return sorted({round(fit.loss, 4): fit for fit in fits}.values(), key=self.merit)
-
-    def ranked(self, fits: Iterable[Fit]) -> list[Fit]:
-        """Do the same, after taking τ from the closest fit."""
-        fits = list(fits)
-        if np.isfinite((closest := min(fits, key=lambda fit: fit.held_out)).loss):
-            self.problem.correlation = self.problem.correlation_of(closest)
-        return self.distinct(fits)
 
     def branch(self) -> "Search":
         """Return a search with random numbers and a budget of its own."""
         return Search(self.problem.weighted(1.0), self.filtered, self.rng.spawn(1)[0])
 
+    def merit(self, fit: Fit) -> float:
+        """Return the held-out deviance, with charges for complexity; less is better."""
+        rise = self.problem.evidence * (fit.held_out - fit.loss) if fit.sound else np.inf
+        charges = _RIDGE * fit.model.rank + _STEP * len(fit.model.dynamics.weights)
+        return self._score(fit) + rise + charges + _PRIOR * fit.penalty
+
+    def _score(self, fit: Fit) -> float:
+        charges = _PARAMETER * fit.freedom + _DELAY * np.log1p(fit.model.delays).sum()
+        return float(self.problem.evidence * fit.loss + charges)
+
+    def distinct(self, fits: Iterable[Fit]) -> list[Fit]:
+        """Return the different fits in the order of merit."""
+        kept: dict[float, Fit] = {}
+        for fit in sorted(fits, key=self.merit):
+            kept.setdefault(round(fit.loss, 4), fit)
+        return list(kept.values())
+
+    def ranked(self, fits: list[Fit]) -> list[Fit]:
+        """Do the same, after taking the errors' correlation time from the closest fit."""
+        if (closest := min(fits, key=lambda fit: fit.held_out)).sound:
+            self.problem.correlation = self.problem.correlation_of(closest)
+        return self.distinct(fits)
+
+    def linear(self, guesses: list[tuple[int, ...]], budget: float) -> list[Fit]:
+        """Return linear models of rising order, ranked. The last guess of dead times is kept too.
+
+        The order rises until two more states have not helped, or the budget is spent.
+        """
+        records, fits, last = self.problem.records, list[Fit](), list[Fit]()
+
+        @cache
+        def subspaces(delays: tuple[int, ...]) -> list[Subspace]:
+            every = [Subspace(records, delays, pole) for pole in poles_for(records)]
+            return sorted(every, key=lambda subspace: subspace.loss)[:2]
+
+        def best_for(order: int, delays: tuple[int, ...]) -> Fit:
+            starts = [subspace.model(order) for subspace in subspaces(delays)]
+            starts = [s.with_drifts(0.01) if self.filtered else stabilised(s) for s in starts]
+            for fit in last:
+                starts += self._starts(more_states, fit) if fit.model.delays == delays else []
+            return self._race(starts, 10)
+
+        for order in range(1, MAX_ORDER + 1):
+            options = dict.fromkeys([fit.model.delays for fit in last] + guesses)
+            latest = {delays: best_for(order, delays) for delays in options}
+            best = self.validated(self._retimed(min(latest.values(), key=self._score)))
+            fits = self.ranked([*fits, best, self.validated(latest[guesses[-1]])])
+            last = [best] if best.sound else []
+            spent = self.problem.work > budget and order > records.readings.shape[1] + 1
+            if spent or (fits[0].sound and order >= fits[0].model.order + 2):
+                break
+        return fits
+
+    def grown(self, fit: Fit, budget: float) -> list[Fit]:
+        """Add ridge functions, states and steps while they pay and the budget lasts.
+
+        Return the fits on the way. Nothing else is tried until a first ridge function has paid.
+        """
+        path, failures, turn = [], 0, 0
+        while failures <= len(_MOVES) and self.problem.work < budget and fit.loss > _PERFECT:
+            move, turn, failures = _MOVES[turn % len(_MOVES)], turn + 1, failures + 1
+            self.problem.correlation = self.problem.correlation_of(fit)
+            if not (fit.model.rank or move is more_ridges):
+                continue
+            rival = self._race(starts, 15) if (starts := self._starts(move, fit)) else fit
+            if self._score(rival) < self._score(fit):
+                rival = self._continued(rival, 15) if move is more_steps else self._retimed(rival)
+                rival = self.validated(rival)
+                if self.merit(rival) < self.merit(fit) - _CHANCE:
+                    fit, failures = rival, 0
+                path += [rival] if fit.model.rank else []
+        return path
+
     def validated(self, fit: Fit) -> Fit:
         """Return a fit with its held-out loss, which for a free run includes finding its state."""
-        fit = self.problem.validated(fit)
-        if not np.isfinite(fit.held_out):
+        if not fit.sound:
             return fit
-        if (
-            self.filtered
-        ):  # Errors that are nearly white cannot rise by much more than 2 a parameter.
-            most = fit.loss + _MOST_RISE * fit.freedom / self.problem.evidence
-            return replace(fit, held_out=min(fit.held_out, most))
-        excess = restart_excess(self.problem, fit) * np.exp(fit.loss - fit.held_out)
-        return replace(fit, held_out=fit.held_out + np.log1p(excess))
+        held_out = self.problem.held_out_loss(fit)
+        if self.filtered:
+            bounds = fit.loss + np.multiply(_RISE, fit.freedom / self.problem.evidence)
+            return replace(fit, held_out=np.clip(held_out, *bounds))
+        excess = restart_excess(self.problem, fit) * np.exp(fit.loss - held_out)
+        return replace(fit, held_out=held_out + np.log1p(excess))
 
     def polished(self, model: Candidate) -> Fit:
         """Fit one start to the end, and validate it."""
@@ -82,90 +137,41 @@ class Search:
 
     def tamed(self, fit: Fit) -> Fit:
         """Return a stable or integrating plant instead, unless the records call for growth."""
-        model, rows = fit.model, self.problem.records.lengths.max()
-        if growth(model.dynamics, fit.run.mean_kernels, model.order, rows) < 1:
-            return replace(fit, model=replace(model, stable=True))
-        rival = self.polished(replace(model, stable=True))
-        tame = (
-            np.isfinite(rival.loss)
-            and growth(rival.model.dynamics, rival.run.mean_kernels, model.order, rows) < 10
-        )
-        return rival if tame and self.score(rival) < self.score(fit) + 12 else fit
+        rows = self.problem.records.lengths.max()
 
-    def race(self, models: Iterable[Candidate], iterations: int = 30) -> Fit:
-        """Fit several starts by successive halving, and return the best."""
-        fits, length = [self.problem.fit(model, 4) for model in models], 6
-        while True:
-            fits = sorted(fits, key=self.score)[: -(-len(fits) // 3)]
-            length = length if len(fits) > 1 else iterations
-            fits = [self.continued(fit, length) for fit in fits]
-            if len(fits) == 1:
-                return fits[0]
+        def grows(fit: Fit) -> float:
+            return Growth(fit.model.order, rows).penalty(fit.model.dynamics, fit.run.mean_kernels)
 
-    def continued(self, fit: Fit, iterations: int) -> Fit:
-        """Fit further, in the basis for which the prior is meant."""
-        if not np.isfinite(fit.loss):
+        held = replace(fit.model, stable=True)
+        if grows(fit) < 1:
+            return replace(fit, model=held)
+        rival = self.polished(held)
+        as_good = self._score(rival) < self._score(fit) + _BEYOND_DOUBT
+        return rival if as_good and grows(rival) < _BEYOND_DOUBT else fit
+
+    def _starts(self, move: Move, fit: Fit) -> list[Candidate]:
+        model = fit.model.whitened(fit.run)
+        return move(model, self.problem.run(model), self.rng)
+
+    def _race(self, models: list[Candidate], iterations: int) -> Fit:
+        """Fit several starts by successive halving, and the winner for so many more iterations."""
+        fits = [self.problem.fit(model, 4) for model in models]
+        while len(fits := sorted(fits, key=self._score)[: -(-len(fits) // 3)]) > 1:
+            fits = [self._continued(fit, 6) for fit in fits]
+        return self._continued(fits[0], iterations)
+
+    def _continued(self, fit: Fit, iterations: int) -> Fit:
+        """Fit further, in the basis for which the nonlinearity's prior is meant."""
+        if not fit.sound:
             return fit
         model = fit.model.whitened(fit.run) if fit.model.rank else fit.model
         return self.problem.fit(model, iterations, fit.damping)
 
-    def linear(self, guesses: list[tuple[int, ...]]) -> list[Fit]:
-        """Return the best linear model of each order that was worth trying."""
-        records, fits = self.problem.records, list[Fit]()
-
-        @cache
-        def subspaces(delays: tuple[int, ...]) -> list[Subspace]:
-            every = [Subspace(records, delays, pole) for pole in poles_for(records)]
-            return sorted(every, key=lambda subspace: subspace.loss)[:2]
-
-        sensors = records.readings.shape[1]
-        ranked, previous = fits, list[Fit]()
-        for order in range(1, MAX_ORDER + 1):
-            latest = []
-            for delays in dict.fromkeys([fit.model.delays for fit in previous] + guesses):
-                starts = [each.model(order) for each in subspaces(delays)]
-                starts = [s.with_drifts(0.01) if self.filtered else stabilised(s) for s in starts]
-                starts += [
-                    s for fit in previous if fit.model.delays == delays for s in self._longer(fit)
-                ]
-                latest.append(self.race(starts, 10))
-            previous = [self.validated(self._retimed(min(latest, key=self.score)))]
-            ranked = self.ranked([*ranked, *previous, self.validated(latest[-1])])
-            previous = [fit for fit in previous if np.isfinite(fit.loss)]
-            if order >= max(ranked[0].model.order + 2, sensors):
-                break
-        return ranked
-
-    def grown(self, fit: Fit, budget: float) -> list[Fit]:
-        """Add ridge functions, steps and states while they pay, or until the budget is spent.
-
-        Return every fit on the way.
-        """
-        moves: list[Callable[[Fit], Iterator[Candidate]]] = [self._bent, self._longer, self._finer]
-        path, failures, turn = [fit], 0, 0
-        while failures < len(moves) + 1 and self.problem.work < budget:
-            move, turn, failures = moves[turn % len(moves)], turn + 1, failures + 1
-            self.problem.correlation = self.problem.correlation_of(fit)
-            if (fit.model.rank or move == self._bent) and (starts := list(move(fit))):
-                starts = [starts[i] for i in self.rng.permutation(len(starts))[:STARTS]]
-                rival = self.race(starts, 15)
-                if self.score(rival) < self.score(fit):
-                    rival = (
-                        self.continued(rival, 15) if move == self._finer else self._retimed(rival)
-                    )
-                    rival = self.validated(rival)
-                    LOG(move.__name__, self, rival)
-                    if self.merit(rival) < self.merit(fit) - _MARGIN:
-                        fit, failures = rival, 0
-                    path += [rival] * bool(fit.model.rank)
-        return path
-
     def _retimed(self, fit: Fit) -> Fit:
         """Shift each dead time for as long as that helps, in strides that double."""
         longest = min(MAX_DELAY, self.problem.records.lengths.max() // 4)
-        tried, moved = {fit.model.delays}, False
-        for j in range(len(fit.model.delays) if np.isfinite(fit.loss) else 0):
-            unit = 1 + int(self.problem.correlation / 20)
+        unit, first, tried = 1 + int(self.problem.correlation / 20), fit, {fit.model.delays}
+        for j in range(len(fit.model.delays) if fit.sound else 0):
             strides = [-unit, unit]
             while strides:
                 stride, delays = strides.pop(), list(fit.model.delays)
@@ -173,55 +179,6 @@ class Search:
                 if tuple(delays) not in tried:
                     tried.add(tuple(delays))
                     rival = self.problem.fit(replace(fit.model, delays=tuple(delays)), 4, 1e-6)
-                    if self.score(rival) < self.score(fit):
-                        fit, strides, moved = rival, [-unit, unit, 2 * stride], True
-        return self.continued(fit, 15) if moved or fit.model.rank else fit
-
-    def _mixture(self, model: Candidate) -> Floats:
-        """Return a random direction among the plant's states and the inputs."""
-        direction = self.rng.normal(size=model.size + len(model.delays))
-        direction[model.order : model.size] = 0
-        return direction / np.linalg.norm(direction)
-
-    def _longer(self, fit: Fit) -> Iterator[Candidate]:
-        if fit.model.order < MAX_ORDER:
-            model = fit.model.whitened(fit.run)
-            for rows in np.geomspace(1.5, max(3.0, 2 / model.pace[0]), 3):
-                yield model.with_state(1 - 1 / min(rows, 300), self._mixture(model))
-
-    def _bent(self, fit: Fit) -> Iterator[Candidate]:
-        """Yield new ridge functions: of each input, sensor and state, and of random mixtures."""
-        if fit.model.rank >= MAX_RANK or len(fit.model.dynamics.weights) >= MAX_STEPS:
-            return
-        model = fit.model.whitened(fit.run)
-        G, n, size, run = model.dynamics.matrix, model.order, model.size, self.problem.run(model)
-        width = size + len(model.delays)
-        plant = np.ones(width)
-        plant[n:size] = 0
-        pace = np.concatenate([model.pace[:n], np.zeros(size - n), np.ones(len(G) - size)])
-
-        def unit(outlet: Floats) -> Floats:
-            return outlet * (pace > 0) / (np.linalg.norm(outlet[pace > 0] / pace[pace > 0]) + 1e-12)
-
-        forced = [unit(G[:, j]) for j in range(size, width)]
-        pairs = list(zip(np.eye(width)[size:], forced, strict=True))
-        pairs += [(G[o, :width] * plant, np.eye(len(G))[o]) for o in range(size, len(G))]
-        pairs += [
-            (np.eye(width)[i], forced[self.rng.integers(len(forced))]) for i in range(min(n, 3))
-        ]
-        pairs += [
-            (self._mixture(model), unit(pace * self.rng.normal(size=len(G)))) for _ in range(4)
-        ]
-        for direction, outlet in pairs:
-            yield model.with_ridge(direction, outlet, run)
-
-    def _finer(self, fit: Fit) -> Iterator[Candidate]:
-        """Yield the model with more steps in one ridge function, for each of them."""
-        model = fit.model.whitened(fit.run)
-        now, run = model.dynamics, self.problem.run(model)
-        for k, direction in enumerate(now.projections):
-            count = max(3, (now.bounds[k + 1] - now.bounds[k]) // 2)
-            if len(now.weights) + count <= MAX_STEPS:
-                z = run.regressors[:, : len(direction)] @ direction
-                places = np.quantile(z, (np.arange(count) + self.rng.random(count)) / count)
-                yield model.with_steps(k, places, np.full(count, np.log(count / (z.std() + 1e-9))))
+                    if self._score(rival) < self._score(fit):
+                        fit, strides = rival, [-unit, unit, 2 * stride]
+        return self._continued(fit, 15) if fit is not first or fit.model.rank else fit

@@ -1,39 +1,32 @@
-"""Choose between fitting with a filter and fitting free runs, and pick the models to keep.
+"""Choose between fitting through a filter and fitting free runs, and pick the models to keep.
 
-A filter in the fit (the prediction-error method) is unbiased in closed loop, and copes with loads and
-unstable plants. A free-run fit (output error) is better where the errors come less from noise than
-from what the model cannot express, as on most hardware. Both are tried where either could win.
+A filter in the fit (the prediction-error method) is unbiased in closed loop, and copes with loads
+and unstable plants. A free-run fit (output error) is better where the errors come less from noise
+than from what the model cannot express, as on most hardware. Each is tried where it could win.
 """
 
-from collections.abc import Callable
 from dataclasses import replace
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
 
 from kernelrl.compute.threads import parallel_map
+from kernelrl.errors import InputError
+from kernelrl.models.state_space.estimation import predictor_of
 from kernelrl.models.state_space.fitting import Fit, Problem, correlation_time
 from kernelrl.models.state_space.records import Records
 from kernelrl.models.state_space.search import Search
-from kernelrl.models.state_space.structure import Candidate, Prior
+from kernelrl.models.state_space.structure import Prior
 from kernelrl.models.state_space.subspace import dead_times
 
 __all__ = ["Selection", "select"]
 
-_CHAINS, _ROUNDS, _MOST_MEMBERS = 9, 3, 8
-_EXACT = 2 * np.log(0.04)  # the loss of an error of 4% of the spread
-_CLEARLY = 2 * np.log(2)
-
-
-class _Work(NamedTuple):
-    """The seconds of one core's work that a search may take."""
-
-    least: float
-    a_row: float
-    most: float
-
-
-_WORK = {True: _Work(0.9, 5e-4, 12.0), False: _Work(0.6, 1.5e-3, 45.0)}  # by whether it filters
+_MOST_MEMBERS = 8
+# Losses are logs of mean squares, in units of each sensor's variance.
+_EXACT, _CLEARLY, _SLIGHTLY = 2 * np.log([0.04, 2.0, 1.2])
+_STRONG = 0.05  # a reaction that is feedback for certain
+_DISAGREE = 0.3  # the relative difference of two step responses that shows a bias
 
 
 class Selection(NamedTuple):
@@ -48,86 +41,118 @@ class Selection(NamedTuple):
     members: list[Fit]
     lead: Fit
     linear: Fit
+    closed_loop: bool
+
+
+class _Effort(NamedTuple):
+    """Seconds of one core's work: a base, more for each row up to a limit, and the chains."""
+
+    least: float
+    a_row: float
+    most: float
+    bases: int
+    rounds: tuple[int, ...]  # the chains that run in each round
+
+
+_FILTERED = _Effort(0.9, 5e-4, 12.0, 2, (2, 2, 2))
+_FREE = _Effort(0.6, 1.5e-3, 45.0, 3, (9, 4, 2))
+
+
+class _Track:
+    """The search under one criterion. It does each stage when that is first needed."""
+
+    def __init__(self, search: Search, guesses: list[tuple[int, ...]], rows: int) -> None:
+        self.search = search
+        self.effort = effort = _FILTERED if search.filtered else _FREE
+        self.budget = min(effort.least + effort.a_row * rows, effort.most)
+        self._linear = cache(lambda: search.linear(guesses, self.budget / 4))
+
+    @property
+    def linear(self) -> list[Fit]:
+        return self._linear()
+
+    def grown(self, *others: Fit) -> list[Fit]:
+        """Grow chains of models from the best linear ones, and drop the worst chains on the way.
+
+        Return the best two fits of each chain, in the order of merit.
+        """
+        search, rounds = self.search, self.effort.rounds
+        bases = [fit for fit in (*others, *self.linear[: self.effort.bases]) if fit.sound]
+        chains = [[bases[i % len(bases)]] for i in range(rounds[0])] if bases else []
+
+        def advance(running: list[list[Fit]], count: int) -> bool:
+            jobs = [(search.branch(), chain) for chain in running]
+            share = self.budget / len(rounds) / count
+            parallel_map(lambda job: job[1].extend(job[0].grown(job[1][0], share)), jobs)
+            best = search.ranked([*self.linear, *(fit for chain in chains for fit in chain)])[0]
+            for chain in chains:
+                chain[:] = search.distinct(chain)[:2]
+            return best.model.rank > 0
+
+        probes = len(bases) + 1  # These show whether there is any nonlinearity to find.
+        if advance(chains[:probes], rounds[0]):
+            advance(chains[probes:], rounds[0])
+            for count in rounds[1:]:
+                advance(sorted(chains, key=lambda chain: search.merit(chain[0]))[:count], count)
+        return search.distinct([self.linear[0], *(fit for chain in chains for fit in chain)])
 
 
 def select(
-    records: Records,
-    feedback: bool,
-    rows: int,
-    rng: np.random.Generator,
-    progress: Callable[[float], None],
+    records: Records, reaction: float, rows: int, linear: bool, rng: np.random.Generator
 ) -> Selection:
     """Search standardised records, for a time in proportion to the `rows` that they stand for.
 
-    With no rows, only linear models are tried.
+    `reaction` is how strongly the actions react to the readings; see `Excitation`.
     """
     guesses = [dead_times(records, 1), dead_times(records, 2), (0,) * records.inputs.shape[1]]
     scored = records.past(max(map(max, guesses)) + 1).astype(float)
     filtering, running = (
-        Search(Problem(records.jittered if filtered else records, scored), filtered, own)
-        for filtered, own in zip((True, False), rng.spawn(2), strict=True)
+        _Track(Search(Problem(each, scored), each is not records, own), guesses, rows)
+        for each, own in zip((records.jittered, records), rng.spawn(2), strict=True)
     )
-    filtered, free = parallel_map(lambda search: search.linear(guesses), (filtering, running))
-    progress(0.2)
+    if not (closed := reaction > _STRONG):
+        parallel_map(lambda track: track.linear, (filtering, running))
+        closed = reaction > 0 and _disagree(filtering, running)
 
-    def advantage(rival: Fit, fit: Fit) -> float:
-        """Return by how much a free-run fit's held-out loss is below a filtered fit's free run."""
-        return _free_run_loss(running.problem, fit) - rival.held_out
+    def advantage(loss: float, fit: Fit) -> float:
+        """Return by how much a loss is below that of a filtered fit's free run."""
+        return _free_run_loss(running.search.problem, fit) - loss if loss < np.inf else -np.inf
 
-    def grown(search: Search, bases: list[Fit]) -> list[Fit]:
-        work = _WORK[search.filtered]
-        budget = min(work.least + work.a_row * rows, work.most)
-        return _explored(search, bases, budget) if rows else search.distinct(bases)
-
-    fits, rivals, bases = filtered, free, [free[i % min(3, len(free))] for i in range(_CHAINS)]
-    if feedback:
-        fits = grown(filtering, filtered[:2])
-        progress(0.5)
-        # Only a free run with almost no error is sure not to have taken a load for the plant.
-        polished = running.polished(fits[0].model.unfiltered())
-        if polished.loss < min(_EXACT, _free_run_loss(running.problem, fits[0]) - _CLEARLY):
-            rivals = grown(running, [polished, *bases])
-    else:
-        if advantage(free[0], filtered[0]) > -_CLEARLY:
-            rivals = grown(running, bases)
-        progress(0.8)
-        if advantage(rivals[0], filtered[0]) < _CLEARLY:
-            fits = grown(filtering, filtered[:2])
-    best = filtering.tamed(fits[0])
-    gained = advantage(rivals[0], best)
-    Search.LOG("choice", gained)
-    if gained > feedback * _CLEARLY and (rivals[0].held_out < _EXACT or not feedback):
-        return Selection(_committee(running, rivals), best if feedback else rivals[0], free[0])
-    return Selection([best], best, filtering.tamed(filtered[0]) if best.model.rank else best)
+    fits, rivals = filtering.linear, [] if closed else running.linear
+    if closed and not linear:
+        fits = filtering.grown()
+        polished = running.search.polished(fits[0].model.unfiltered())
+        if polished.loss < _EXACT and advantage(polished.loss, fits[0]) > _CLEARLY:
+            rivals = running.grown(polished)
+    elif not linear:
+        rivals = running.grown() if advantage(rivals[0].held_out, fits[0]) > -_CLEARLY else rivals
+        fits = filtering.grown() if advantage(rivals[0].held_out, fits[0]) < _CLEARLY else fits
+    held_out = rivals[0].held_out if rivals else np.inf
+    if not (fits[0].sound or held_out < np.inf):
+        raise InputError("No model could be fitted. Check that the log's rows are in order.")
+    best = filtering.search.tamed(fits[0]) if fits[0].sound else rivals[0]
+    gained = advantage(held_out, best)
+    # In closed loop, only a run with almost no error is sure not to take a load for the plant.
+    if (gained > _CLEARLY and held_out < _EXACT) if closed else gained > 0 or best is rivals[0]:
+        lead = best if closed or gained < _SLIGHTLY else rivals[0]
+        return Selection(_committee(running.search, rivals), lead, running.linear[0], closed)
+    baseline = filtering.search.tamed(filtering.linear[0]) if best.model.rank else best
+    return Selection([best], best, baseline, closed)
 
 
-def _explored(search: Search, bases: list[Fit], budget: float) -> list[Fit]:
-    """Grow a chain of models from each base, and halve the chains twice on the way.
-
-    Return the best two fits of each chain, in the order of merit.
-    """
-    chains = [[base] for base in bases if np.isfinite(base.loss)]
-    running = chains
-    for _ in range(_ROUNDS if chains else 0):
-        jobs = [(search.branch(), chain[0], budget / _ROUNDS / len(running)) for chain in running]
-        for chain, path in zip(
-            running, parallel_map(lambda job: job[0].grown(*job[1:]), jobs), strict=True
-        ):
-            chain += path
-        fits = search.ranked(fit for chain in chains for fit in chain)
-        for chain in chains:
-            chain[:] = search.distinct(chain)[:2]
-        if not fits[0].model.rank:
-            break
-        running = sorted(chains, key=lambda chain: search.merit(chain[0]))[
-            : max(2, len(running) // 2)
-        ]
-    return search.distinct([bases[0], *(fit for chain in chains for fit in chain)])
+def _disagree(*tracks: _Track) -> bool:
+    """Compare the tracks' linear step responses: feedback biases only a free run's (Hausman)."""
+    fits, problem = [track.linear[0] for track in tracks], tracks[0].search.problem
+    if not all(fit.sound for fit in fits):
+        return True
+    steps = max(fits[0].model.delays) + min(50, problem.records.lengths.max() // 4)
+    a, b = (predictor_of(problem, fit).step_response(steps) for fit in fits)
+    return not np.linalg.norm(a - b) < _DISAGREE * np.linalg.norm(a)
 
 
 def _free_run_loss(problem: Problem, fit: Fit) -> float:
     """Return the loss of a filtered model's plant when it runs free, from its best first states."""
-    plant: Candidate = replace(fit.model.unfiltered(), stable=False)
+    plant = replace(fit.model.unfiltered(), stable=False)
     mean, spread = plant.prior()
     return problem.fit(plant, 5, prior=Prior(mean, 0 * spread)).loss
 
@@ -135,7 +160,7 @@ def _free_run_loss(problem: Problem, fit: Fit) -> float:
 def _committee(search: Search, fits: list[Fit]) -> list[Fit]:
     """Return the fits that cross-validation cannot tell from the best.
 
-    Its own error is taken to grow with the gap between the held-out and the fitted loss.
+    It is less sure the fewer errors are independent, and the more the best fit overfits.
     """
     best = fits[0]
     independent = len(best.errors) / correlation_time(best.errors)

@@ -8,11 +8,12 @@ import numpy as np
 from kernelrl.checks import Array, Floats
 from kernelrl.models.state_space.loops import Dynamics, Run
 
-__all__ = ["Candidate", "flatten", "unflatten"]
+__all__ = ["Candidate", "Prior", "flatten", "unflatten"]
 
-STEPS = 4  # in a new ridge function
-SHARPNESS = 0.3  # the prior's mean of log s
-W, PS, CS, SS = 0.5, 1.0, 2.0, 1.0
+_STEPS = 4  # in a new ridge function
+_SHARPNESS = 0.3  # the prior's mean of log s
+# The prior's standard deviations, for whitened states.
+_LINEAR, _PROJECTION, _WEIGHT, _CENTRE, _LOG_SHARPNESS, _POLE = 3.0, 1.0, 0.5, 2.0, 1.0, 0.003
 _DRIFT_POLE = 0.998
 
 
@@ -95,15 +96,15 @@ class Candidate:
         now, n, size = self.dynamics, self.order, self.size
         ridges = size + len(self.delays) + 1
         mean = unflatten(flatten(now), now)
-        spread = unflatten(np.full(len(flatten(now)), 3.0), now)
-        mean.weights[:], mean.centres[:], mean.sharpness[:] = 0, 0, SHARPNESS
+        spread = unflatten(np.full(len(flatten(now)), _LINEAR), now)
+        mean.weights[:], mean.centres[:], mean.sharpness[:] = 0, 0, _SHARPNESS
         spread.matrix[:, ridges:] = self.reach[:, None]
-        spread.projections[:], spread.weights[:] = PS, W
-        spread.centres[:], spread.sharpness[:] = CS, SS
+        spread.projections[:], spread.weights[:] = _PROJECTION, _WEIGHT
+        spread.centres[:], spread.sharpness[:] = _CENTRE, _LOG_SHARPNESS
         spread.gain[:] *= self.filtered
         spread.matrix[n:size], spread.matrix[size:, n:size], spread.projections[:, n:size] = 0, 0, 0
         loads = np.arange(n, size)
-        mean.matrix[loads, loads], spread.matrix[loads, loads] = _DRIFT_POLE, 0.003
+        mean.matrix[loads, loads], spread.matrix[loads, loads] = _DRIFT_POLE, _POLE
         return Prior(flatten(mean), flatten(spread))
 
     def unfiltered(self) -> Self:
@@ -144,7 +145,11 @@ class Candidate:
         n, p = self.dynamics.gain.shape
         new = self._with_blank_states(n, p)
         new.dynamics.matrix[n:, n : n + p] = np.vstack([_DRIFT_POLE * np.eye(p), np.eye(p)])
-        new.dynamics.gain[n:] = gain * np.eye(p)
+        # The filter's steady error under a load has the opposite sign if the plant is unstable.
+        G, K = self.dynamics.matrix[:, :n], self.dynamics.gain
+        steady = np.eye(p) - G[n:] @ np.linalg.pinv(np.eye(n) - G[:n] + K @ G[n:]) @ K
+        left, _, right = np.linalg.svd(steady)
+        new.dynamics.gain[n:] = gain * (left @ right).T
         return replace(new, drifts=p, filtered=True)
 
     def with_ridge(self, direction: Floats, outlet: Floats, run: Run) -> Self:
@@ -152,14 +157,14 @@ class Candidate:
         G, _, P, weights, centres, sharpness, bounds = self.dynamics
         z = run.regressors[:, : len(direction)] @ direction
         spread = z.std() + 1e-12
-        places = np.linspace(*np.quantile(z / spread, [0.05, 0.95]), STEPS)
+        places = np.linspace(*np.quantile(z / spread, [0.05, 0.95]), _STEPS)
         return self.changed(
             matrix=np.column_stack([G, outlet]),
             projections=np.vstack([P, direction / spread]),
-            weights=np.append(weights, np.zeros(STEPS)),
+            weights=np.append(weights, np.zeros(_STEPS)),
             centres=np.append(centres, places),
-            sharpness=np.append(sharpness, np.full(STEPS, SHARPNESS)),
-            bounds=np.append(bounds, bounds[-1] + STEPS),
+            sharpness=np.append(sharpness, np.full(_STEPS, _SHARPNESS)),
+            bounds=np.append(bounds, bounds[-1] + _STEPS),
         )
 
     def with_steps(self, ridge: int, places: Floats, sharpness: Floats) -> Self:

@@ -1,7 +1,7 @@
 """First guesses from linear regressions: dead times, and a linear model of any order.
 
-The regressors are Laguerre filters of the past, so a few of them remember a slow plant. The model is
-the predictor-based subspace estimate (PBSID; Chiuso 2007), which holds in closed loop too.
+The regressors are Laguerre filters of the past, so a few of them remember a slow plant. The model
+is the predictor-based subspace estimate (PBSID; Chiuso 2007), which holds in closed loop too.
 """
 
 from typing import NamedTuple
@@ -53,10 +53,10 @@ def usable(records: Records, lead: int) -> Array:
 
 
 def dead_times(records: Records, depth: int) -> tuple[int, ...]:
-    """Return the dead times at which `depth` filters of each input best predict the next reading."""
+    """Return the dead times at which `depth` filters of each input best predict the readings."""
     y, u, starts = records.filled, records.inputs, records.starts
     longest = int(min(MAX_DELAY, records.lengths.max() // 6))
-    rows = np.flatnonzero(usable(records, longest))
+    rows = np.flatnonzero(usable(records, 3))
     rows = rows[:: 1 + len(rows) // 4000]
     lags = np.arange(longest + 1)
     sources = rows - np.minimum(records.ages[rows], lags[:, None])
@@ -75,7 +75,7 @@ def dead_times(records: Records, depth: int) -> tuple[int, ...]:
 
 
 def _losses(common: Floats, options: Floats, targets: Floats) -> Floats:
-    """Return Σ log(squared error) of the regression on `common` and each of (k, rows, q) options."""
+    """Return Σ log(squared error) of regressions on `common` and each of (k, rows, q) options."""
     basis = np.linalg.qr(common)[0]
     left, shared = targets - basis @ (basis.T @ targets), basis.T @ options
     whole = options.mT @ options
@@ -121,7 +121,7 @@ class Subspace:
 
 
 def kalman_gain(step: Floats, noise: Floats) -> Floats:
-    """Return the steady gain for (x', y) = step · x + noise of this covariance, or 0 if none exists."""
+    """Return the steady gain for (x', y) = step · x + noise of this covariance, or else 0."""
     floor = 1e-3 * noise.diagonal() + 1e-14
     solved = lqr(step.T, noise + np.diag(floor))
     return -solved.gain.T if solved else np.zeros((step.shape[1], len(step) - step.shape[1]))

@@ -1,4 +1,4 @@
-"""Refits on reweighted rows: without a block to test on it, or at random to show the uncertainty."""
+"""Refits on reweighted rows: without a block to test on it, or at random for the uncertainty."""
 
 from dataclasses import replace
 from typing import NamedTuple
@@ -11,9 +11,8 @@ from kernelrl.models.state_space.estimation import Predictor, predictor_of, toge
 from kernelrl.models.state_space.fitting import Fit, Problem
 from kernelrl.models.state_space.records import OPENING, Records
 from kernelrl.models.state_space.stability import poles
-from kernelrl.models.state_space.structure import Prior
 
-__all__ = ["HeldOut", "bootstrap", "held_out_runs", "horizon_of"]
+__all__ = ["HeldOut", "blurred", "bootstrap", "held_out_runs"]
 
 FOLDS, DRAWS = 4, 16
 _CONTEXT = 50  # readings before a free run
@@ -34,7 +33,7 @@ class HeldOut(NamedTuple):
     linear: Floats
 
 
-def horizon_of(fit: Fit, records: Records) -> int:
+def _horizon(fit: Fit, records: Records) -> int:
     """Return how long a free run can be meaningful: less than a record if its errors grow."""
     longest, model = int(records.lengths.max()), fit.model
     largest = np.abs(poles(model.dynamics, fit.run.mean_kernels, model.order)).max()
@@ -43,15 +42,19 @@ def horizon_of(fit: Fit, records: Records) -> int:
     return int(np.clip(2 / max(np.log(largest), 1e-9), 2, _DRIFTING))
 
 
-def held_out_runs(problem: Problem, members: list[Fit], linear: Fit, horizon: int) -> HeldOut:
+def held_out_runs(problem: Problem, members: list[Fit], linear: Fit) -> HeldOut:
     """Refit the models without each quarter of the rows in turn, and run them free on it."""
-    records = problem.records
+    records, horizon = problem.records, _horizon(members[0], problem.records)
+    context = _CONTEXT + max(members[0].model.delays)
     folds = np.where(records.past(OPENING), np.arange(len(records)) * FOLDS // len(records), -1)
     folds[records.ages == 0] = -1
     predicted = np.full((2, *records.readings.shape), np.nan)
 
     def test(fold: int) -> Array:
-        spans, others = _spans(records, folds == fold, horizon), problem.weighted(folds != fold)
+        spans, others = (
+            _spans(records, folds == fold, context, horizon),
+            problem.weighted(folds != fold),
+        )
         refits = {fit: _refitted(others, fit, 12) for fit in dict.fromkeys([*members, linear])}
         for first, free, end in spans:
             record = records.select(np.array([[first, end]]))
@@ -65,26 +68,25 @@ def held_out_runs(problem: Problem, members: list[Fit], linear: Fit, horizon: in
     return HeldOut(np.vstack(parallel_map(test, range(FOLDS))), *predicted)
 
 
-def _spans(records: Records, held: Array, horizon: int) -> Array:
+def _spans(records: Records, held: Array, context: int, horizon: int) -> Array:
     edges = np.flatnonzero(np.diff(held, prepend=False, append=False)).reshape(-1, 2)
     spans = [
-        (free - min(_CONTEXT, records.ages[free]), free, min(free + horizon, end))
+        (free - min(context, records.ages[free]), free, min(free + horizon, end))
         for first, end in edges
         for free in range(first, end, horizon)
     ]
     return np.array(spans[:: 1 + (len(spans) - 1) // _RUNS] if spans else [], int).reshape(-1, 3)
 
 
-def _refitted(problem: Problem, fit: Fit, iterations: int, prior: Prior | None = None) -> Predictor:
-    refit = problem.fit(fit.model, iterations, 1e-6, prior)
-    return predictor_of(problem, refit if np.isfinite(refit.loss) else fit)
+def _refitted(problem: Problem, fit: Fit, iterations: int) -> Predictor:
+    refit = problem.fit(fit.model, iterations, 1e-6)
+    return predictor_of(problem, refit if refit.sound else fit)
 
 
 def bootstrap(problem: Problem, fits: list[Fit], rng: np.random.Generator) -> list[Predictor]:
     """Return plausible models: refits of each in turn, with random weights on blocks of rows.
 
-    This is the Bayesian bootstrap, in blocks because errors are correlated. The prior's mean is
-    drawn too, so that what the records leave open varies from draw to draw.
+    This is the Bayesian bootstrap, in blocks because errors are correlated.
     """
     rows = len(problem.records)
     blocks = int(np.clip(rows / (8 * problem.correlation), 12, 100))
@@ -92,9 +94,7 @@ def bootstrap(problem: Problem, fits: list[Fit], rng: np.random.Generator) -> li
     def draw(job: tuple[int, np.random.Generator]) -> Predictor:
         fit, own = fits[job[0] % len(fits)], job[1]
         weights = own.gamma(1.0, size=blocks)[np.arange(rows) * blocks // rows]
-        mean, spread = fit.model.prior()
-        prior = Prior(mean + 0.03 * spread * own.normal(size=len(mean)), spread)
-        return _refitted(problem.weighted(weights), fit, 4, prior)
+        return _refitted(problem.weighted(weights), fit, 5)
 
     return parallel_map(draw, enumerate(rng.spawn(DRAWS)))
 

@@ -8,6 +8,7 @@ from kernelrl.checks import Floats
 from kernelrl.models.state_space.excitation import Excitation
 from kernelrl.models.state_space.model import StateSpaceModel
 from kernelrl.models.state_space.records import Records
+from kernelrl.models.state_space.selection import Selection
 
 __all__ = ["summary"]
 
@@ -16,7 +17,7 @@ _USELESS = 0.9  # of a sensor's spread
 
 
 def summary(
-    model: StateSpaceModel, found: Excitation, everything: Records, filtered: bool
+    model: StateSpaceModel, found: Excitation, chosen: Selection, everything: Records
 ) -> dict[str, Any]:
     """Return the `info` of a model that was fitted to these records."""
     columns, lead, runs, readings = (
@@ -40,10 +41,10 @@ def summary(
         "rows": len(everything),
         "records": len(everything.lengths),
         "missing": int(np.isnan(everything.readings).sum()),
-        "closed_loop": found.feedback,
+        "closed_loop": bool(chosen.closed_loop),
         "setpoints": [names[j] for j in found.setpoints],
         "unexcited": [names[j] for j in found.unexcited],
-        "criterion": "prediction error" if filtered else "free-run error",
+        "criterion": "prediction error" if chosen.members[0].model.filtered else "free-run error",
         "order": lead.model.order,
         "delays": dict(zip(used, lead.dead_times(), strict=True)),
         "rank": lead.model.rank,
@@ -70,7 +71,7 @@ def _response_time(model: StateSpaceModel) -> int:
 
 
 def _uncertainty(model: StateSpaceModel, steps: int) -> Floats:
-    """Return how far the draws' step responses to each input are from the model's, over its size."""
+    """Return the relative spread of the draws' step responses to each input."""
     response = model.lead.step_response(steps)
     misses = [((draw.step_response(steps) - response) ** 2).sum((0, 1)) for draw in model.plausible]
     typical = np.quantile(np.nan_to_num(misses, nan=1e300), 0.68, axis=0)
@@ -108,7 +109,7 @@ def _problems(model: StateSpaceModel, found: Excitation, info: dict[str, Any]) -
     ]
     errors = info["held_out"]
     useless = all(errors["model"][y] >= _USELESS * errors["spread"][y] for y in model.names)
-    if useless and not found.feedback and not problems:
+    if useless and not info["closed_loop"] and not problems:
         problems.append(
             "On held-out rows the model's free runs are no better than each sensor's mean. Log "
             f"what else moves the plant as a signal, or move the actions further, {test}."
