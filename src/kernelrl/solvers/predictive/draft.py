@@ -1,12 +1,14 @@
 """A predictive controller from the equations alone, before any closed-loop run."""
 
+import math
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from kernelrl.models.symbolic.calculus import along
+from kernelrl.checks import Floats
+from kernelrl.models.symbolic.calculus import along, depends
 from kernelrl.models.symbolic.system import System
 from kernelrl.solvers.predictive.estimation import check_sensors, estimator
 from kernelrl.solvers.predictive.grid import Gridder
@@ -19,6 +21,8 @@ from kernelrl.solvers.predictive.smoothing import sampled, spread
 __all__ = ["Choice", "Draft"]
 
 _CLEARANCE = 3e-4  # of a barrier's size, for the errors of integration and of linearisation
+_BULGE, _MOST_CHECKS = 1e-3, 6  # of a barrier between checks; and checks in a sample, to achieve it
+_LURE = 10.0  # cost rates, a whole range away from the goal
 _SUSPICIONS = 1.5, 20.0  # for a stable plant, and for one that can run away
 _RESPONSES = 2.0  # the length of the first look-ahead, in response times
 
@@ -33,6 +37,7 @@ class Choice:
     length: float
     stages: int = 12
     even: bool = False
+    bold: bool = False
     iterations: int = 3
     rounds: int = 4
     exact: bool = False
@@ -61,11 +66,15 @@ class Draft:
         samples = e.horizon / e.sample_time
         length = samples if samples < np.inf and not at.rests else min(_RESPONSES * pace, samples)
         gridder = Gridder.of(e, terminal.target, length, at.escape_time())
+        sizes = spread(e, e.barriers)
+        bulges = _bulges(system) / sizes
+        checks = math.sqrt(bulges.max(initial=0.0) / _BULGE)  # in a sample
+        gridder = replace(gridder, near=min(gridder.near, 1 / np.clip(checks, 1, _MOST_CHECKS)))
         choice = Choice(length)
         look_ahead = gridder.look_ahead(length, choice.stages)
-        sizes = spread(e, e.barriers)
-        clearances = _CLEARANCE + _bulges(system, e.sample_time / look_ahead.steps[0]) / sizes
-        scales = Scales(cost, sizes, clearances, _SUSPICIONS[int(gridder.longest_stage < pace)])
+        clearances = _CLEARANCE + np.minimum(bulges / look_ahead.steps[0] ** 2, 2 * _BULGE)
+        suspicion = _SUSPICIONS[int(gridder.longest_stage < pace)]
+        scales = Scales(cost, sizes, clearances, suspicion, _lure(system, at, terminal, cost))
         settings = Settings(scales, estimator(system, at, pace), terminal, look_ahead)
         return cls(PredictiveLaw(system, settings), at, gridder, pace, choice)
 
@@ -95,16 +104,18 @@ class Draft:
         """Return the settings of a choice."""
         work = {name: getattr(choice, name) for name in ("iterations", "exact", "explores")}
         work["rounds"] = choice.rounds * bool(self.law.settings.look_ahead.window)
-        settings = self.varied(choice.length, choice.stages, choice.even, **work)
+        settings = self.varied(choice.length, choice.stages, choice.even, choice.bold, **work)
         return replace(settings, terminal=self._kernel_terminal) if choice.kernel else settings
 
     @cached_property
     def _kernel_terminal(self) -> Terminal:
         return with_kernel_value(self.law.system, self.law.settings)
 
-    def varied(self, length: float, stages: int, even: bool = False, **changes: Any) -> Settings:
+    def varied(
+        self, length: float, stages: int, even: bool = False, bold: bool = False, **changes: Any
+    ) -> Settings:
         """Return the settings with another look-ahead."""
-        look_ahead = replace(self.gridder.look_ahead(length, stages, even), **changes)
+        look_ahead = replace(self.gridder.look_ahead(length, stages, even, bold), **changes)
         return replace(self.law.settings, look_ahead=look_ahead)
 
     def built(self, settings: Settings) -> PredictiveLaw:
@@ -122,11 +133,24 @@ def _cost_scale(system: System) -> float:
     return float(running * e.sample_time + final / samples) or 1.0
 
 
-def _bulges(system: System, step: float) -> np.ndarray:
-    """Return how far each barrier can dip between two checks: its curvature times step²/8."""
+def _lure(system: System, at: Operating, terminal: Terminal, cost: float) -> Floats:
+    """Return the root of the regulator's cost-to-go, if only the goal's time tells states apart.
+
+    Its integral is least along nearly the quickest path, and has a slope where that time has none.
+    """
+    e, n = system.equations, len(system.low)
+    blind = e.goal and not any(depends([e.cost], e.x)) and sampled(e, [e.cost]).min() > 0
+    if not (blind and at.rests) or system.periods.any() or any(depends(e.goal, e.signals)):
+        return np.empty((0, n + 1))
+    levels, axes = np.linalg.eigh(terminal.hessian[:n, :n] * np.outer(system.span, system.span))
+    root = (axes * np.sqrt(levels.clip(0) / (levels.max() or 1.0))).T / system.span
+    return _LURE * cost / e.sample_time * np.c_[root, -root @ terminal.target[:n]]
+
+
+def _bulges(system: System) -> Floats:
+    """Return how far each barrier can dip within a sample of length h: its curvature times h²/8."""
     e = system.equations
     if e.discrete:
         return np.zeros(len(e.barriers))
     curvatures = along(along(e.barriers, e.x, e.rates), e.x, e.rates)
-    dips = np.quantile(np.abs(sampled(e, curvatures)), 0.5, axis=0) * step**2 / 8
-    return np.minimum(dips, 0.01 * spread(e, e.barriers))
+    return np.median(np.abs(sampled(e, curvatures)), axis=0) * e.sample_time**2 / 8

@@ -23,7 +23,8 @@ _FASTEST_DRIFT = 0.03  # of a load in one sample, at the greatest boost
 _LAG = 4.0  # samples: the time constant of a load's estimate, however good the sensors are
 _LONG_DELAY = 8  # samples that halve the observer's pace, since no dead time is known exactly
 _TELLING = 0.002  # how much of a parameter's effect must differ from what the others can have
-_LEAST_BRIDGE = 10
+_QUIET = 0.2  # on all drifts, if no noise can hide a change from the boost
+_LEAST_BRIDGE, _LEAST_PACE = 10, 25  # samples
 
 
 def check_sensors(system: System) -> None:
@@ -68,7 +69,9 @@ def estimator(system: System, at: Operating, pace: float) -> Estimator:
     speeds = np.where(speeds > 0, speeds, system.span / (pace * e.sample_time))
     loads = _loads(system, at, speeds)
     late = 1 + max(a.delay for a in e.actuators) / _LONG_DELAY
-    count, root = loads.shape[1], math.sqrt(pace)
+    count, root = loads.shape[1], math.sqrt(max(pace, _LEAST_PACE))
+    if not any(sensor.noise for sensor in e.sensors) and not system.noisy:
+        root /= _QUIET
     load_drift = (_EXPECTED_DRIFT if e.discrete else _LOAD_DRIFT) / root
     hidden = np.r_[_UNKNOWN_DRIFT / root * halves, np.full(count, load_drift)]
     flat = [entry for row in jacobian(at.rates, e.unknowns) for entry in row]

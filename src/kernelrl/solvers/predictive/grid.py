@@ -56,19 +56,25 @@ class Gridder:
         """Return those of a typical look-ahead of this length."""
         return self.step_operations() * (16 + 2 / self.near + length / self.far)
 
-    def look_ahead(self, length: float, stages: int, even: bool = False) -> LookAhead:
+    def look_ahead(
+        self, length: float, stages: int, even: bool = False, bold: bool = False
+    ) -> LookAhead:
         """Return about so many stages over this many samples, beyond the longest delay.
 
         Their lengths grow geometrically, or if `even` stop growing soon. Schedules of controls with
         values get short stages of their own. An unstable plant's look-ahead
-        ends early if its stages would be too long.
+        ends early if its stages would be too long, unless it is `bold`.
         """
         e = self.equations
         lags = sorted({a.delay - min(other.delay for other in e.actuators) for a in e.actuators})
         holds = [max(a.dwell, 1) for a in e.actuators if a.values]
         window = _DWELLS * max(*holds, 2) if holds else 0
-        length, longest = min(length, _MOST_STEPS * self.far), max(round(self.longest_stage), 1)
+        length, longest = (
+            min(length, _MOST_STEPS * self.far),
+            max(round(self.longest_stage * (3 if bold else 1)), 1),
+        )
         nodes = {0, *lags, *(lag + 1 for lag in lags)}
+        nodes |= set(range(1, lags[-1], math.ceil(lags[-1] / _MOST_SCHEDULED) or 1))
         if holds:
             piece = max(min(holds) / 2, window / _MOST_SCHEDULED, 1)
             nodes |= {lags[-1] + round(at) for at in np.arange(1, window - piece / 2, piece)}
@@ -79,7 +85,7 @@ class Gridder:
             rest = _geometric(max(length - 1, 1), stages - 1, None, even, longest)
         ends = np.array(sorted(nodes | set((max(nodes) + rest).tolist())))[: MOST_STAGES + 1]
         lengths = np.diff(ends)
-        steps = np.where(ends[:-1] <= lags[-1], self.near, self.far)
+        steps = np.where(np.isin(ends[:-1], lags), self.near, self.far)
         steps = lengths if e.discrete else 2 * np.ceil(lengths / np.minimum(steps, self.far) / 2)
         steps = np.minimum(steps, MOST_STEPS).astype(np.int64)
         return LookAhead(ends, steps, self.stiff, window, 4 * bool(holds), 3, False, False)

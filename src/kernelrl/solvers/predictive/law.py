@@ -8,7 +8,9 @@ import numpy as np
 from kernelrl.checks import Array, Floats
 from kernelrl.compute.routines import link
 from kernelrl.models.symbolic.native import Native
+from kernelrl.models.symbolic.program import Program
 from kernelrl.models.symbolic.system import System
+from kernelrl.safety.qp import nearest_point
 from kernelrl.solvers.predictive.layout import lane_count, plant_tables, tables_of, work_of
 from kernelrl.solvers.predictive.programs import Formulas
 from kernelrl.solvers.predictive.settings import Settings
@@ -19,7 +21,16 @@ __all__ = ["ALONE", "Answers", "PredictiveLaw"]
 #: The first sample's effort where no later sample will improve on it.
 ALONE = 8
 
-_compiled = lru_cache(maxsize=32)(Native)
+
+@lru_cache(maxsize=32)
+def _compiled(program: Program, lanes: int) -> Native:
+    return Native(program, stride=lanes)
+
+
+def _link() -> None:
+    # This one allocates, so it must be compiled before a routine, which may not, asks for it.
+    nearest_point(np.zeros((0, 3)), 0, 0.0, np.zeros(1))
+    link()
 
 
 class Answers(NamedTuple):
@@ -57,7 +68,7 @@ class PredictiveLaw:
     def __init__(
         self, system: System, settings: Settings, like: "PredictiveLaw | None" = None
     ) -> None:
-        link()
+        _link()
         self.system, self.settings = system, settings
         self.info: dict[str, Any] = {"problems": []}
         loads, look, widths = (
@@ -66,7 +77,7 @@ class PredictiveLaw:
             settings.terminal.widths,
         )
         self.formulas: Formulas = (
-            like.formulas if like else Formulas(system.equations, loads, settings.scales.barriers)
+            like.formulas if like else Formulas(system.equations, loads, settings.scales)
         )
         self._plant: dict[str, Any] = like._plant if like else plant_tables(system, loads.shape[1])
         programs = {
@@ -76,7 +87,7 @@ class PredictiveLaw:
             "final_curvature": self.formulas.final_curvature.program,
         }
         lanes = lane_count(self._plant, settings)
-        self.code = {name: _compiled(program, False, lanes) for name, program in programs.items()}
+        self.code = {name: _compiled(program, lanes) for name, program in programs.items()}
         self.tables = tables_of(self._plant, self.formulas, settings, self.code)
         self.work = work_of(self.tables, self.formulas, widths, lanes)
         self.initial_memory: Floats = self.work.memory.copy()

@@ -13,7 +13,7 @@ from kernelrl.models.symbolic.definition import Equations
 from kernelrl.models.symbolic.program import Program
 from kernelrl.models.symbolic.terms import Term, apply, as_term, dot, substitute, variables
 from kernelrl.solvers.predictive.integrators import integration_step
-from kernelrl.solvers.predictive.settings import carries_controls
+from kernelrl.solvers.predictive.settings import Scales, carries_controls
 from kernelrl.solvers.predictive.smoothing import smooth_cost, smooth_rates, sticking
 
 __all__ = ["Factor", "Formulas", "features", "ramps", "readings"]
@@ -55,7 +55,7 @@ class Formulas:
         rows: the variables of each of those fields, in order.
     """
 
-    def __init__(self, e: Equations, loads: Floats, barrier_sizes: Floats) -> None:
+    def __init__(self, e: Equations, loads: Floats, scales: Scales) -> None:
         self.e, n, m = e, len(e.x), len(e.u)
         pushes = variables(loads.shape[1])
         self.rows = {
@@ -75,8 +75,10 @@ class Formulas:
         pairs = zip(smooth_rates(e, self._step), loads.tolist(), strict=True)
         held = e.sample_time if e.discrete else 1.0
         self._rates = [rate + held * dot(row, pushes) for rate, row in pairs]
-        self._barriers = [h * (1 / size) for h, size in zip(e.barriers, barrier_sizes, strict=True)]
-        self._cost, self._final = smooth_cost(e, e.cost), smooth_cost(e, e.final_cost)
+        self._barriers = [
+            h * (1 / size) for h, size in zip(e.barriers, scales.barriers, strict=True)
+        ]
+        self._cost, self._final = _lured(e, scales.lure), smooth_cost(e, e.final_cost)
         self._stuck = sticking(e, self._step)[0]
         self._advances: dict[bool, Program] = {}
         self._curvatures: dict[bool, Factor] = {}
@@ -195,6 +197,19 @@ class Formulas:
         terms = self._at_rest(substitute(list(entries.values()), constants))
         rows, columns = [i for i, _ in entries], [j for _, j in entries]
         return Factor(Program.of(self._inputs, terms), rows, columns)
+
+
+def _lured(e: Equations, lure: Floats) -> tuple[Term, Term, dict[Term, Term]]:
+    """Return `smooth_cost` of the cost plus |lure (x, 1)|, whose root is treated likewise."""
+    smooth, surrogate, constants = smooth_cost(e, e.cost)
+    if not lure.size:
+        return smooth, surrogate, constants
+    parts, [root] = [dot(row, [*e.x, 1]) for row in lure.tolist()], variables(1)
+    square = dot(parts, parts) + 1e-6 * float(
+        np.square(lure[:, :-1] * np.diff(e.ranges).T[:, : len(e.x)]).sum()
+    )
+    size = apply("sqrt", square)
+    return smooth + size, surrogate + square / (2 * root), constants | {root: size}
 
 
 def _modified_cholesky(matrix: list[list[Term]], spans: list[float]) -> list[list[Term]]:

@@ -20,12 +20,12 @@ from kernelrl.models.symbolic.trials import trials
 from kernelrl.solvers.predictive.draft import Draft
 from kernelrl.solvers.predictive.integrators import integration_step
 from kernelrl.solvers.predictive.law import PredictiveLaw
-from kernelrl.solvers.predictive.smoothing import smooth_rates
+from kernelrl.solvers.predictive.smoothing import sampled, smooth_rates
 from kernelrl.solvers.predictive.step import STATUSES
 
 __all__ = ["Bench", "Runs", "coarsened"]
 
-_RESPONSES, _MOST_RESPONSES, _LEAST_SAMPLES, _MOST_SAMPLES = 4, 6, 40, 800  # to settle in
+_RESPONSES, _MOST_RESPONSES, _LEAST_SAMPLES, _MOST_SAMPLES = 4, 6, 60, 800  # to settle in
 _MOST_EXPLICIT_STEPS, _IMPLICIT_STEPS = 16, 4  # of the simulated plant in a sample
 
 
@@ -84,7 +84,7 @@ class Bench:
             else np.stack(arrays, 1).reshape(count, *arrays[0].shape[1:])
             for arrays in fields
         ]
-        return cls(_plant(draft), Scenario(*merged), settling, seed)
+        return cls(_plant(draft), _with_hard_starts(draft, Scenario(*merged), rng), settling, seed)
 
     def part(self, runs: slice) -> Self:
         """Return the bench with only some of its runs."""
@@ -125,6 +125,19 @@ def coarsened(system: System, factor: int) -> System:
     horizon = dt * max(round(e.horizon / dt), 1) if e.horizon < math.inf else math.inf
     longer = replace(e, sample_time=dt, actuators=actuators, horizon=horizon)
     return System.of(longer.substituted(previous))
+
+
+def _with_hard_starts(draft: Draft, given: Scenario, rng: np.random.Generator) -> Scenario:
+    """Let every fourth run start at rest with its angles about half a turn from the target."""
+    system = draft.law.system
+    if not (system.periods.any() and draft.at.rests) or system.has_goal:
+        return given
+    points = np.tile(draft.at.point, (len(given.starts), 1))
+    turned = points[:, : len(system.low)]
+    turned += system.periods * rng.uniform(0.4, 0.6, turned.shape)
+    allowed = (sampled(system.equations, system.equations.barriers, points) > 0).all(axis=1)
+    chosen = allowed & (np.arange(len(points)) % 4 == 1)
+    return replace(given, starts=np.where(chosen[:, None], system.wrap(turned), given.starts))
 
 
 def _settling(draft: Draft) -> int:

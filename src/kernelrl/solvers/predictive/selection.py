@@ -77,7 +77,9 @@ class Selection:
             self._helps(replace(self.winner, exact=not self.winner.exact))
         if system.periods.any() or system.has_goal or self._struggles():
             self._helps(replace(self.winner, explores=True))
-            self._helps(replace(self.winner, kernel=True))
+            self._helps(replace(self.winner, explores=True, kernel=True))
+            if draft.gridder.longest_stage * self.winner.stages < self.winner.length:
+                self._helps(replace(self.winner, explores=True, bold=True))
             self._helps(replace(self.winner, even=True))
             self._helps(replace(self.winner, iterations=2 * self.winner.iterations))
         if whole < np.inf:

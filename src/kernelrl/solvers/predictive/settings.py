@@ -30,13 +30,15 @@ MOST_STAGES, MOST_STEPS, MOST_CENTRES, MOST_ITERATIONS = 64, 4096, 4096, 64
 class Scales:
     """Typical sizes: of one sample's cost, of each barrier, and what plans keep clear of those.
 
-    `suspicion` is the factor on an exposure at which the backup is run.
+    `suspicion` is the factor on an exposure at which the backup is run. `lure` (n, n + 1) is L
+    in a cost rate |L (x, 1)| that draws plans to a goal which the cost does not show; or empty.
     """
 
     cost: float
     barriers: Floats
     clearances: Floats
     suspicion: float
+    lure: Floats
 
 
 @dataclass(frozen=True, eq=False)
@@ -152,6 +154,7 @@ def _shapes_fit(settings: Settings, e: Equations) -> bool:
     features = feature_count(e) * bool(centres)
     shapes = [
         ([scales.barriers, scales.clearances], (len(e.barriers),)),
+        ([scales.lure], (n * bool(scales.lure.size), n + 1)),
         ([estimator.loads], (n, loads)),
         ([estimator.prior, estimator.prior_variance, estimator.drift], (size,)),
         ([estimator.frictions], (size,)),
