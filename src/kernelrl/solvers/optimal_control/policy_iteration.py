@@ -42,6 +42,7 @@ _METHODS = {
 _WIDTHS = 0.64 / 2.0 ** np.arange(5)  # of the ranges
 _SAMPLES, _FEWEST_SAMPLES, _MOST_SAMPLES = 1200, 200, 3000
 _MODELS_PER_SAMPLE, _SAMPLES_PER_RUN = 3, 6
+_MOST_SCALING = 2.0  # of a cost-to-go; a larger error is left for the validation to report
 _ROUNDS, _SHORTER_STEPS = 12, (0.5, 0.2)
 _PROGRESS, _FAILURE = 0.004, 0.05  # changes in the cost that count, and that are a problem
 
@@ -101,7 +102,20 @@ def policy_iteration(
         f"Policy iteration did not settle: its best round costs {min(costs[1:]):.4g}, and its "
         f"first policy {costs[0]:.4g}. It needs a smooth cost-to-go; the default method does not."
     ]
-    return Iteration(best.laws, costs, problems * exceeds(best, history[0], _FAILURE))
+    return Iteration(_calibrated(best, scenarios), costs, problems * exceeds(best, history[0], _FAILURE))
+
+
+def _calibrated(scored: _Scored, scenarios: Scenarios) -> LocalLaws:
+    """Scale the cost-to-go to what the runs cost, which changes no control.
+
+    It was learnt for the policy before, and a filter gets its slopes right sooner than its height.
+    """
+    laws, floor = scored.laws, scenarios.problem.floor
+    expected = laws.blend(scenarios.starts).cost_to_go.mean() - floor
+    if not 0 < scored.cost < _MOST_SCALING * expected < _MOST_SCALING**2 * scored.cost:
+        return laws
+    parts = laws.values - floor, laws.gradients, laws.hessians
+    return laws.raised(laws.system, *((scored.cost / expected - 1) * part for part in parts))
 
 
 def _updates(
