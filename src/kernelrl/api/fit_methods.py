@@ -15,7 +15,7 @@ from kernelrl.models.regression.samples import at_most
 from kernelrl.smoothing.kbrl import KBRL
 from kernelrl.smoothing.kbsf import KBSF
 from kernelrl.smoothing.settings import Settings
-from kernelrl.smoothing.tuning import judging_effort, tune
+from kernelrl.smoothing.tuning import best_kbrl, judging_effort, tune
 from kernelrl.solvers.offline.examination import Examination
 from kernelrl.solvers.offline.off_policy_evaluation import PESSIMISM
 from kernelrl.solvers.offline.verdict import verdict_on_states
@@ -45,7 +45,7 @@ def fit_by(
     estimator: KBRL | KBSF
     if method == "kbrl":
         data = _affordable(planner.data, rng)
-        estimator = settings.kbrl().fit(settings.prepared(data))
+        settings, estimator = best_kbrl(planner, settings, data)
     elif found.weights is None:
         estimator = settings.kbsf(planner.data).fit(settings.prepared(planner.data))
     else:

@@ -86,14 +86,15 @@ class Settings:
 
     def scores(self, estimator: KBRL | KBSF, data: Transitions) -> tuple[Smoother, ...]:
         """Return the action scores of a fitted estimator."""
-        if not self.levels.action_set.is_list:
-            states, q_values = self._table(estimator, data)
-            chosen = self.levels.best(q_values)
-            return (self._with_potential(Smoother.of(self._between(states), states, chosen), 0.0),)
-        parts = estimator.policy_.scores
-        if isinstance(estimator, KBSF):
-            parts = (replace(parts[0], table=self._padded(estimator, estimator.q_)),)
-        return tuple(self._with_potential(part, 1.0) for part in parts)
+        if self.levels.action_set.is_list and isinstance(estimator, KBRL):
+            return tuple(self._with_potential(part, 1.0) for part in estimator.policy_.scores)
+        return (self.interpolant(estimator, data),)
+
+    def interpolant(self, estimator: KBRL | KBSF, data: Transitions) -> Smoother:
+        """Return the action scores as one average, over states that cover the data."""
+        (states, q_values), listed = self._table(estimator, data), self.levels.action_set.is_list
+        table = q_values if listed else self.levels.best(q_values)
+        return self._with_potential(Smoother.of(self._between(states), states, table), listed)
 
     def law(self, estimator: KBRL | KBSF, data: Transitions, **fields: Any) -> KernelLaw:
         """Return the estimator's policy, in the actions and rewards of the data.

@@ -13,23 +13,27 @@ from typing import NamedTuple
 import numpy as np
 
 from kernelrl.checks import Array, Floats
+from kernelrl.data.transitions import Transitions
 from kernelrl.kernels import Gaussian
 from kernelrl.models.regression.actors import as_actor
 from kernelrl.models.regression.ensemble import Assessment
 from kernelrl.models.regression.samples import at_most
+from kernelrl.smoothing.kbrl import KBRL
+from kernelrl.smoothing.kbsf import KBSF
 from kernelrl.smoothing.levels import Levels, Spacing
 from kernelrl.smoothing.settings import Settings
 from kernelrl.smoothing.shaping import Potential
 from kernelrl.solvers.policy_search.effort import Effort
 from kernelrl.solvers.policy_search.planner import Planner
 
-__all__ = ["judging_effort", "tune"]
+__all__ = ["best_kbrl", "judging_effort", "tune"]
 
 _MOST_ROWS, _HELD_OUT, _RETURNS = 16_000, 1500, 6000
 _SAMPLES_PER_REPRESENTATIVE, _REPRESENTATIVES = 20, (64, 500)
 _BLUR, _BLURS = 0.5, (0.15, 1.5)
 _WIDTHS = 1e-3, 6.0  # their limits, in standard deviations
 _SPACINGS = Spacing(5, 1.3, 0.3), Spacing(3, 1.5, 0.0), Spacing(9, 1.15, 0.3), Spacing(5, 1.0, 0.3)
+_KBRL_WIDTHS = 1.0, 1.6, 2.5
 _PLAIN_STEPS, _SHAPED_STEPS = 2, 3  # of cross-validation, each on the last one's targets
 _FACTORS = 1.7, 1.3, 1.3  # by which a width moves, in each sweep of the search
 
@@ -72,6 +76,25 @@ def tune(
     return replace(best.settings, returns=search.returns(best))
 
 
+def best_kbrl(planner: Planner, settings: Settings, data: Transitions) -> tuple[Settings, KBRL]:
+    """Fit KBRL with KBSF's settings. It lacks the second smoothing, so try it wider as well."""
+    prepared, fits = settings.prepared(data), []
+    for factor in _KBRL_WIDTHS:
+        wider = replace(settings, widths=factor * settings.widths)
+        estimator = wider.kbrl().fit(prepared)
+        fits.append((_assess(planner, wider, estimator, data).score, wider, estimator))
+        if len(fits) > 1 and fits[-1][0] <= fits[-2][0]:
+            break
+    return max(fits, key=lambda fit: fit[0])[1:]
+
+
+def _assess(
+    planner: Planner, settings: Settings, estimator: KBRL | KBSF, data: Transitions
+) -> Assessment:
+    actor = as_actor(settings.interpolant(estimator, data), planner.whitening)
+    return planner.ensemble.assess(actor)
+
+
 class _Search:
     def __init__(self, planner: Planner, seed: int) -> None:
         self.planner, self.action_set = planner, planner.whitening.action_set
@@ -90,11 +113,10 @@ class _Search:
         """Fit KBSF, and run its policy on the model."""
         data, prepared = self.data, settings.prepared(self.data)
         estimator = settings.kbsf(data).fit(prepared)
-        [scores], [average] = settings.scores(estimator, data), estimator.policy_.scores
+        [average] = estimator.policy_.scores
         ahead = average(data.next_states).max(axis=1) * ~data.terminated
         targets = prepared.rewards + settings.discount * ahead
-        assessment = self.planner.ensemble.assess(as_actor(scores, self.planner.whitening))
-        return _Trial(settings, targets, assessment)
+        return _Trial(settings, targets, _assess(self.planner, settings, estimator, data))
 
     def returns(self, trial: _Trial) -> tuple[Floats, Floats]:
         """Return states of a trial's runs, and what the runs earned from there."""
