@@ -1,6 +1,6 @@
 """The papers' algorithms beside the defaults, with no setting given: the table of docs/choosing.md.
 
-    python benchmarks/methods.py [TASK ...] [--methods kbsf train ...] [--seeds 3] [--first-seed 10]
+    python benchmarks/methods.py [TASK ...] [--methods kbsf train ...] [--seeds 2] [--first-seed 20]
 
 `fit` gets 8,000 random steps and `train` takes as many; the cell is the return of fresh episodes.
 For `solve` it is the cost above a reference, value iteration on a fine grid. Each cell has the mean
@@ -82,8 +82,8 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tasks", nargs="*", default=DEFAULT_TASKS)
     parser.add_argument("--methods", nargs="+", help="their names; an entry point's is its default")
-    parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--first-seed", type=int, default=10)
+    parser.add_argument("--seeds", type=int, default=2)
+    parser.add_argument("--first-seed", type=int, default=20)
     options = parser.parse_args()
     seeds = range(options.first_seed, options.first_seed + options.seeds)
     print("| Call | `method` |", " | ".join(options.tasks), "| Seconds |")

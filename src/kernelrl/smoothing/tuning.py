@@ -33,6 +33,7 @@ _SAMPLES_PER_REPRESENTATIVE, _REPRESENTATIVES = 20, (64, 500)
 _BLUR, _BLURS = 0.5, (0.15, 1.5)
 _WIDTHS = 1e-3, 6.0  # their limits, in standard deviations
 _SPACINGS = Spacing(5, 1.3, 0.3), Spacing(3, 1.5, 0.0), Spacing(9, 1.15, 0.3), Spacing(5, 1.0, 0.3)
+_WIDE = 2.0  # times Scott's rule, for a second start: a choice needs less detail than a value
 _KBRL_WIDTHS = 1.0, 1.6, 2.5
 _PLAIN_STEPS, _SHAPED_STEPS = 2, 3  # of cross-validation, each on the last one's targets
 _FACTORS = 1.7, 1.3, 1.3  # by which a width moves, in each sweep of the search
@@ -64,7 +65,8 @@ def tune(
 ) -> Settings:
     """Return the best settings for the planner's data, after up to `moves` moves of the search."""
     search = _Search(planner, seed)
-    trials = [search.run(search.first)]
+    wide = replace(search.first, widths=_WIDE * search.first.widths)
+    trials = [search.run(search.first), search.run(wide)]
     if earlier is not None and (earlier.potential.periods == planner.data.periods).all():
         count = search.first.representatives
         trials.append(search.run(replace(earlier, representatives=count)))

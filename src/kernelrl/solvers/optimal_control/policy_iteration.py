@@ -102,7 +102,9 @@ def policy_iteration(
         f"Policy iteration did not settle: its best round costs {min(costs[1:]):.4g}, and its "
         f"first policy {costs[0]:.4g}. It needs a smooth cost-to-go; the default method does not."
     ]
-    return Iteration(_calibrated(best, scenarios), costs, problems * exceeds(best, history[0], _FAILURE))
+    return Iteration(
+        _calibrated(best, scenarios), costs, problems * exceeds(best, history[0], _FAILURE)
+    )
 
 
 def _calibrated(scored: _Scored, scenarios: Scenarios) -> LocalLaws:
