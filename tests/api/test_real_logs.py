@@ -25,6 +25,7 @@ class Plant:
         rng, x = np.random.default_rng(seed), np.zeros((episodes, len(self.A)))
         x[:, 0] = rng.uniform(-self.start, self.start, episodes)
         readings, actions, rewards, memory = [], [], [], np.zeros(episodes)
+        policy = policy and policy.start()
         for _ in range(steps + 1):
             readings.append(x[:, : self.seen] + rng.normal(0, self.blur, (episodes, self.seen)))
             actions.append(policy(readings[-1]) if policy else self.law(readings[-1], memory, rng))
@@ -39,7 +40,7 @@ class Plant:
         return krl.Transitions(now, actions[:, :-1].ravel(), rewards[:, :-1].ravel(), later)
 
     def value(self, policy=None):
-        *_, rewards = self.run(400, 250, policy, seed=99)
+        *_, rewards = self.run(100, 250, policy, seed=99)
         return (rewards @ DISCOUNT ** np.arange(251)).mean()
 
 

@@ -89,11 +89,29 @@ def fit(
     policy.save(output, force=force)
     keys = ["problems", "imitates", "improves_on_log", "set_aside"] + ["estimate"] * estimate
     result |= {"output": str(output)} | {key: policy.info[key] for key in keys}
-    result["safety"] = policy.info.get("safety")
-    lines = [f"Saved the policy to {output}.", _verdict(policy.info), *safety_text(policy.info)]
+    result |= {key: policy.info.get(key) for key in ("safety", "model", "reward")}
+    lines = [
+        f"Saved the policy to {output}.",
+        _verdict(policy.info),
+        *_memory(policy),
+        *safety_text(policy.info),
+    ]
     if estimate:
         lines.append(str(Estimate(**policy.info["estimate"])))
     finish(result, "\n".join(lines), as_json)
+
+
+def _memory(policy: Any) -> list[str]:
+    if not policy.needs_memory:
+        return []
+    info, kind = policy.info, "the PID controller that made the log"
+    if not info["imitates"]:
+        delays = ", ".join(f"{rows} from {name}" for name, rows in info["model"]["delays"].items())
+        kind = (
+            f"a predictive controller for the reward {info['reward'].strip()}, on a model of order "
+            f"{info['model']['order']} with dead times in rows of {delays}"
+        )
+    return [f"It is {kind}.", f"It reads {', '.join(policy.names)}, and has memory: use start()."]
 
 
 def _verdict(info: Mapping[str, Any]) -> str:

@@ -22,6 +22,7 @@ __all__ = ["logged_rewards", "recovered_formula", "with_tracking"]
 _MOVE_PRICE = 0.05  # Moving an action across its range costs this much of an error of the span.
 _MOST_ROWS, _MOST_TERMS = 4000, 12
 _WORTH_A_TERM, _EXACT = 0.05, 1e-9  # of what is still unexplained, and of the rewards' variance
+_PARSIMONY = 1e-3  # for each number, so that a price is not taken for a square with a far centre
 _LEAST_EXPLAINED = 0.9
 
 
@@ -32,6 +33,8 @@ def with_tracking(data: Transitions, track: Any) -> Transitions:
     """
     if data.actions.dtype.kind == "U":
         raise InputError("track needs actions that are numbers, but these are text.")
+    if data.terminated.any() and not data.terminated.all():  # The new task has no endings.
+        data = data[~data.terminated]
     signals, spans, terms = dict(zip(data.signal_names, data.signals.T, strict=True)), [], []
     for given, setpoint in pairs(track).items():
         if (name := find(given, data.names)) is None:
@@ -102,7 +105,10 @@ def recovered_formula(data: Transitions) -> str | None:
     offered = [term._replace(values=term.values[rows]) for term in _terms(data)]
 
     def misses(terms: list[_Term]) -> float:
-        return _regress(terms, costs)[1] + floor
+        weights, mean_square = _regress(terms, costs)
+        return (mean_square + floor) * (
+            1 + _PARSIMONY * (len(weights) + sum(t.centred for t in terms))
+        )
 
     def centred(others: list[_Term], term: _Term) -> list[_Term]:
         if term.power == 1 and term.centred:
