@@ -19,13 +19,14 @@ from kernelrl.data.transitions import Transitions
 from kernelrl.errors import InputError
 from kernelrl.laws.actions import ActionSet
 from kernelrl.laws.pid import PidLaw
+from kernelrl.models.regression.diagnostics import Diagnosis
 from kernelrl.models.state_space.identification import identify_model
 from kernelrl.models.symbolic.definition import MAX_CONTROLS, MAX_STATES, MAX_VALUES
 from kernelrl.safety.learnt.constraints import Constraints
 from kernelrl.solvers.offline.counterfactual import Counterfactual, Outcome
 from kernelrl.solvers.offline.estimate import Estimate
 from kernelrl.solvers.offline.examination import Examination
-from kernelrl.solvers.offline.objective import recovered_formula
+from kernelrl.solvers.offline.objective import recovered_formula, with_setpoints_as_signals
 from kernelrl.solvers.offline.pid_cloning import clone_pid
 from kernelrl.solvers.offline.replay import Control
 from kernelrl.solvers.offline.robust_control import control_of, robust_law
@@ -39,6 +40,7 @@ __all__ = ["Remembering", "estimate_with_memory", "law_with_memory"]
 
 _MOST_ROWS = 20_000  # the latest of a longer log
 _WORTH_MEMORY = 0.1  # the lead over a policy without it
+_DRIFT = 0.1  # the spread among the draws' step responses that bears out a test of drift
 _MODEL_KEYS = "order", "delays", "rank", "noise", "held_out", "uncertainty", "response_time"
 
 
@@ -62,12 +64,15 @@ def law_with_memory(
 
     With `must_track`, a law that takes set-points is returned however little the log shows.
     """
-    data, evaluator = _latest(found.log.episodes()), found.evaluator
+    data, evaluator = _to_identify(found.log.episodes()), found.evaluator
     episodes, actions, pid, task = cleaned(data)[0], _unrounded(evaluator.action_set), None, None
+    diagnosis, signalled = evaluator.diagnosis, found.log.head.signal_names
+    if diagnosis.surging and not must_track:
+        return []
     try:
         _check_form(data, actions)
         pid = None if constraints else _pid(data, actions)
-        if not (evaluator.diagnosis.depth or pid or data.signal_names):
+        if not (diagnosis.depth or pid or signalled):
             return []
         task = _task(data, episodes, actions, constraints, seed, portion(progress, 0, 0.5))
     except InputError as error:
@@ -79,16 +84,19 @@ def law_with_memory(
     law: PidLaw | PredictiveLaw | None = pid
     estimate = None
     if task:
-        if not (evaluator.diagnosis.depth or pid or task.setpoints):
+        tracks = signalled and task.setpoints
+        if not (diagnosis.depth or pid or tracks):
             return []
         judge = Counterfactual(task.model, task.formula, evaluator.discount)
         pid = pid and _retargeted(pid, data, task.setpoints)
         law, outcome, problems = _best(
             task, judge, pid, must_track, seed, portion(progress, 0.5, 0.9)
         )
-        optional = law and outcome and not (task.setpoints or constraints)
+        optional = law and outcome and not (tracks or constraints)
         if optional and not _beats(judge, outcome, memoryless(), law is pid):
             return problems
+        if law and diagnosis.drifts and max(task.model.info["uncertainty"].values()) > _DRIFT:
+            problems += Diagnosis(drifts=True).findings(data.action_names)
         estimate = judge.estimate(outcome, episodes, True) if outcome and not problems else None
     if law is None:
         return problems
@@ -133,7 +141,7 @@ def estimate_with_memory(
     progress: Progress,
 ) -> Estimate:
     """Return the estimate for the controller that `start` puts to work on so many plants."""
-    data = _latest(data)
+    data = _to_identify(data)
     episodes = cleaned(data)[0]
     declined = partial(Estimate.declined, episodes, discount, in_sample=in_sample)
     try:
@@ -171,10 +179,10 @@ def _check_form(data: Transitions, action_set: ActionSet) -> None:
         raise InputError(f"{cause}.")
 
 
-def _latest(data: Transitions) -> Transitions:
-    if len(data) <= _MOST_ROWS:
-        return data
-    return data[np.sort(np.argsort(data.rows, kind="stable")[-_MOST_ROWS:])]
+def _to_identify(data: Transitions) -> Transitions:
+    if len(data) > _MOST_ROWS:
+        data = data[np.sort(np.argsort(data.rows, kind="stable")[-_MOST_ROWS:])]
+    return with_setpoints_as_signals(data)
 
 
 def _clause(error: InputError) -> str:

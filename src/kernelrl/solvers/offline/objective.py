@@ -17,9 +17,10 @@ from kernelrl.data.transitions import Transitions
 from kernelrl.errors import InputError, suggestion
 from kernelrl.expressions import Expression
 
-__all__ = ["logged_rewards", "recovered_formula", "with_tracking"]
+__all__ = ["logged_rewards", "recovered_formula", "with_setpoints_as_signals", "with_tracking"]
 
 _MOVE_PRICE = 0.05  # Moving an action across its range costs this much of an error of the span.
+_RARE, _LEAP = 0.03, 0.1  # of the rows, and of the range
 _MOST_ROWS, _MOST_TERMS = 4000, 12
 _WORTH_A_TERM, _EXACT = 0.05, 1e-9  # of what is still unexplained, and of the rewards' variance
 _PARSIMONY = 1e-3  # for each number, so that a price is not taken for a square with a far centre
@@ -67,6 +68,37 @@ def with_tracking(data: Transitions, track: Any) -> Transitions:
         result.holes = holes._replace(inputs=np.hstack([holes.inputs, added]))
     result = in_sequence(result)
     result.rewards, result.rewarded = logged_rewards(result, str(result.reward_formula)), True
+    return result
+
+
+def with_setpoints_as_signals(data: Transitions) -> Transitions:
+    """Return the log with those of its last states as signals that only ever leap, and rarely.
+
+    That is a set-point which was named as a state. The order of a policy's reading stays the same.
+    """
+    steered = Expression(data.reward_formula or "0").names("next")
+    p = len(data.names)
+    while p > 1 and data.names[p - 1] not in steered:
+        leaps = np.abs(data.next_states[:, p - 1] - data.states[:, p - 1])
+        count, span = np.count_nonzero(leaps), np.ptp(data.states[:, p - 1])
+        if count > _RARE * len(data) or leaps.sum() < _LEAP * span * count:
+            break
+        p -= 1
+    if p == len(data.names):
+        return data
+    result = data.changed(
+        states=data.states[:, :p],
+        next_states=data.next_states[:, :p],
+        names=data.names[:p],
+        periods=data.periods[:p],
+        signals=np.hstack([data.states[:, p:], data.signals]),
+        next_signals=np.hstack([data.next_states[:, p:], data.next_signals]),
+        signal_names=data.names[p:] + data.signal_names,
+    )
+    if holes := data.holes:
+        inputs = np.insert(holes.inputs, [len(data.action_names)], holes.states[:, p:], axis=1)
+        sensors = {"states": holes.states[:, :p], "next_states": holes.next_states[:, :p]}
+        result.holes = holes._replace(inputs=inputs, **sensors)
     return result
 
 
