@@ -6,13 +6,14 @@ exact   With exact sensors and known unknowns: the cost from each change of set-
         optimum or a grid's. The target is 3%, and 1% for the batch.
 robust  1,000 runs with the unknowns anywhere in their ranges, and noise. The targets: no limit is
         broken, the offset is under 0.5% of the set-point's range, and the cost within 25%.
+        The reactor's cost prices its controls, so even its optimum has an offset, of about 1%.
 speed   A step from Python, beside CasADi's compiled fatrop at the shortest horizon that comes
         within 1%. The target is 5 times faster, in the median and at worst. fatrop is given the
         true state, and only its solver is timed. Each step's time is the least of five replays.
 export  The C file's size (at most 64 KB), and its loop's cost against Python's (within 0.1%).
 
 Every part prints the solve's CPU seconds (at most 10), so run it with NUMBA_NUM_THREADS=1. It needs
-`pip install casadi` and cc. Optima and fatrop's code are cached in the temporary folder.
+`pip install casadi`, cc and size. Optima and fatrop's code are cached in the temporary folder.
 """
 
 import argparse
@@ -184,6 +185,13 @@ def c_decider(source, count, controls):
     return decide
 
 
+def compiled_size(source):
+    """Return the bytes of code and data at -O2, as `size` counts them."""
+    subprocess.run(["cc", "-O2", "-c", source, "-o", source.with_suffix(".o")], check=True)
+    listing = subprocess.run(["size", source.with_suffix(".o")], check=True, capture_output=True)
+    return int(listing.stdout.splitlines()[1].split()[3])
+
+
 def export(plant, options):
     controller, seconds = solved(plant, False, options.seed)
     count = 1 if plant.timed else 4 if options.short else 16
@@ -191,9 +199,9 @@ def export(plant, options):
     with tempfile.TemporaryDirectory() as folder:
         written = controller.export(Path(folder) / "loop.c")
         loops = decider(controller), c_decider(written.source, count, len(plant.low))
-        text_size = written.source.stat().st_size
+        sizes = compiled_size(written.source), written.bytes, written.source.stat().st_size
     python, c = (sum(s.cost for s in run(plant, loop, cases, False, cold=True)) for loop in loops)
-    size = f"{written.bytes / 1024:.1f} KB compiled, {text_size / 1024:.1f} KB of text"
+    size = "{:.1f} KB compiled ({:.1f} stated), {:.1f} KB of text".format(*np.divide(sizes, 1024))
     return seconds, f"{size}; C's cost {c.sum() / python.sum() - 1:+.4%} from Python's"
 
 
