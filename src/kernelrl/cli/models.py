@@ -48,8 +48,8 @@ def physics(info: Mapping[str, Any]) -> list[str]:
         for name, u in info["unknowns"].items()
     ]
     corrections = [
-        f"The rate of {c['rate']} is corrected by a function of {' and '.join(c['of'])}, which "
-        f"makes up {c['share']:.0%} of it."
+        f"The rate of {c['rate']} gains a function of {' and '.join(c['of'])}, typically "
+        f"{c['size']:.3g} in size."
         for c in info["corrections"]
     ]
     return [

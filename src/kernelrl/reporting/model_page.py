@@ -9,14 +9,14 @@ from xml.etree.ElementTree import Element
 import numpy as np
 from matplotlib.axes import Axes
 
-from kernelrl.checks import Floats
+from kernelrl.checks import Array, Floats
 from kernelrl.laws.explanation import shown
 from kernelrl.models.state_space.scoring import Correlation, FreeRuns
 from kernelrl.reporting.markup import WIDE, document, figure, table, tag
 from kernelrl.reporting.models import ModelTests
 from kernelrl.reporting.page import verdict_section
 from kernelrl.reporting.style import BLUE, FORBIDDEN, GREY, INK, PALETTE, key, label
-from kernelrl.reporting.verdict import Judgement, between, share
+from kernelrl.reporting.verdict import Judgement, between
 
 __all__ = ["model_page"]
 
@@ -46,13 +46,13 @@ def _physics(info: dict[str, Any]) -> Iterator[Element]:
         [
             c["rate"],
             ", ".join(f"{n} ({between(ends)})" for n, ends in c["of"].items()),
-            share(c["share"]),
+            shown(c["size"]),
         ]
         for c in info.get("corrections", [])
     ]
     tables = {
         "Unknowns": [["name", "value", "standard error", "kind", "range for solve"], *unknowns],
-        "Corrections": [["rate of", "depends on", "share of the rate"], *corrections],
+        "Corrections": [["rate of", "depends on", "typical size"], *corrections],
     }
     if filled := [table(rows, caption) for caption, rows in tables.items() if rows[1:]]:
         yield tag("h2", "What the log says of the equations")
@@ -66,7 +66,9 @@ def _free_runs(tests: ModelTests) -> Iterator[Element]:
     first = int(runs.runs.spans[0, 0]) if len(runs.runs.spans) else 0
     rows = np.arange(first, min(first + _MOST_ROWS, len(runs.records)))
     plots = [
-        figure(y, partial(_run, runs, rows, j), _TALL, "", WIDE) for j, y in enumerate(runs.names)
+        figure(title, partial(_run, runs, rows, j, misses), _TALL, "", WIDE)
+        for j, name in enumerate(runs.names)
+        for title, misses in [(name, False), (f"{name}, less the log", True)]
     ]
     plots += [
         figure(f"{name} (input)", partial(_input, runs.records.inputs[:, j], rows), _TALL, "", WIDE)
@@ -79,26 +81,28 @@ def _free_runs(tests: ModelTests) -> Iterator[Element]:
     yield tag("div", *plots[:_MOST_PLOTS], kind="grid wide")
 
 
-def _run(runs: FreeRuns, rows: Floats, sensor: int, ax: Axes) -> None:
-    readings = runs.records.readings[rows, sensor]
+def _run(runs: FreeRuns, rows: Array, sensor: int, misses: bool, ax: Axes) -> None:
+    readings, entries = runs.records.readings[rows, sensor], {}
     breaks = np.flatnonzero(np.isin(rows, runs.runs.spans[:, 1]))
-    entries = {"log": ax.plot(rows, readings, color=FORBIDDEN, lw=2.2)[0]}
-    limits = ax.get_ylim()
-    for name, run, colour in (
-        ("linear", runs.runs.linear, _LINEAR),
-        ("model", runs.runs.predicted, BLUE),
-    ):
-        line = (
-            np.insert(values.astype(float), breaks, np.nan) for values in (rows, run[rows, sensor])
+    if not misses:
+        entries["log"] = ax.plot(rows, readings, color=FORBIDDEN, lw=2.2)[0]
+    # A run that diverges must not flatten the rest.
+    low, high = (
+        np.nanmin(runs.records.readings[:, sensor]),
+        np.nanmax(runs.records.readings[:, sensor]),
+    )
+    lines = {"linear": (runs.runs.linear, _LINEAR), "model": (runs.runs.predicted, BLUE)}
+    for name, (run, colour) in lines.items():
+        values = run[rows, sensor].clip(2 * low - high, 2 * high - low) - (
+            readings if misses else 0
         )
-        entries[name] = ax.plot(*line, color=colour, lw=1.0)[0]
-    room = 0.15 * (limits[1] - limits[0])
-    ax.set_ylim(limits[0] - room, limits[1] + room)
+        line = (np.insert(each.astype(float), breaks, np.nan) for each in (rows, values))
+        entries[name] = ax.plot(*line, color=colour, lw=0.9)[0]
     label(ax, "row")
     key(ax, entries)
 
 
-def _input(values: Floats, rows: Floats, ax: Axes) -> None:
+def _input(values: Floats, rows: Array, ax: Axes) -> None:
     ax.plot(rows, values[rows], color=INK, lw=0.8, ds="steps-post")
     label(ax, "row")
 

@@ -23,11 +23,11 @@ from kernelrl.models.symbolic.calculus import depends, jacobian
 from kernelrl.models.symbolic.native import compile_terms
 from kernelrl.models.symbolic.terms import Term
 
-__all__ = ["MOST_KERNELS", "SIGNIFICANT", "ambiguities", "corrected", "shares"]
+__all__ = ["MOST_KERNELS", "SIGNIFICANT", "ambiguities", "corrected", "sizes"]
 
 MOST_KERNELS = 3
 SIGNIFICANT = 20.0  # a fall in the deviance that chance does not give
-_COUNTS = {1: (4, 8, 14), 2: (3, 5)}  # centres along each axis, by the number of arguments
+_COUNTS = {1: (6, 10, 16), 2: (4, 5)}  # centres along each axis, by the number of arguments
 _TRIED, _PAIRED_RATES, _PAIRED_ARGUMENTS = 3, 3, 4
 _NEGLIGIBLE = 0.005  # of a rate's size
 _STIFFER = 1e-4
@@ -37,33 +37,35 @@ _SIZES = np.logspace(0, 7, 29)  # prior variances, in units of the best-known di
 def corrected(fit: Fit) -> Fit:
     """Return the fit with every correction that earns its place."""
     while len(fit.structure.kernels) < MOST_KERNELS and np.isfinite(fit.misfit):
-        jobs = [(fit, fit, kernel) for kernel in _candidates(fit)]
+        jobs = [(fit, kernel) for kernel in _candidates(fit)]
         # Process noise that stands in for a missing term also hides it, so look with less too.
         if fit.restless and np.isfinite((stiff := _stiffened(fit)).misfit):
-            jobs = [*jobs[:1], *((fit, stiff, kernel) for kernel in _candidates(stiff)[:2])]
-        rivals = parallel_map(lambda job: _with(*job), jobs)
-        rivals = [r for r in rivals if np.isfinite(r.misfit) and shares(r)[-1] > _NEGLIGIBLE]
-        best = min(rivals, key=_merit, default=fit)
-        if _merit(best) > _merit(fit) - SIGNIFICANT / 2:
+            jobs = [*jobs[:1], *((stiff, kernel) for kernel in _candidates(stiff)[:2])]
+        shapes = {(k.state, k.arguments, k.count): (fit, guide, k) for guide, k in jobs}
+        rivals = parallel_map(lambda job: _with(*job), shapes.values())
+        if not (rivals := [rival for rival in rivals if np.isfinite(rival.misfit)]):
+            break
+        best = _resized(_resized(min(rivals, key=_merit)))
+        if _merit(best) > _merit(fit) - SIGNIFICANT / 2 or _is_negligible(best):
             break
         fit = best
     return fit
 
 
-def shares(fit: Fit) -> list[float]:
-    """Return each correction's root mean square along the log, over that of the corrected rate."""
-    structure = fit.structure
-    e = structure.corrected(structure.values(fit.point)[structure.count :].tolist())
-    rates = np.linalg.norm(_along(fit, e.rates), axis=0) + 1e-300
-    return [float(size / rates[kernel.state]) for kernel, size in _sizes(fit)]
+def sizes(fit: Fit) -> list[float]:
+    """Return each correction's root mean square along the log."""
+    structure, points = fit.structure, _visited(fit)
+    ends = np.cumsum([structure.count, *map(len, structure.kernels)])
+    pairs = zip(structure.kernels, np.split(structure.values(fit.point), ends)[1:], strict=False)
+    return [float(np.sqrt(np.mean((kernel.table(points) @ w) ** 2))) for kernel, w in pairs]
 
 
 def ambiguities(fit: Fit) -> Floats:
     """Return the change in each unknown that matters as much as the corrections that mimic it."""
     squares = np.zeros(fit.structure.count)
-    for kernel, size in _sizes(fit):
+    for kernel, size in zip(fit.structure.kernels, sizes(fit), strict=True):
         for j, effect in _mimicked(fit, kernel.state, kernel.arguments).items():
-            squares[j] += size**2 / (effect @ effect + 1e-300)
+            squares[j] += size**2 / (np.mean(effect**2) + 1e-300)
     return np.sqrt(squares)
 
 
@@ -78,12 +80,10 @@ def _along(fit: Fit, terms: list[Term]) -> Floats:
     return evaluate(_visited(fit), fit.track.states[:, fit.structure.unknowns], times[:, None])
 
 
-def _sizes(fit: Fit) -> list[tuple[Kernel, float]]:
-    """Return the kernels, each with its norm along the log."""
-    structure, points = fit.structure, _visited(fit)
-    ends = np.cumsum([structure.count, *map(len, structure.kernels)])
-    pairs = zip(structure.kernels, np.split(structure.values(fit.point), ends)[1:], strict=False)
-    return [(kernel, float(np.linalg.norm(kernel.table(points) @ w))) for kernel, w in pairs]
+def _is_negligible(fit: Fit) -> bool:
+    """Return whether the last correction is a trifle beside the rate, like an integrator's error."""
+    rate = _along(fit, [fit.structure.system.equations.rates[fit.structure.kernels[-1].state]])
+    return bool(sizes(fit)[-1] < _NEGLIGIBLE * np.sqrt(np.mean(rate**2)))
 
 
 def _mimicked(fit: Fit, state: int, arguments: tuple[int, ...]) -> dict[int, Floats]:
@@ -119,18 +119,21 @@ def _stiffened(fit: Fit) -> Fit:
 
 def _with(fit: Fit, guide: Fit, kernel: Kernel) -> Fit:
     """Return the fit with another kernel, whose weights start from where they suit the guide."""
-    kernels, old = fit.structure.kernels, len(fit.point)
-    structure = replace(fit.structure, kernels=(*kernels, kernel))
-    start = replace(guide, structure=structure, point=np.append(guide.point, np.zeros(len(kernel))))
-    start = start.improved(4)
-    fit = replace(fit, structure=structure, point=start.point, local=start.local).tuned(4)
-    if not np.isfinite((fit := fit.converged(2)).misfit):
-        return fit
-    # The size was chosen before the noise was retuned, when the log could show less.
-    factor = max(1.0, float(np.sqrt(np.mean(fit.point[old:] ** 2))))
-    structure = structure.adjusted(kernels=(*kernels, replace(kernel, size=factor * kernel.size)))
-    point = np.append(fit.point[:old], fit.point[old:] / factor)
-    return replace(fit, structure=structure, point=point).converged(6)
+    structure = replace(fit.structure, kernels=(*fit.structure.kernels, kernel))
+    point = np.append(guide.point, np.zeros(len(kernel)))
+    start = replace(guide, structure=structure, point=point).improved(4)
+    fit = replace(fit, structure=structure, point=start.point, local=start.local)
+    return fit.tuned(4).converged(2)
+
+
+def _resized(fit: Fit) -> Fit:
+    """Refit with a last kernel that is large enough: its size was chosen under more noise."""
+    *others, kernel = fit.structure.kernels
+    point, own = fit.point.copy(), slice(-len(kernel), None)
+    factor = max(1.0, 2 * float(np.sqrt(np.mean(point[own] ** 2))))
+    point[own] /= factor
+    kernels = *others, replace(kernel, size=factor * kernel.size)
+    return replace(fit, structure=fit.structure.adjusted(kernels=kernels), point=point).converged(4)
 
 
 def _candidates(fit: Fit) -> list[Kernel]:

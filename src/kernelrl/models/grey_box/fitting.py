@@ -27,7 +27,6 @@ _FIRST_STATE = 4.0  # the precision of a first state, in its spans
 _LARGEST_FACTOR = np.log(100.0)  # of a variance in one update
 _FEWEST = 100  # independent errors that any log is taken to hold
 _RESTLESS = 1.02  # times a sensor's variance: that of innovations with process noise in them
-_WORST = 30.0  # times its share of the squares that one held-out block may add
 
 
 class _Trial(NamedTuple):
@@ -202,24 +201,24 @@ class Fit:
     @cached_property
     @np.errstate(all="ignore")
     def jackknife(self) -> tuple[Floats, float]:
-        """The point's change when each block is left out, and the misfit on those blocks.
+        """The point's change when each block is left out, and the blocks' predictive deviance.
 
-        One Gauss-Newton step stands in for each refit.
+        That is -2 log p(block | the other rows), summed. It allows for the doubt in the point, so
+        a block unlike the rest costs little. One Gauss-Newton step stands in for each refit.
         """
-        steps, rises, whole = [], [], self.whole
-        for block in self.blocks[1:]:
-            others = Grams(whole.total - block.total, whole.local - block.local)
-            others.total[:, -1], others.local[..., -1] = -block.total[:, -1], -block.local[..., -1]
-            try:
-                normal = within(self.normal(others), self.point[: self.structure.count])
-                shared, local, _ = normal.step(1e-12)
-                rises.append(block.squares_after(shared, local) - block.total[-1, -1])
+        whole, k, steps, total = self.whole, self.structure.count, [], self.misfit
+        try:
+            volume = np.linalg.slogdet(self.normal(whole).covariance())[1]
+            for block in self.blocks[1:]:
+                rest = Grams(whole.total - block.total, whole.local - block.local)
+                rest.total[:, -1], rest.local[..., -1] = -block.total[:, -1], -block.local[..., -1]
+                normal = self.normal(rest)
+                shared, _, rise = within(normal, self.point[:k]).step(1e-12)
+                total += rise + np.linalg.slogdet(normal.covariance())[1] - volume
                 steps.append(shared)
-            except np.linalg.LinAlgError:
-                rises.append(np.inf)
-        most = _WORST * whole.total[-1, -1] / len(self.blocks)
-        rise = np.nan_to_num(rises, nan=most).clip(0, most).sum()
-        return np.reshape(steps, (len(steps), len(self.point))), self.misfit + rise
+        except np.linalg.LinAlgError:
+            total = np.inf
+        return np.reshape(steps, (len(steps), len(self.point))), np.nan_to_num(total, nan=np.inf)
 
     def response(self, state: int, pushes: Floats) -> Floats:
         """Return the scaled change of the predictions if each column were added to a rate."""

@@ -29,7 +29,7 @@ class Kernel:
     Attributes:
         state: whose rate is corrected.
         arguments: positions in `arguments_of`.
-        ranges: the outermost centres along each argument.
+        ranges: what the log visited. The grid goes a spacing further, or half of one in a plane.
         periods: each argument's period, or 0.
         count: the centres along each argument.
         size: the prior standard deviation of a weight.
@@ -55,13 +55,14 @@ class Kernel:
 
     def features(self, values: Sequence[Any]) -> list[Any]:
         """Return the Gaussians, given a term or an array for each of `arguments_of`."""
-        axes = []
+        axes, margin = [], 1 / len(self.arguments)
         for i, (low, high), period in zip(self.arguments, self.ranges, self.periods, strict=True):
-            gaps = [values[i] - centre for centre in np.linspace(low, high, self.count).tolist()]
+            spacing = (high - low) / (self.count - 1 - 2 * margin)
+            centres = low + spacing * (np.arange(self.count) - margin)
+            gaps = [values[i] - centre for centre in centres.tolist()]
             if period:
                 gaps = [np.sin(gap * (math.pi / period)) * (period / math.pi) for gap in gaps]
-            sharpness = -0.5 * ((self.count - 1) / (high - low)) ** 2
-            axes.append([np.exp(gap * gap * sharpness) for gap in gaps])
+            axes.append([np.exp(gap * gap * (-0.5 / spacing**2)) for gap in gaps])
         return [math.prod(factors) for factors in product(*axes)]
 
     def table(self, points: Floats) -> Floats:
@@ -76,7 +77,7 @@ class Kernel:
         periods = as_floats(saved["periods"], "periods").reshape(len(arguments))
         state, size = int(saved["state"]), float(saved["size"])
         sound = [
-            0 <= state < len(e.x) and 1 < count <= _MOST_CENTRES and 0 < size < math.inf,
+            0 <= state < len(e.x) and 3 < count <= _MOST_CENTRES and 0 < size < math.inf,
             0 < len(arguments) <= 2 and (np.diff(ranges) > 0).all(),
             all(0 <= i < len(arguments_of(e)) for i in arguments),
         ]

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from kernelrl.checks import Floats
-from kernelrl.models.grey_box.correction import shares
+from kernelrl.models.grey_box.correction import sizes
 from kernelrl.models.grey_box.fitting import Fit
 from kernelrl.models.grey_box.kernel import arguments_of
 from kernelrl.models.grey_box.model import GreyBoxModel
@@ -54,9 +54,9 @@ def summary(
                 "of": dict(
                     zip([names[i] for i in kernel.arguments], map(list, kernel.ranges), strict=True)
                 ),
-                "share": share,
+                "size": size,
             }
-            for kernel, share in zip(structure.kernels, shares(fit), strict=True)
+            for kernel, size in zip(structure.kernels, sizes(fit), strict=True)
         ],
         "order": structure.order,
         "delays": {
