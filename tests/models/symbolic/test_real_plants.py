@@ -176,6 +176,24 @@ def test_mistakes_are_named_with_their_place(servo, path, value, message):
         krl.System(**servo)
 
 
+@pytest.mark.parametrize(
+    ("most", "options"),
+    [
+        (16, lambda n: {"signals": {f"s{i}": (0, 1) for i in range(n)}}),
+        (12, lambda n: {"unknowns": {f"k{i}": (0, 1) for i in range(n)}}),
+        (32, lambda n: {"sensors": {f"y{i}": {"reading": "x"} for i in range(n)}}),
+        (16, lambda n: {"control": {"values": list(range(n))}}),
+        (250, lambda n: {"control": {"range": [0, 1], "delay": n * 0.1}}),
+        (10_000, lambda n: {"control": {"values": [0, 1], "dwell": n * 0.1}}),
+        (100_000, lambda n: {"horizon": n * 0.1}),
+    ],
+)
+def test_each_size_may_reach_its_limit_and_not_pass_it(most, options):
+    assert not krl.System.from_json(scalar(**options(most)).to_json()).plain
+    with pytest.raises(krl.InputError, match=f"{most:,}"):
+        scalar(**options(most + 1))
+
+
 def test_a_formula_need_only_be_defined_where_it_is_used():
     assert scalar("1/u", control={"values": [-1, 1]}).rates([0], [-1]) == -1
     assert scalar(horizon=1, final_cost="x/time").horizon == 1

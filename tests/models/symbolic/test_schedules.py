@@ -180,5 +180,7 @@ def test_evaluate_draws_what_is_not_given():
     assert runs.responses["x"].offset == pytest.approx(1 / 4, rel=1e-3)  # load / (1 + gain)
     given = krl.evaluate(idle, tank(), 5, signals={"target": 0.5}, unknowns={"load": 0})
     assert (given.signals == 0.5).all() and not given.unknowns.any()
+    each = krl.evaluate(idle, tank(), starts={"x": 0}, signals={"target": [[0], [1]]}, duration=1)
+    assert each.signals[:, 0, 0].tolist() == [0, 1]
     with pytest.raises(krl.InputError, match="signals is for runs on a system"):
         krl.evaluate(idle, "CartPole-v1", signals={"target": 1})

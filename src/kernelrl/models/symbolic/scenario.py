@@ -18,7 +18,7 @@ from kernelrl.models.symbolic.system import System
 from kernelrl.models.symbolic.terms import as_term, substitute
 from kernelrl.models.symbolic.tracking import tracked
 
-__all__ = ["Scenario", "operating_points", "scenario", "settling_guess", "step_test"]
+__all__ = ["Scenario", "as_runs", "operating_points", "scenario", "settling_guess", "step_test"]
 
 MAX_NUMBERS = 2**27  # in all that the runs record
 _PLAIN_DURATION = 10.0
@@ -62,8 +62,8 @@ def scenario(
         moving = dict(step_test(system, settling, duration))
     if duration is None:
         duration = _natural_end([*moving.values(), *hidden.values()], settling, dt)
-    rows = {} if starts is None else {"starts": _rows(starts, system.state_names, "starts")}
-    rows |= {} if held is None else {"held": _rows(held, system.control_names, "held")}
+    rows = {} if starts is None else {"starts": as_runs(starts, system.state_names, "starts")}
+    rows |= {} if held is None else {"held": as_runs(held, system.control_names, "held")}
     _check_size(system, 1, duration / dt)
     times = dt * np.arange(max(math.ceil(duration / dt - 1e-6), 1), dtype=np.float64)
     given = {}
@@ -172,7 +172,8 @@ def _positive(duration: Any) -> float:
     return float(length)
 
 
-def _rows(values: ArrayLike, names: list[str], place: str) -> Floats:
+def as_runs(values: ArrayLike, names: list[str], place: str) -> Floats:
+    """Return one row or many, which may be given by name, with a row for each run."""
     rows = as_queries(by_name(values, names), len(names), place)[0]
     if not len(rows):
         raise InputError(f"{place} is empty; a simulation needs at least one run.")

@@ -12,6 +12,7 @@ from kernelrl.models.symbolic.closed_loop import decider, settling_time
 from kernelrl.models.symbolic.native import compile_terms
 from kernelrl.models.symbolic.scenario import (
     Scenario,
+    as_runs,
     operating_points,
     scenario,
     settling_guess,
@@ -45,19 +46,21 @@ def trials(
     starts at rest; otherwise from a random allowed state that the controller does not refuse.
     """
     e, rng = system.equations, np.random.default_rng(seed)
-    count = count if starts is None else len(np.atleast_2d(np.asarray(starts, object)))
     settling = settling_time(controller) or settling_guess(system)
+    moving = read_profiles(signals, system.signal_names, "signals", e.sample_time)
     hidden = read_profiles(unknowns, system.unknown_names, "unknowns", e.sample_time)
-    counts = [len(p.values) for p in hidden.values() if isinstance(p, Steps) and len(p.values) > 1]
-    count = counts[0] if counts else count
+    rows = [len(p.values) for p in [*moving.values(), *hidden.values()] if isinstance(p, Steps)]
+    if starts is not None:
+        count = len(starts := as_runs(starts, system.state_names, "starts"))
+    count = next((given for given in rows if given > 1), count)
     for name, ends in zip(system.unknown_names, e.unknown_ranges, strict=True):
         values = _drawn(ends, (count, 1), rng)
         values[:FIXED_RUNS, 0] = [ends.mean(), *ends][:count]
         hidden.setdefault(name, Steps(np.zeros(1), values))
     if signals is None and e.signals:
-        signals = _random_steps(system, settling, duration, count, rng)
+        moving |= _random_steps(system, settling, duration, count, rng)
     placeholder = system.sample(count) if starts is None else starts
-    given = scenario(system, placeholder, duration, signals, hidden, None, settling)
+    given = scenario(system, placeholder, duration, moving, hidden, None, settling)
     return _with_starts(system, controller, given, rng) if starts is None else given
 
 
