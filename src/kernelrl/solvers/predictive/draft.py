@@ -66,7 +66,7 @@ class Draft:
         samples = e.horizon / e.sample_time
         length = samples if samples < np.inf and not at.rests else min(_RESPONSES * pace, samples)
         gridder = Gridder.of(e, terminal.target, length, at.escape_time())
-        sizes = spread(e, e.barriers)
+        sizes = _barrier_sizes(system)
         bulges = _bulges(system) / sizes
         checks = math.sqrt(bulges.max(initial=0.0) / _BULGE)  # in a sample
         gridder = replace(gridder, near=min(gridder.near, 1 / np.clip(checks, 1, _MOST_CHECKS)))
@@ -131,6 +131,14 @@ def _cost_scale(system: System) -> float:
     running += abs(values[:, 0].mean()) * (running == 0)
     samples = e.horizon / e.sample_time if e.horizon < np.inf else 100
     return float(running * e.sample_time + final / samples) or 1.0
+
+
+def _barrier_sizes(system: System) -> Floats:
+    """Return how large each barrier gets while all hold; or else how far it varies."""
+    e = system.equations
+    values, sizes = sampled(e, e.barriers, e.draw(4096)), spread(e, e.barriers)
+    allowed = values[(values > 0).all(axis=1)]
+    return np.minimum(sizes, np.quantile(allowed, 0.95, axis=0)) if len(allowed) > 8 else sizes
 
 
 def _lure(system: System, at: Operating, terminal: Terminal, cost: float) -> Floats:

@@ -131,7 +131,7 @@ def work_of(t: Tables, formulas: Formulas, widths: Floats, lanes: int) -> Work:
         **{"escapes": (b, m), "backup_margins": (TRIALS,), "command": (m,)},
         **dict.fromkeys(["backoffs", "alerts"], (N, 2 * b)),
         **{"normals": (N, 2 * b, v), "grid": (N + 1,)},
-        **dict.fromkeys(["count", "ending", "actives", "nearness"], ()),
+        **dict.fromkeys(["count", "ending", "relaxed", "actives", "nearness"], ()),
         **{"jacobians": (N, z, v), "midway": (N, n, v), "middles": (N, n)},
         **dict.fromkeys(["gradients", "moves"], (N + 1, v)),
         **dict.fromkeys(["room", "slack"], (N, 4 * m + 2 * b)),

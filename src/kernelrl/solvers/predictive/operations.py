@@ -43,6 +43,7 @@ def most_operations(law: PredictiveLaw, effort: int | None = None) -> int:
         (FIRST_PASSES + 2 + 2 * len(t.delays)) * parts.observe
         + effort * (TARGET_STEPS * target * t.rests + t.iterations * iteration)
         + 2 * (afresh + t.rounds * (parts.trials + parts.schedules))
+        + (t.iterations + 1) * (iteration + afresh) * (t.window > 0)
         + parts.linearise
         + len(t.clearances) * parts.backup
     )

@@ -171,6 +171,7 @@ class Work(Record):
     count: int  # of stages
     grid: Indices  # (N + 1,)
     ending: int  # whether the look-ahead reaches the horizon
+    relaxed: int  # whether controls with values count as continuous throughout
     jacobians: Stack  # (N, z, v)
     midway: Stack  # (N, n, v), the same half-way through each stage
     middles: Matrix  # (N, n)

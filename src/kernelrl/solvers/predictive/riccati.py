@@ -47,7 +47,7 @@ def backward_pass(t: Tables, w: Work) -> None:
         for j in range(m - 1, -1, -1):
             v = carried + j
             least = w.damping * t.cost_scale * weight / t.span[v] ** 2
-            inverse = 1 / (abs(H[v, v]) + least) if is_free(t, k, j) else 0.0
+            inverse = 1 / (abs(H[v, v]) + least) if is_free(t, w, k, j) else 0.0
             w.roots[k, j], w.offsets[k, j] = np.sqrt(inverse), -inverse * H[size, v]
             for i in range(v):
                 w.gains[k, j, i] = gain = -inverse * H[v, i]

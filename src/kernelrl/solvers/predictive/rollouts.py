@@ -75,7 +75,7 @@ def linearise(t: Tables, w: Work) -> bool:
         for j in range(m):
             control, span = w.after[j, 0], t.span[carried + j]
             place, change = (control - t.middle[carried + j]) / span, control - w.before[j, 0]
-            free, reach = is_free(t, k, j), t.slew[j] * length
+            free, reach = is_free(t, w, k, j), t.slew[j] * length
             w.room[k, 2 * j] = 0.5 + place if free else FAR
             w.room[k, 2 * j + 1] = 0.5 - place if free else FAR
             limited = free and t.slew[j] < FAR
@@ -165,7 +165,7 @@ def _steer(t: Tables, w: Work, k: int, count: int) -> None:
             gaps[i, c] = wrapped(now[c] - trial[i, c], t.period[i])
             trial[i, c] = now[c]
     for j in range(m):
-        v, free, reach = carried + j, is_free(t, k, j), t.slew[j] * length
+        v, free, reach = carried + j, is_free(t, w, k, j), t.slew[j] * length
         low, high = t.middle[v] - t.span[v] / 2, t.middle[v] + t.span[v] / 2
         for c in range(count):
             control = trial[v, c]

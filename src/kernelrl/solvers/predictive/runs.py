@@ -35,7 +35,7 @@ class Runs:
 
     rig: Rig
     statuses: Array
-    expected: Floats  # the first plan's cost
+    early: Array  # which runs broke a limit while the observer was still starting
 
     @property
     def costs(self) -> Floats:
@@ -107,10 +107,10 @@ class Bench:
         for k in range(samples):
             answers = law.step(memories, rig.read(), rig.applied)
             statuses[:, k] = answers.statuses * ~rig.reached
-            if k == 0:
-                expected = answers.costs_to_go
+            if k <= self.settling // 8:
+                early = (rig.lowest < 0).any(axis=1)
             rig.apply(np.nan_to_num(answers.controls))
-        return Runs(rig, statuses, expected)
+        return Runs(rig, statuses, early)
 
 
 def coarsened(system: System, factor: int) -> System:

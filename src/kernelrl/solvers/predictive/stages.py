@@ -76,9 +76,9 @@ def stage_steps(t: Tables, w: Work, k: int) -> int:
 
 
 @inlined
-def is_free(t: Tables, k: int, j: int) -> bool:
+def is_free(t: Tables, w: Work, k: int, j: int) -> bool:
     """Tell whether a stage's control is neither on its way already nor set by a schedule."""
-    fixed = t.delays[j] - t.least_delay + (t.window if t.level_counts[j] else 0)
+    fixed = t.delays[j] - t.least_delay + (t.window if t.level_counts[j] and not w.relaxed else 0)
     return t.nodes[k] >= fixed
 
 

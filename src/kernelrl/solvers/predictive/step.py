@@ -18,7 +18,7 @@ from kernelrl.solvers.predictive.records import Tables, Work
 from kernelrl.solvers.predictive.riccati import backward_pass
 from kernelrl.solvers.predictive.rollouts import adopt, best_trial, linearise
 from kernelrl.solvers.predictive.stages import FAR, TRIALS
-from kernelrl.solvers.predictive.switching import improve_schedules, shift_schedules
+from kernelrl.solvers.predictive.switching import improve_schedules, round_plan, shift_schedules
 from kernelrl.solvers.predictive.target import track_target
 from kernelrl.solvers.predictive.tightening import compensate_delay, tighten
 from kernelrl.solvers.predictive.warm_start import (
@@ -106,7 +106,7 @@ def update(t: Tables, w: Work) -> int:
 @routine
 def _look_ahead(t: Tables, w: Work, jumped: bool) -> int:
     """Improve the plan, and return the lane that holds its costs and margins."""
-    cold, lane = w.samples == 0, 0
+    cold = w.samples == 0
     effort, w.effort = int(w.effort), 1.0
     if cold:
         w.backoffs[:] = 0.0
@@ -122,9 +122,23 @@ def _look_ahead(t: Tables, w: Work, jumped: bool) -> int:
     elif jumped or t.explores:
         try_guesses(t, w)
     if t.window:
+        if cold or jumped:
+            w.relaxed = 1
+            _iterate(t, w, t.iterations)
+            w.relaxed = 0
+            round_plan(t, w)
+            pin_controls(t, w)
+            _iterate(t, w, 1)
         w.slack[:] = 0.0
         improve_schedules(t, w, t.rounds * (2 if cold or jumped else 1))
-    for iteration in range(effort * t.iterations):
+    return _iterate(t, w, effort * t.iterations)
+
+
+@routine
+def _iterate(t: Tables, w: Work, most: int) -> int:
+    """Take steps until the plan is good enough, and return the last one's lane."""
+    lane = 0
+    for iteration in range(most):
         if iteration and len(w.prices):
             tighten(t, w, compensate_delay(t, w))
         if not linearise(t, w):

@@ -13,9 +13,10 @@ from kernelrl.solvers.predictive.records import Tables, Work
 from kernelrl.solvers.predictive.rollouts import adopt, best_trial, copy_plan
 from kernelrl.solvers.predictive.stages import FAR, TRIALS, is_free, next_random
 
-__all__ = ["SEGMENTS", "improve_schedules", "shift_schedules", "write_schedules"]
+__all__ = ["SEGMENTS", "improve_schedules", "round_plan", "shift_schedules", "write_schedules"]
 
 SEGMENTS = 8
+_ROUNDED = 32  # the most samples of a window at which rounding may switch
 
 
 @routine
@@ -24,10 +25,8 @@ def shift_schedules(t: Tables, w: Work) -> None:
     for j in range(len(w.after)):
         if not t.level_counts[j]:
             continue
-        times, levels, level = w.switch_times[j], w.switch_levels[j], 0
-        for i in range(t.level_counts[j]):
-            if abs(t.levels[j, i] - w.sent[0, j]) < abs(t.levels[j, level] - w.sent[0, j]):
-                level = i
+        times, levels = w.switch_times[j], w.switch_levels[j]
+        level = _nearest_level(t, j, w.sent[0, j])
         if w.samples == 0:
             times[:] = FAR
             times[0], levels[0] = -t.dwell[j], level
@@ -48,6 +47,27 @@ def write_schedules(t: Tables, w: Work, lane: int) -> None:
             w.trial_times[lane, j, s] = w.switch_times[j, s]
             w.trial_levels[lane, j, s] = w.switch_levels[j, s]
     _write_means(t, w, lane)
+
+
+@routine
+def round_plan(t: Tables, w: Work) -> None:
+    """Turn a relaxed plan into schedules whose integrals stay near its own (sum-up rounding)."""
+    for j in range(len(w.after)):
+        if not t.level_counts[j]:
+            continue
+        times, levels, dwell = w.switch_times[j], w.switch_levels[j], max(t.dwell[j], 1)
+        s, now, given = 0, 0.0, 0.0
+        while now < t.window and s + 1 < SEGMENTS:
+            wanted = (_integral(t, w, j, now + dwell) - given) / dwell
+            level = _nearest_level(t, j, wanted)
+            if level != levels[s] and now >= times[s] + dwell:
+                s += 1
+                times[s], levels[s] = now, level
+            now += 1 + t.window // _ROUNDED
+            given += (1 + t.window // _ROUNDED) * t.levels[j, int(levels[s])]
+        for later in range(s + 1, SEGMENTS):
+            times[later] = FAR
+        _repair(t, w.switch_times[j], w.switch_levels[j], j)
 
 
 @routine
@@ -113,6 +133,25 @@ def _overwrite(w: Work, lane: int, j: int, begin: float, end: float, level: floa
 
 
 @routine
+def _nearest_level(t: Tables, j: int, control: float) -> int:
+    level = 0
+    for i in range(t.level_counts[j]):
+        if abs(t.levels[j, i] - control) < abs(t.levels[j, level] - control):
+            level = i
+    return level
+
+
+@routine
+def _integral(t: Tables, w: Work, j: int, samples: float) -> float:
+    """Return the sum of a control's plan over its first free samples."""
+    lag, total = t.delays[j] - t.least_delay, 0.0
+    for k in range(w.count):
+        overlap = min(w.grid[k + 1] - lag, samples) - max(w.grid[k] - lag, 0)
+        total += max(overlap, 0.0) * w.plan[k, len(t.terminal) + j]
+    return total
+
+
+@routine
 def _repair(t: Tables, times: Vector, levels: Vector, j: int) -> None:
     """Make each segment differ from the one before, and begin when that has dwelt long enough."""
     for s in range(1, SEGMENTS):
@@ -127,7 +166,7 @@ def _write_means(t: Tables, w: Work, lane: int) -> None:
     for j in range(len(w.after)):
         times, lag, s = w.trial_times[lane, j], t.delays[j] - t.least_delay, 0
         for k in range(w.count if t.level_counts[j] else 0):
-            if w.grid[k] < lag or is_free(t, k, j):
+            if w.grid[k] < lag or is_free(t, w, k, j):
                 continue
             now, end, total = 1.0 * (w.grid[k] - lag), 1.0 * (w.grid[k + 1] - lag), 0.0
             while now < end:

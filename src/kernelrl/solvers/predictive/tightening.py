@@ -31,10 +31,10 @@ __all__ = ["compensate_delay", "run_delay", "tighten"]
 
 _SIGMAS = 5.0  # κ, the standard deviations that plans keep clear
 _BACKED, _ALERT = 0.9, 0.5  # the shares of those that the backup covers, and that margins do
-_MOST_BACKOFF = 0.25  # of a barrier's size, for riding it
+_MOST_BACKOFF = 0.4  # of a barrier's size, for riding it
 _NEGLIGIBLE = 1e-5  # of a range: a deviation that gets no lane
 _RELIED_ON = 0.7  # of a recovery, in deciding whether to run the backup
-_RESERVE = 4e-3  # of a barrier's size at the end of the look-ahead, so that later plans have room
+_RESERVE = 1e-3  # of a barrier's size at the end of the look-ahead, so that later plans have room
 _NOISY_SAMPLES = 2  # of process noise that no command answers, beyond the delay
 
 

@@ -32,7 +32,10 @@ def validate(
 ) -> dict[str, Any]:
     """Return the keys of `info`; docs/predictive.md explains them."""
     system, runs = law.system, bench.run(law)
-    sure = runs.statuses[:, 0] != INFEASIBLE
+    # From a random state that the sensors do not show, no controller can be sure at once.
+    blind = 0 < len(system.sensor_names) < len(system.low)
+    random = np.arange(len(runs.costs)) % 2 >= bool(system.signal_names)
+    sure = (runs.statuses[:, 0] != INFEASIBLE) & ~(runs.early & random & blind)
     broken = (runs.depths > 1e-9 * law.settings.scales.barriers) & sure[:, None]
     violating, diverged = broken.any(axis=1).mean(), (np.isinf(runs.costs) & sure).mean()
     alarms = (runs.statuses[sure] == INFEASIBLE).mean() if sure.any() else 1.0

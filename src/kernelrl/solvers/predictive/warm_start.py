@@ -72,7 +72,7 @@ def pin_controls(t: Tables, w: Work) -> None:
                 for sample in range(first, w.grid[k + 1]):
                     total += w.sent[lag - 1 - sample, j]
                 w.plan[k, carried + j] = total / (w.grid[k + 1] - first)
-            elif not is_free(t, k, j):
+            elif not is_free(t, w, k, j):
                 w.plan[k, carried + j] = w.trials[k, carried + j, 0]
 
 
@@ -101,7 +101,7 @@ def try_guesses(t: Tables, w: Work) -> int:
                     control = t.middle[v] + t.span[v] * (
                         0.5 if turn - np.floor(turn) < 0.5 else -0.5
                     )
-                if is_free(t, k, j):
+                if is_free(t, w, k, j):
                     w.trials[k, v, lane] = control
     w.slack[:] = 0.0
     best = best_trial(t, w)
