@@ -19,6 +19,7 @@ __all__ = [
     "evaluate_model",
     "is_model",
     "log_options_for",
+    "reading_for",
     "refuse_model",
     "system_to_solve",
 ]
@@ -82,6 +83,14 @@ def log_options_for(system: "System", source: Any, options: Mapping[str, Any]) -
     return chosen
 
 
+def reading_for(model: Any) -> dict[str, Any]:
+    """Return the keywords that read a log as the model's own was, or else by its columns' names."""
+    if "options" in (reading := model.info.get("reading") or {}):
+        return {"like": reading}
+    signals = {"signal": model.signal_names} if model.signal_names else {}
+    return {"state": model.names, "action": model.action_names, **signals}
+
+
 def check_log(source: Any) -> None:
     """Refuse an environment or a system where a model needs a log."""
     named = isinstance(source, str | Path) and (
@@ -101,7 +110,7 @@ def evaluate_model(model: Any, log: Any = None) -> "FreeRuns":
         return FreeRuns(model.names, model.records, model.held_out)
     check_log(log)
     if not isinstance(log, Transitions | Log):
-        log = open_log(log, like=model.info.get("reading") or None, verbose=False)
+        log = open_log(log, verbose=False, **reading_for(model))
     if isinstance(log, Log):
         log = log.episodes() if log.stream else log.head
     return free_runs(model, records_for(model, log))

@@ -29,11 +29,12 @@ TimeStep = Annotated[
 
 def log_for_model(model: Any, against: list[str] | None, log_options: LogOptions) -> Any:
     """Return the log on which a model is to be tried, or None for its own held-out rows."""
-    from kernelrl.api.models import check_log
+    from kernelrl.api.models import check_log, reading_for
 
     if against:
         check_log(against[0])
-        return read_log(against, log_options, model)
+        roles = {key: value for key, value in reading_for(model).items() if key != "like"}
+        return read_log(against, roles | log_options, model)
     if log_options:
         option = next(iter(log_options)).replace("_", "-")
         raise InputError(f"--{option} says how to read a log, but no log was named.")

@@ -81,7 +81,7 @@ def _along(fit: Fit, terms: list[Term]) -> Floats:
 
 
 def _is_negligible(fit: Fit) -> bool:
-    """Return whether the last correction is a trifle beside the rate, like an integrator's error."""
+    """Return whether the last correction is a trifle, such as the error of an integrator."""
     rate = _along(fit, [fit.structure.system.equations.rates[fit.structure.kernels[-1].state]])
     return bool(sizes(fit)[-1] < _NEGLIGIBLE * np.sqrt(np.mean(rate**2)))
 

@@ -24,7 +24,7 @@ def arguments_of(e: Equations) -> list[Term]:
 
 @dataclass(frozen=True)
 class Kernel:
-    """The Gaussians are as wide as their spacing, so the sum fades within three of them.
+    """The Gaussians are as wide as their spacing, so the sum fades within three of the grid's edge.
 
     Attributes:
         state: whose rate is corrected.
