@@ -244,7 +244,7 @@ class Run:
             raise InputError("The run to resume had other observations or actions.")
         assert earlier.experience is not None
         self.learn_from(earlier.experience)
-        self.learner.forget(0)
+        self.learner.lessons.clear()  # Its policy is a better start than its exploration.
         law: KernelLaw = earlier
         self.view.periods = earlier.evidence.projection.periods
         if isinstance(earlier, RecallingPolicy):

@@ -1,4 +1,4 @@
-"""The gradient of a return in the actor's scores, by backpropagation through taped rollouts.
+"""The gradient of a return in continuous actions, by backpropagation through taped rollouts.
 
 With q the chance of getting lost, e that of terminating and F what the ending pays,
 
@@ -29,7 +29,7 @@ from kernelrl.compute.expansions import (
 )
 from kernelrl.compute.jit import compiled, scalar
 from kernelrl.compute.rollouts import NEWTON_STEPS, PROBES, ModelArrays, Taped, Trajectories
-from kernelrl.compute.simd import LANES32, exp, greater, lesser, splat, total, where_below
+from kernelrl.compute.simd import LANES32, greater, lesser, splat, total, where_below
 
 __all__ = ["backpropagate"]
 
@@ -43,7 +43,6 @@ def backpropagate(
     model: ModelArrays,
     member: tuple[int, int],
     actor: ExpansionArrays,
-    spans: Array,
     discount: float,
     trajectories: Trajectories,
     beyond: Array,
@@ -55,7 +54,7 @@ def backpropagate(
     `beyond` holds ∂V/∂x (d) and then V at the states where the tape ends.
     """
     dynamics, reward_model, penalties = model.dynamics, model.reward_model, model.penalties
-    d, k = len(model.noise) - 1, spans[-1, 1]
+    d, k = len(model.noise) - 1, gradients.shape[2] - 1
     steps, width = trajectories.tape.shape[1], trajectories.tape.shape[2] // LANES32
     inputs = width - Taped.INPUTS
     x, adjoint, ahead = workspace(inputs), workspace(inputs), workspace(inputs)
@@ -103,9 +102,8 @@ def backpropagate(
 
             slopes[:] = 0
             low, high = model.limits.reward[0, 0], model.limits.reward[1, 0]
-            set_row(
-                slopes, 0, where_below(low, reward, where_below(reward, high, going, ZERO), ZERO)
-            )
+            below_top = where_below(reward, high, going, ZERO)
+            set_row(slopes, 0, where_below(low, reward, below_top, ZERO))
             features(reward_model, x, work)
             pull_back(reward_model, work, slopes, adjoint)
 
@@ -123,7 +121,7 @@ def backpropagate(
 
             evaluate(actor, x, work, out)
             slopes[:] = 0
-            _through_choice(out, spans, adjoint, d, slopes, gradients[block, step])
+            _through_clips(out, adjoint, d, slopes, gradients[block, step])
             set_row(gradients[block, step], k, value)
             pull_back(actor, work, slopes, adjoint)
 
@@ -136,31 +134,16 @@ def backpropagate(
 
 
 @scalar
-def _through_choice(
-    scores: Array, spans: Array, adjoint: Array, d: int, slopes: Array, pushes: Array
-) -> None:
+def _through_clips(scores: Array, adjoint: Array, d: int, slopes: Array, pushes: Array) -> None:
     """Turn the gradient in the action into one in the scores.
 
-    A clipped score has no slope, but is still pushed inwards, or outwards up to `SATURATION`. A
-    discrete choice is taken for a softmax.
+    A clipped score has no slope, but is still pushed inwards, or outwards up to `_SATURATION`.
     """
-    for component in range(len(spans)):
-        first, stop = spans[component, 0], spans[component, 1]
-        if spans[component, 2]:
-            score, slope = row(scores, first), row(adjoint, d + first)
-            outward = where_below(slope, ZERO, 0.0 - score, score)
-            set_row(pushes, first, where_below(outward, _SATURATION, slope, ZERO))
-            set_row(slopes, first, where_below(score * score, ONE, slope, ZERO))
-            continue
-        top, mass, mean = row(scores, first), splat(ZERO), splat(ZERO)
-        for j in range(first, stop):
-            top = greater(row(scores, j), top)
-        for j in range(first, stop):
-            set_row(scores, j, exp(row(scores, j) - top))
-            mass, mean = mass + row(scores, j), mean + row(scores, j) * row(adjoint, d + j)
-        for j in range(first, stop):
-            set_row(slopes, j, row(scores, j) / mass * (row(adjoint, d + j) - mean / mass))
-            set_row(pushes, j, row(slopes, j))
+    for j in range(len(pushes) - 1):
+        score, slope = row(scores, j), row(adjoint, d + j)
+        outward = where_below(slope, ZERO, 0.0 - score, score)
+        set_row(pushes, j, where_below(outward, _SATURATION, slope, ZERO))
+        set_row(slopes, j, where_below(score * score, ONE, slope, ZERO))
 
 
 @scalar

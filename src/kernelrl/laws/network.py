@@ -18,7 +18,10 @@ __all__ = ["Network"]
 
 @dataclass(frozen=True, eq=False)
 class Network:
-    """For d inputs and w units, the weights are (1 + d, w), (1 + w, w) and (1 + d + w, outputs)."""
+    """For d inputs and w units, the weights are (1 + d, w), (1 + w, w) and (1 + d + w, outputs).
+
+    The compiled loops take the units in fours.
+    """
 
     first: Array
     second: Array
@@ -26,7 +29,7 @@ class Network:
 
     def __post_init__(self) -> None:
         (inputs, width), (rows, _) = self.first.shape, self.readout.shape
-        if self.second.shape != (1 + width, width) or rows != inputs + width:
+        if self.second.shape != (1 + width, width) or rows != inputs + width or width % 4:
             raise InputError("The arrays of a network do not fit together.")
 
     def __call__(self, points: Floats) -> Floats:

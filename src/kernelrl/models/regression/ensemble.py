@@ -273,7 +273,7 @@ class Rollouts:
         blocks, steps, k = len(tape), tape.shape[1], ensemble.action_set.width
         out = aligned((blocks, steps, k + 1, LANES32), np.float32)
         beyond = to_blocks(np.column_stack([slopes, values]))
-        task = actor.arrays, ensemble.action_set.table, ensemble.discount, self._arrays, beyond
+        task = actor.arrays, ensemble.discount, self._arrays, beyond
         self._share(backpropagate, 2 * steps, actor, *task, float(ensemble.horizon), out)
         records = tape.reshape(blocks, steps, -1, LANES32).transpose(0, 3, 1, 2)
         found = out.transpose(0, 3, 1, 2)

@@ -11,7 +11,8 @@ from kernelrl.checks import Array, Floats
 from kernelrl.compute.rollouts import REWARD_PROBES
 from kernelrl.models.regression.expansion import Expansion, products
 from kernelrl.models.regression.metrics import Units, learn_metric
-from kernelrl.models.regression.ridge import Regression
+from kernelrl.models.regression.peaks import peak_directions
+from kernelrl.models.regression.ridge import Regression, Ridge
 from kernelrl.models.regression.samples import Samples
 
 __all__ = ["learn_reward"]
@@ -19,6 +20,7 @@ __all__ = ["learn_reward"]
 _CENTRES_PER_ROOT, _CENTRES = 3.0, (16, 200)
 _OVERLAP = 0.9
 _GOOD_ENOUGH = 0.003  # of the rewards' standard deviation
+_FAVOURED = 1.2  # a factor on the squared error, which flatters a fit to all the columns
 _INCREMENT_LENGTH = 0.2  # in the first metric, where the state has length 1
 
 
@@ -35,6 +37,12 @@ def learn_reward(
     inputs, outputs = np.hstack([regressors, increments]), rewards[:, None]
     units, pairs = Units.of(outputs, np.eye(1)), products(d if np.ptp(rewards) else 0, present)
     targets = units.standard(outputs)
+
+    def fitted(metric: Floats) -> Ridge:
+        found = learn_metric(inputs, outputs, metric, rng, overlap=_OVERLAP, pairs=pairs)
+        count = int(np.clip(_CENTRES_PER_ROOT * len(inputs) ** 0.5, *_CENTRES))
+        return Regression(found.basis(inputs, count, rng), inputs, targets).ridge()
+
     polynomial = Expansion.over(inputs, np.ones((p + d, 1)), 2, rng, overlap=1.0, pairs=pairs)
     ridge = Regression(polynomial, inputs, targets).ridge()
     if ridge.errors[0] > _GOOD_ENOUGH**2:
@@ -42,9 +50,12 @@ def learn_reward(
         metric = np.zeros((p + d, present + d))
         metric[:present, :present], metric[p:, :d] = np.eye(present), np.eye(d)
         metric[p:, present:] = np.eye(d) * _INCREMENT_LENGTH / (increments.std() + 1e-6)
-        found = learn_metric(inputs, outputs, metric, rng, overlap=_OVERLAP, pairs=pairs)
-        count = int(np.clip(_CENTRES_PER_ROOT * len(inputs) ** 0.5, *_CENTRES))
-        ridge = Regression(found.basis(inputs, count, rng), inputs, targets).ridge()
+        ridge = fitted(metric)
+        if (readers := peak_directions(samples, samples.points + increments, rng)) is not None:
+            narrow = np.zeros((p + d, len(readers)))
+            narrow[:d] = narrow[p:] = readers.T
+            peak = fitted(narrow)
+            ridge = peak if peak.errors[0] < _FAVOURED * ridge.errors[0] else ridge
     mean, probes = units.restored(ridge.function()), ridge.probes(REWARD_PROBES, rng)
     # The ridge's own errors discount large misses, and a few large losses are just that.
     errors = np.maximum(ridge.errors, (units.standard(mean(inputs)) - targets).var(axis=0))

@@ -22,7 +22,7 @@ from kernelrl.solvers.policy_search.planner import Planner
 from kernelrl.solvers.policy_search.policy_gradient import IMITATED, ascend, imitation
 from kernelrl.solvers.policy_search.policy_iteration import fit_actor, improve
 
-__all__ = ["Learner", "has_aim"]
+__all__ = ["Learner"]
 
 _PESSIMISM = Pessimism(0.005)
 _REMEMBERED = 4
@@ -46,12 +46,8 @@ class Learner:
     def __init__(
         self, action_set: ActionSet, discount: float, effort: float, rng: np.random.Generator
     ) -> None:
-        self._action_set, self._discount, self._effort, self._rng = (
-            action_set,
-            discount,
-            effort,
-            rng,
-        )
+        self._action_set, self._discount = action_set, discount
+        self._effort, self._rng = effort, rng
         self._dynamics = DynamicsSelection()
         self._has_room = False
         self.barriers: Barriers | None = None
@@ -71,7 +67,7 @@ class Learner:
         self.planner, self.best = planner, None
         if chosen:
             self.best = self._assess(planner, chosen)
-        elif late or has_aim(planner.ensemble.samples):
+        elif late or _has_aim(planner.ensemble.samples):
             self.best = self._best(planner, rounds_left)
         if self.best:
             scores = as_scores(self.best.actor, planner.whitening)
@@ -108,20 +104,21 @@ class Learner:
         """Improve the best of the past plans and, unless this is the last round, of fresh ones."""
         known = [self._assess(planner, scores) for scores in self.past]
         if self.lessons and not known:
-            examples, blank = (
-                self._examples(planner),
-                planner.ensemble.blank(planner.effort.centres),
-            )
+            examples = self._examples(planner)
+            blank = planner.ensemble.blank(planner.effort.centres)
             known = [planner.ensemble.assess(fit_actor(blank, self._action_set.table, examples, 4))]
         ranked = sorted(known, key=lambda each: -each.score)
-        if not self.past or (rounds_left > 1 and not (ranked[0].actor.layers and rounds_left % 2)):
-            ranked = planner.proposals(known, search=rounds_left % 2 == 0 or not self.past)
+        search = rounds_left % 2 == 0 or not self.past
+        if search or (rounds_left > 1 and not ranked[0].actor.layers):
+            ranked = planner.proposals(known, search)
         best = ranked[0]
         if not best.actor.layers:
             kernels = [each for each in ranked if not each.actor.layers]
             best = planner.improved(kernels[: 1 + (rounds_left == 2)])
-        if not planner.effort.ascents:
-            return best
+        return self._deepened(planner, best) if planner.effort.ascents else best
+
+    def _deepened(self, planner: Planner, best: Assessment) -> Assessment:
+        """Go on with a network, if a look-ahead shows room for improvement."""
         room = self._look_ahead(planner, best).headroom() * (1 - self._discount)
         self._has_room = room > _ROOM
         worthwhile = room > (_ROOM_OF_NETWORKS if best.actor.layers else _ROOM)
@@ -147,7 +144,7 @@ class Learner:
         return found if found.score > best.score else best
 
 
-def has_aim(samples: Samples) -> bool:
+def _has_aim(samples: Samples) -> bool:
     """Return whether anything but the price of the action has been seen to affect the return."""
     if samples.terminated.any():
         return True
