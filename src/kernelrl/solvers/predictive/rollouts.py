@@ -21,8 +21,10 @@ from kernelrl.solvers.predictive.stages import (
     wrapped,
 )
 
-__all__ = ["adopt", "best_trial", "copy_plan", "linearise"]
+__all__ = ["BREACH", "adopt", "best_guess", "best_trial", "copy_plan", "linearise"]
 
+#: The price of a whole barrier's breach that nothing later can mend, in costs of the look-ahead.
+BREACH = 100.0
 _TIE = 1e-10  # of a merit: a later lane must win by more than rounding
 
 
@@ -100,6 +102,7 @@ def best_trial(t: Tables, w: Work) -> int:
     """Run the trials and return the lane of least merit, which is cost plus the price of breaches.
 
     A breach counts only beyond what the quadratic program could not avoid, a negative `slack`.
+    One in the first stage is dear, since no later sample can mend it.
     """
     m, b = len(w.after), len(w.lowest)
     _place(t, w, TRIALS)
@@ -114,9 +117,11 @@ def best_trial(t: Tables, w: Work) -> int:
             integrate(t, w, (steps + half) // 2, TRIALS)
             for i in range(b):
                 alert, price = w.alerts[k, half * b + i], w.prices[i]
+                urgent = BREACH * t.cost_scale * t.nodes[len(t.steps)] if k == 0 else 0.0
                 least = w.backoffs[k, half * b + i] + min(w.slack[k, 4 * m + half * b + i], 0.0)
                 for c in range(TRIALS):
                     w.merits[c] += price * max(least - w.lowest[i, c], 0.0)
+                    w.merits[c] += urgent * max(least - 0.5 * t.clearances[i] - w.lowest[i, c], 0.0)
                     w.margins[i, c] = min(w.margins[i, c], w.lowest[i, c] - alert)
         for c in range(TRIALS):
             w.costs[c] += w.paid[c]
@@ -135,6 +140,14 @@ def best_trial(t: Tables, w: Work) -> int:
         if w.merits[c] < w.merits[best] - _TIE * abs(w.merits[best]):
             best = c
     return best
+
+
+@routine
+def best_guess(t: Tables, w: Work) -> int:
+    """Do the same for trials that no quadratic program gave, with every breach at a high price."""
+    w.slack[:] = 0.0
+    w.prices[:] = BREACH * t.cost_scale * t.nodes[len(t.steps)]
+    return best_trial(t, w)
 
 
 @inlined

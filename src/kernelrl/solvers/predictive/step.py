@@ -38,7 +38,7 @@ TARGET_STEPS = 8
 
 _JUMP = 0.02  # of a signal's range, or of a control's
 _SURPRISE = 0.01  # of a range: how far the motion may be from its linear forecast
-_PRICE = 100.0  # the least, of a whole barrier's breach, in costs of the whole look-ahead
+_LEAST_PRICE = 0.1  # like BREACH, where the multipliers set the price
 _LEAST_DAMPING, _FIRST_DAMPING, _MOST_DAMPING = 1e-6, 1e-4, 1e3
 _SHORTER = 0.42  # each lane's step, as a share of the last one's
 
@@ -116,7 +116,6 @@ def _look_ahead(t: Tables, w: Work, jumped: bool) -> int:
         tighten(t, w, compensate_delay(t, w))
     if t.rests and not w.ending:
         track_target(t, w, effort * TARGET_STEPS)
-    w.prices[:] = _PRICE * t.cost_scale * t.nodes[len(t.steps)]
     if cold:
         _start_afresh(t, w)
     elif jumped or t.explores:
@@ -129,7 +128,6 @@ def _look_ahead(t: Tables, w: Work, jumped: bool) -> int:
             round_plan(t, w)
             pin_controls(t, w)
             _iterate(t, w, 1)
-        w.slack[:] = 0.0
         improve_schedules(t, w, t.rounds * (2 if cold or jumped else 1))
     return _iterate(t, w, effort * t.iterations)
 
@@ -147,6 +145,7 @@ def _iterate(t: Tables, w: Work, most: int) -> int:
             _start_afresh(t, w)
             linearise(t, w)
         backward_pass(t, w)
+        w.prices[:] = _LEAST_PRICE * t.cost_scale * t.nodes[len(t.steps)]
         solve_program(t, w)
         lane = _search_line(t, w)
         done = _converged(t, w, lane)

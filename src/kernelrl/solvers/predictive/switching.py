@@ -10,7 +10,7 @@ import numpy as np
 from kernelrl.compute.records import Vector
 from kernelrl.compute.routines import routine
 from kernelrl.solvers.predictive.records import Tables, Work
-from kernelrl.solvers.predictive.rollouts import adopt, best_trial, copy_plan
+from kernelrl.solvers.predictive.rollouts import adopt, best_guess, copy_plan
 from kernelrl.solvers.predictive.stages import FAR, TRIALS, is_free, next_random
 
 __all__ = ["SEGMENTS", "improve_schedules", "round_plan", "shift_schedules", "write_schedules"]
@@ -84,7 +84,7 @@ def improve_schedules(t: Tables, w: Work, rounds: int) -> int:
                 j = (j + 1) % m
             _vary(t, w, lane, j, turn == 0)
             _write_means(t, w, lane)
-        best = best_trial(t, w)
+        best = best_guess(t, w)
         adopt(w, best)
         for j in range(m):
             for s in range(SEGMENTS):

@@ -4,7 +4,7 @@ import numpy as np
 
 from kernelrl.compute.routines import routine
 from kernelrl.solvers.predictive.records import Tables, Work
-from kernelrl.solvers.predictive.rollouts import adopt, best_trial, copy_plan
+from kernelrl.solvers.predictive.rollouts import adopt, best_guess, copy_plan
 from kernelrl.solvers.predictive.stages import TRIALS, is_free, next_random
 from kernelrl.solvers.predictive.switching import write_schedules
 
@@ -103,7 +103,6 @@ def try_guesses(t: Tables, w: Work) -> int:
                     )
                 if is_free(t, w, k, j):
                     w.trials[k, v, lane] = control
-    w.slack[:] = 0.0
-    best = best_trial(t, w)
+    best = best_guess(t, w)
     adopt(w, best)
     return best
