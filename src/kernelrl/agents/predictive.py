@@ -15,9 +15,9 @@ from kernelrl.errors import InputError
 from kernelrl.laws.step import Step
 from kernelrl.models.symbolic.calculus import depends
 from kernelrl.models.symbolic.system import System
-from kernelrl.solvers.predictive.law import ALONE, Answers, PredictiveLaw
+from kernelrl.solvers.predictive.law import Answers, PredictiveLaw
 from kernelrl.solvers.predictive.settings import Settings
-from kernelrl.solvers.predictive.step import NOT_FINITE, STATUSES, run
+from kernelrl.solvers.predictive.step import ALONE, NOT_FINITE, STATUSES, run
 
 if TYPE_CHECKING:
     from kernelrl.export.budget import Budget, Shrinking

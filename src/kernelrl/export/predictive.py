@@ -24,9 +24,9 @@ from kernelrl.models.symbolic.plant import Plant
 from kernelrl.models.symbolic.rig import Rig
 from kernelrl.models.symbolic.scenario import Scenario
 from kernelrl.models.symbolic.system import System
-from kernelrl.solvers.predictive.law import ALONE, PredictiveLaw
+from kernelrl.solvers.predictive.law import PredictiveLaw
 from kernelrl.solvers.predictive.operations import most_operations, usual_operations
-from kernelrl.solvers.predictive.step import update
+from kernelrl.solvers.predictive.step import ALONE, update
 
 __all__ = ["predictive_module"]
 

@@ -31,9 +31,9 @@ def solve_program(t: Tables, w: Work) -> None:
     w.actives = 0
     w.whitened[:] = 0.0
     _forward_pass(t, w)
-    for i in range(int(w.last_active[0])):
+    for i in range(int(min(max(w.last_active[0], 0.0), len(w.active)))):
         limit = int(w.last_active[1 + i])
-        if limit // width < w.count and w.room[limit // width, limit % width] < 1e3:
+        if 0 <= limit < w.count * width and w.room[limit // width, limit % width] < 1e3:
             _activate(t, w, limit)
     for turn in range(CHANGES * len(w.active)):
         if w.actives or turn:

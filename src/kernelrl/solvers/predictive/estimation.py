@@ -17,7 +17,7 @@ from kernelrl.solvers.predictive.smoothing import sampled, spread, sticking
 __all__ = ["check_sensors", "estimator"]
 
 _FIRST_LOAD = 0.03  # a load's deviation at the start; 1 is as much as a control's half range
-_LOAD_DRIFT, _UNKNOWN_DRIFT = 0.004, 0.012  # deviations that build up in one response time
+_LOAD_DRIFT, _UNKNOWN_DRIFT = 0.003, 0.006  # deviations that build up in one response time
 _EXPECTED_DRIFT = 0.03  # the same for the loads of an identified model
 _FASTEST_DRIFT = 0.03  # of a load in one sample, at the greatest boost
 _LAG = 4.0  # samples: the time constant of a load's estimate, however good the sensors are

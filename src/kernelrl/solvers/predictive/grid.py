@@ -16,6 +16,7 @@ __all__ = ["Gridder"]
 _NEAR, _FAR = 2e-5, 2e-3  # errors of one integration step, as shares of the ranges
 _FEW_STEPS = 48  # in a look-ahead, with which the implicit method is not even tried
 _MOST_IMPLICIT_STEPS = 4  # in one sample
+_SOON = 8  # samples ahead in which the barriers are checked at every sample
 _MOST_STEPS = 512  # in a look-ahead
 _DWELLS, _MOST_SCHEDULED = 4, 14  # the length of a schedule in dwell times, and its stages
 
@@ -87,6 +88,8 @@ class Gridder:
         lengths = np.diff(ends)
         steps = np.where(np.isin(ends[:-1], lags), self.near, self.far)
         steps = lengths if e.discrete else 2 * np.ceil(lengths / np.minimum(steps, self.far) / 2)
+        soon = (ends[1:] <= lags[-1] + _SOON) & bool(e.barriers) & (not e.discrete)
+        steps = np.maximum(steps, soon * 2 * np.ceil(lengths / 2))
         steps = np.minimum(steps, MOST_STEPS).astype(np.int64)
         return LookAhead(ends, steps, self.stiff, window, 4 * bool(holds), 3, False, False)
 

@@ -16,10 +16,7 @@ from kernelrl.solvers.predictive.programs import Formulas
 from kernelrl.solvers.predictive.settings import Settings
 from kernelrl.solvers.predictive.step import run
 
-__all__ = ["ALONE", "Answers", "PredictiveLaw"]
-
-#: The first sample's effort where no later sample will improve on it.
-ALONE = 8
+__all__ = ["Answers", "PredictiveLaw"]
 
 
 @lru_cache(maxsize=32)

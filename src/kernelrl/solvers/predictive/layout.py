@@ -106,7 +106,9 @@ def work_of(t: Tables, formulas: Formulas, widths: Floats, lanes: int) -> Work:
     active, segments = N * m + 2 + (N if b else 0), SEGMENTS if t.window else 0
     memory = _parts(
         "memory",
-        **dict.fromkeys(["samples", "effort", "told", "boost", "slipped", "damping", "random"], ()),
+        **dict.fromkeys(
+            ["samples", "effort", "told", "boost", "slipped", "strayed", "damping", "random"], ()
+        ),
         **{"estimate": (e,), "covariance": (e, e), "bias": (p,), "ages": (p + s,), "signals": (s,)},
         **{"sent": (t.delays.max() + 1, m), "target": (n + m,), "costate": (n,), "trust": (b,)},
         **{"plan": (N + 1, v), "gains": (N, m, v), "planned": (N + 1,)},
@@ -114,6 +116,7 @@ def work_of(t: Tables, formulas: Formulas, widths: Floats, lanes: int) -> Work:
         **dict.fromkeys(["switch_times", "switch_levels"], (m, segments)),
     )
     memory["effort"][...] = _FIRST_EFFORT
+    memory["slipped"][...] = FAR
     memory["random"][...], memory["target"][:] = 20240229, t.first_target
     memory["signals"][:], memory["sent"][:] = t.signal_ranges.mean(axis=1), t.first_target[n:]
     inputs = _rows("lanes", formulas.rows, lanes, 0)

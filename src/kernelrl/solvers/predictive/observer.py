@@ -24,7 +24,7 @@ _ALARM = 14.0  # the squared bias, in its variances, above which the boost rises
 _RISE, _FALL = 30.0, 0.8  # of the boost in one sample, at most
 _VAGUE = 0.05  # of a range: an estimate less certain than this is kept within it
 _UNTOLD = 0.3  # of its range: the deviation of a control that acted before the start
-_SLIPPING = 20  # samples in motion, after which a load is no longer mistaken for dry friction
+_SLIPPING = 10  # samples in motion, after which a load is no longer mistaken for dry friction
 _SURE = 4.0  # standard deviations
 
 
@@ -42,7 +42,8 @@ def observe(t: Tables, w: Work) -> None:
         _predict(t, w)
     for i in range(len(w.signals)):
         w.signals[i] = w.reading[sensors + i] if w.ages[sensors + i] == 0 else w.signals[i]
-    if first or not _correct(t, w, 1):
+    if first or not _correct(t, w, 1):  # the model may be undefined where the plant has gone
+        w.strayed = 0.0 if first else 1.0 * t.bridge
         for i in range(len(w.estimate)):
             w.estimate[i] = t.prior[i]
             for j in range(len(w.estimate)):
@@ -54,24 +55,34 @@ def observe(t: Tables, w: Work) -> None:
     if w.slipped == 1 and not first:  # whatever was learnt of a load at rest may have been friction
         w.boost = t.most_boost
     _confine(t, w)
+    _count_strays(t, w)
     if first:
         _assume_rest(t, w)
 
 
 @routine
 def has_left(t: Tables, w: Work) -> bool:
-    """Tell whether a signal, a state or a hidden parameter is surely outside its range."""
+    """Tell whether a signal is outside its range, or an estimate has been for a while."""
     for i in range(len(w.signals)):
         low, high = t.signal_ranges[i, 0], t.signal_ranges[i, 1]
         if max(low - w.signals[i], w.signals[i] - high) > 1e-6 * (high - low):
             return True
+    return 2 * w.strayed > t.bridge
+
+
+@routine
+def _count_strays(t: Tables, w: Work) -> None:
+    """Count the samples for which some estimate has been surely outside its range."""
+    rubbing, outside = w.slipped < _SLIPPING, False
     for i in range(len(w.estimate)):
         low, high = t.estimate_ranges[i, 0], t.estimate_ranges[i, 1]
         beyond = max(low - w.estimate[i], w.estimate[i] - high) - t.tolerances[i]
-        beyond -= t.frictions[i] if w.slipped < _SLIPPING else 0.0
-        if beyond > 0 and beyond**2 > _SURE**2 * w.covariance[i, i]:
-            return True
-    return False
+        beyond -= t.frictions[i] if rubbing else 0.0
+        outside = outside or (beyond > 0 and beyond**2 > _SURE**2 * w.covariance[i, i])
+    if outside:
+        w.strayed = w.strayed + 1
+    elif not rubbing:  # at rest, friction may hide what was seen in motion
+        w.strayed = 0.0
 
 
 @routine

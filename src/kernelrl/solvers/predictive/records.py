@@ -99,6 +99,7 @@ class Work(Record):
     bias: Vector  # (p,), the running mean of the normalised innovations
     boost: float  # the factor on `drift`
     slipped: float  # the samples since dry friction last held the plant
+    strayed: float  # the samples for which an estimate has been outside its range
     ages: Vector  # (p + s,), since each reading was last there
     signals: Vector
     sent: Matrix  # (longest delay + 1, m), the commands, newest first

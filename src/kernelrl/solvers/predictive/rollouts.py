@@ -25,6 +25,7 @@ __all__ = ["BREACH", "adopt", "best_guess", "best_trial", "copy_plan", "linearis
 
 #: The price of a whole barrier's breach that nothing later can mend, in costs of the look-ahead.
 BREACH = 100.0
+_MENDABLE = 0.02  # of a barrier: a breach far ahead, which the linearised plan avoids
 _TIE = 1e-10  # of a merit: a later lane must win by more than rounding
 
 
@@ -71,6 +72,8 @@ def linearise(t: Tables, w: Work) -> bool:
                 for c in range(size):
                     slope = (w.lowest[i, 1 + c] - w.lowest[i, 0]) * w.nudges[c]
                     w.normals[k, half * b + i, c] = slope
+        for i in range(b if k and not t.discrete else 0):
+            _allow_for_dips(w, k, i, steps)
         for c in range(size):
             w.gradients[k, c] = (w.paid[1 + c] - w.paid[0]) * w.nudges[c]
             check += w.gradients[k, c]
@@ -122,7 +125,9 @@ def best_trial(t: Tables, w: Work) -> int:
                 for c in range(TRIALS):
                     w.merits[c] += price * max(least - w.lowest[i, c], 0.0)
                     w.merits[c] += urgent * max(least - 0.5 * t.clearances[i] - w.lowest[i, c], 0.0)
-                    w.margins[i, c] = min(w.margins[i, c], w.lowest[i, c] - alert)
+                    margin = w.lowest[i, c] - alert
+                    mendable = k > 1 and least >= alert and margin > -_MENDABLE
+                    w.margins[i, c] = min(w.margins[i, c], max(margin, 0.0) if mendable else margin)
         for c in range(TRIALS):
             w.costs[c] += w.paid[c]
         for j in range(m):
@@ -148,6 +153,18 @@ def best_guess(t: Tables, w: Work) -> int:
     w.slack[:] = 0.0
     w.prices[:] = BREACH * t.cost_scale * t.nodes[len(t.steps)]
     return best_trial(t, w)
+
+
+@inlined
+def _allow_for_dips(w: Work, k: int, i: int, steps: int) -> None:
+    """Raise a stage's back-offs by twice what a barrier's bend lets it dip between two steps."""
+    b, middle = len(w.lowest), 4 * len(w.after) + i
+    bend = min(
+        max(w.room[k - 1, middle + b] - 2 * w.room[k, middle] + w.room[k, middle + b], 0.0),
+        _MENDABLE * 8,
+    )
+    w.backoffs[k, i] += bend / steps**2
+    w.backoffs[k, b + i] += bend / steps**2
 
 
 @inlined

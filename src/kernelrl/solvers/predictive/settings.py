@@ -172,7 +172,7 @@ def _shapes_fit(settings: Settings, e: Equations) -> bool:
         and loads <= n
         and centres <= MOST_CENTRES
         and min(positive) > 0
-        and 0 <= estimator.bridge < 2**31
+        and 0 < estimator.bridge < 2**31
     )
 
 

@@ -97,6 +97,6 @@ def wrapped(gap: float, period: float) -> float:
 @routine
 def next_random(w: Work) -> float:
     """Return a number in (0, 1) by Lehmer's generator, whose products are exact in a double."""
-    product = 48271.0 * w.random
+    product = 48271.0 * min(max(w.random, 1.0), 2147483646.0)
     w.random = product - 2147483647.0 * np.floor(product / 2147483647.0)
     return w.random / 2147483647.0

@@ -29,12 +29,14 @@ from kernelrl.solvers.predictive.warm_start import (
     try_guesses,
 )
 
-__all__ = ["INFEASIBLE", "NOT_FINITE", "STATUSES", "TARGET_STEPS", "run", "update"]
+__all__ = ["ALONE", "INFEASIBLE", "NOT_FINITE", "STATUSES", "TARGET_STEPS", "run", "update"]
 
 #: What `update` returns, by number. C has the same numbers.
 STATUSES = "ok", "infeasible", "not finite", "", "missing", "lost", "outside", "ended"
 OK, INFEASIBLE, NOT_FINITE, _, MISSING, LOST, OUTSIDE, ENDED = range(len(STATUSES))
 TARGET_STEPS = 8
+#: The first sample's effort where no later sample will improve on it.
+ALONE = 8
 
 _JUMP = 0.02  # of a signal's range, or of a control's
 _SURPRISE = 0.01  # of a range: how far the motion may be from its linear forecast
@@ -88,6 +90,8 @@ def update(t: Tables, w: Work) -> int:
         for i in range(len(w.sent) - 1, 0, -1):
             w.sent[i, j] = w.sent[i - 1, j]
         w.sent[0, j] = w.answer[j] = w.command[j]
+    for i in range(len(w.memory)):  # whatever a model could not compute starts again from 0
+        w.memory[i] = w.memory[i] if math.isfinite(w.memory[i]) else 0.0
     w.samples = w.samples + 1
     oldest = 0.0
     for i in range(len(w.ages)):
@@ -107,7 +111,7 @@ def update(t: Tables, w: Work) -> int:
 def _look_ahead(t: Tables, w: Work, jumped: bool) -> int:
     """Improve the plan, and return the lane that holds its costs and margins."""
     cold = w.samples == 0
-    effort, w.effort = int(w.effort), 1.0
+    effort, w.effort = int(min(max(w.effort, 1.0), ALONE)), 1.0
     if cold:
         w.backoffs[:] = 0.0
     else:

@@ -156,6 +156,7 @@ def _repair(t: Tables, times: Vector, levels: Vector, j: int) -> None:
     """Make each segment differ from the one before, and begin when that has dwelt long enough."""
     for s in range(1, SEGMENTS):
         times[s] = max(min(times[s], 1.0 * t.window), times[s - 1] + max(t.dwell[j], 1), 0.0)
+        levels[s] = min(max(levels[s], 0.0), t.level_counts[j] - 1.0)
         if levels[s] == levels[s - 1]:
             levels[s] = levels[s] - 1 if levels[s] > 0 else 1.0
 

@@ -50,9 +50,11 @@ def compensate_delay(t: Tables, w: Work) -> int:
     for i in range(b):
         for c in range(count):
             w.lowest[i, c] = w.barriers[i, c]
-        # The plant starts within its limits, however little is known of it.
+        # The plant starts within its limits, however little is known of it, so doubts count in
+        # full only once they have shrunk or a response time has passed.
         room, doubt = max(w.lowest[i, 0], 0.0), _deviation(t, w, i, count)
-        w.trust[i] = max(w.trust[i], room / doubt if room < doubt else 1.0)
+        w.trust[i] = max(w.trust[i], room / (2 * doubt) if room < 2 * doubt else 1.0)
+        w.trust[i] = max(w.trust[i], min(w.samples / t.bridge, 1.0))
         w.early_margins[i] = w.lowest[i, 0] - _ALERT * min(w.trust[i] * doubt, room)
     run_delay(t, w, count)
     for i in range(n):
