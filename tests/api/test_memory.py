@@ -12,7 +12,7 @@ from typer.testing import CliRunner
 
 import kernelrl as krl
 from kernelrl.cli import app
-from kernelrl.solvers.offline.objective import recovered_formula
+from kernelrl.solvers.offline.reward_recovery import recovered_formula
 
 pytestmark = pytest.mark.filterwarnings("ignore::kernelrl.ProblemWarning")
 NOISE, KP, KI = 0.05, 0.4, 0.02

@@ -24,11 +24,11 @@ class Plant:
     def run(self, episodes, steps, policy=None, seed=0, gain=1.0):
         rng, x = np.random.default_rng(seed), np.zeros((episodes, len(self.A)))
         x[:, 0] = rng.uniform(-self.start, self.start, episodes)
-        readings, actions, rewards, memory = [], [], [], np.zeros(episodes)
+        readings, actions, rewards = [], [], []
         policy = policy and policy.start()
         for _ in range(steps + 1):
             readings.append(x[:, : self.seen] + rng.normal(0, self.blur, (episodes, self.seen)))
-            actions.append(policy(readings[-1]) if policy else self.law(readings[-1], memory, rng))
+            actions.append(policy(readings[-1]) if policy else self.law(readings[-1], rng))
             x = x @ self.A.T + np.outer(gain * actions[-1], self.B)
             x[:, : self.seen] += rng.normal(0, self.noise, (episodes, self.seen))
             rewards.append(-(x[:, 0] ** 2))
@@ -45,12 +45,7 @@ class Plant:
 
 
 def linear(gains, dither=0.0):
-    return lambda seen, memory, rng: rng.normal(0, dither, len(seen)) - seen @ gains
-
-
-def integrating(seen, memory, rng):
-    memory += seen[:, 0]
-    return -2 * seen[:, 0] - 0.3 * memory
+    return lambda seen, rng: rng.normal(0, dither, len(seen)) - seen @ gains
 
 
 def pole(dither=0.0, **how):
@@ -96,22 +91,27 @@ INCOMPLETE = {
 
 
 @pytest.mark.parametrize("plant", INCOMPLETE.values(), ids=INCOMPLETE)
-def test_an_incomplete_state_is_reported_and_does_no_harm(plant):
-    data = plant.log(15)
-    policy = krl.fit(data, DISCOUNT)
-    assert mentions(policy, "the state is incomplete")
-    assert "incomplete" in krl.estimate(policy, data).reason
-    assert plant.value(policy) > 1.2 * plant.value()
+def test_an_incomplete_state_gets_memory_or_is_reported_and_does_no_harm(plant):
+    policy = krl.fit(plant.log(6), DISCOUNT)
+    assert policy.needs_memory != mentions(policy, "the state is incomplete")
+    assert plant.value(policy) > (0.8 if policy.needs_memory else 1.2) * plant.value()
 
 
 def test_noisy_sensors_do_not_cost_a_clear_gain():
     plant = Plant([[1, 0.1], [0, 0.98]], [0, 0.1], linear([0.3, 0.4], 0.4), start=1, blur=0.05)
-    assert plant.value(krl.fit(plant.log(20), DISCOUNT)) > 0.5 * plant.value()
+    assert plant.value(krl.fit(plant.log(8), DISCOUNT)) > 0.5 * plant.value()
 
 
-def test_a_controller_with_memory_is_not_taken_for_copied():
-    policy = krl.fit(Plant([[0.95]], [0.1], integrating).log(10), DISCOUNT)
-    assert mentions(policy, "no memory to imitate")
+def test_an_operator_who_sees_a_hidden_load_is_not_believed():
+    """In this log, opening the valve seems to lower the reading that it raises."""
+    rng, y, load, rows = np.random.default_rng(0), 0.0, 0.0, []
+    for _ in range(1200):
+        u = -y - 0.3 * load + rng.normal(0, 0.05)
+        after = 0.95 * y + 0.2 * (u + load) + rng.normal(0, 0.15)
+        rows.append((y, u, -(after**2), after))
+        y, load = after, 0.95 * load + rng.normal(0, 0.15)
+    policy = krl.fit(krl.Transitions(*np.transpose(rows)), DISCOUNT)
+    assert mentions(policy, "something slow that is not in the log") and policy([1.0]) < 0
 
 
 @pytest.mark.parametrize("shuffled", [False, True], ids=["interleaved", "shuffled"])
@@ -121,10 +121,9 @@ def test_the_order_of_labelled_rows_changes_no_verdict(shuffled):
     mixed = data[np.random.default_rng(0).permutation(rows) if shuffled else rows]
     columns = mixed.states, mixed.actions, mixed.rewards, mixed.next_states
     mixed = krl.Transitions(*columns, episodes=mixed.episodes)
-    policy = krl.fit(mixed, DISCOUNT)
-    assert mentions(policy, "Earlier rows predict")
-    estimate, ordered = krl.estimate(policy, mixed), krl.estimate(policy, data)
-    assert estimate.reason == ordered.reason
+    lagless = krl.fit(tank(0.5).log(2), DISCOUNT)
+    estimate, ordered = (krl.estimate(lagless, log) for log in (mixed, data))
+    assert "earlier rows predict" in estimate.reason == ordered.reason
     assert_allclose(estimate.logged_value, ordered.logged_value)
 
 

@@ -40,15 +40,16 @@ def estimate(
     _check_match(policy, data.require_rewards())
     if not policy.needs_memory:
         return estimate_value(policy, data, seed, progress)
-    from kernelrl.solvers.offline.memory import estimate_with_memory
+    from kernelrl.solvers.offline.modelling import PlantLog, estimate_with_memory
 
     def start(count: int) -> "Control":
         loop = policy.start()
         return lambda readings, applied: loop.step(readings, applied).control.reshape(count, -1)
 
-    task = policy.action_set, policy.discount, seed, overlaps(policy.fingerprints, data)
+    log, in_sample = PlantLog(data, policy.action_set), overlaps(policy.fingerprints, data)
     with serial_blas():
-        return estimate_with_memory(start, data, *task, portion(progress, 0, 1))
+        shown = portion(progress, 0, 1)
+        return estimate_with_memory(start, log, policy.discount, seed, in_sample, shown)
 
 
 def _check_match(policy: Policy, data: Transitions) -> None:

@@ -116,13 +116,14 @@ def _by_default(
     """Return a policy with memory if that clearly wins, and otherwise one without."""
     forward = monotone(progress)
     planned = cache(partial(plan_on_states, found, seed, representatives, forward))
-    known: Any = []
+    known = []
     if found.may_need_memory:
-        from kernelrl.solvers.offline.memory import Remembering, law_with_memory
+        from kernelrl.solvers.offline.memory import Chooser
 
-        known = law_with_memory(found, limits, tracks, lambda: planned()[0], seed, forward)
-        if isinstance(known, Remembering):
-            return _with_memory(known, found, limits)
+        chooser = Chooser(found, limits, tracks, lambda: planned()[0], seed)
+        if chosen := chooser.choose(forward):
+            return _with_memory(chosen, found, limits)
+        known = chooser.problems
     (law, imitates), aside = planned()
     info = verdict_on_states(found, law, seed, imitates, known)
     info["set_aside"]["transitions"] = aside

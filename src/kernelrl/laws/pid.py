@@ -45,16 +45,19 @@ class PidLaw:
         return np.zeros(1 + 2 * m + d)
 
     def with_setpoint(self, sensor: int, signal: int, logged: float) -> "PidLaw":
-        """Return the law of that sensor's error from a signal, which so far stood at `logged`."""
-        proportional, integral, initial = (
-            p.copy() for p in (self.proportional, self.integral, self.initial)
-        )
-        initial[:, -1] += (proportional[:, signal] + proportional[:, sensor]) * logged
+        """Return the law of that sensor's error from a signal, which so far stood at `logged`.
+
+        It takes the place of a constant set-point, or of another signal.
+        """
+        proportional, integral = self.proportional.copy(), self.integral.copy()
+        initial, holding = self.initial.copy(), integral[:, sensor] != 0
+        others = holding[:, None] & (integral[:, :-1] == -integral[:, [sensor]])
+        initial[:, -1] += (proportional[:, sensor] + (proportional * others).sum(axis=1)) * logged
+        proportional[others], integral[:, :-1][others], integral[holding, -1] = 0, 0, 0
         proportional[:, signal], integral[:, signal] = (
             -proportional[:, sensor],
             -integral[:, sensor],
         )
-        integral[integral[:, sensor] != 0, -1] = 0.0
         return replace(self, proportional=proportional, integral=integral, initial=initial)
 
     def update(
