@@ -5,7 +5,10 @@ mean increment joins the inputs, and the fit has a metric of its own. Every samp
 rare large loss is no outlier.
 """
 
+from dataclasses import replace
+
 import numpy as np
+from scipy.linalg import block_diag
 
 from kernelrl.checks import Array, Floats
 from kernelrl.compute.rollouts import REWARD_PROBES
@@ -38,11 +41,12 @@ def learn_reward(
     units, pairs = Units.of(outputs, np.eye(1)), products(d if np.ptp(rewards) else 0, present)
     targets = units.standard(outputs)
 
-    def fitted(metric: Floats) -> Ridge:
-        found = learn_metric(inputs, outputs, metric, rng, overlap=_OVERLAP, pairs=pairs)
-        count = int(np.clip(_CENTRES_PER_ROOT * len(inputs) ** 0.5, *_CENTRES))
-        return Regression(found.basis(inputs, count, rng), inputs, targets).ridge()
+    def fitted(points: Array, metric: Floats, pairs: Array) -> Ridge:
+        found = learn_metric(points, outputs, metric, rng, overlap=_OVERLAP, pairs=pairs)
+        count = int(np.clip(_CENTRES_PER_ROOT * len(points) ** 0.5, *_CENTRES))
+        return Regression(found.basis(points, count, rng), points, targets).ridge()
 
+    points, narrowing = inputs, None
     polynomial = Expansion.over(inputs, np.ones((p + d, 1)), 2, rng, overlap=1.0, pairs=pairs)
     ridge = Regression(polynomial, inputs, targets).ridge()
     if ridge.errors[0] > _GOOD_ENOUGH**2:
@@ -50,14 +54,26 @@ def learn_reward(
         metric = np.zeros((p + d, present + d))
         metric[:present, :present], metric[p:, :d] = np.eye(present), np.eye(d)
         metric[p:, present:] = np.eye(d) * _INCREMENT_LENGTH / (increments.std() + 1e-6)
-        ridge = fitted(metric)
+        ridge = fitted(inputs, metric, pairs)
         if (readers := peak_directions(samples, samples.points + increments, rng)) is not None:
-            narrow = np.zeros((p + d, len(readers)))
-            narrow[:d] = narrow[p:] = readers.T
-            peak = fitted(narrow)
-            ridge = peak if peak.errors[0] < _FAVOURED * ridge.errors[0] else ridge
+            matrix = np.zeros((p + d, len(readers)))
+            matrix[:d] = matrix[p:] = readers.T
+            peak = fitted(inputs @ matrix, np.eye(len(readers)), pairs[:0])
+            if peak.errors[0] < _FAVOURED * ridge.errors[0]:
+                ridge, points, narrowing = peak, inputs @ matrix, matrix
     mean, probes = units.restored(ridge.function()), ridge.probes(REWARD_PROBES, rng)
     # The ridge's own errors discount large misses, and a few large losses are just that.
-    errors = np.maximum(ridge.errors, (units.standard(mean(inputs)) - targets).var(axis=0))
+    errors = np.maximum(ridge.errors, (units.standard(mean(points)) - targets).var(axis=0))
     deviations = ridge.deviations(draws, errors, rng) * units.scale
-    return mean.with_weights(np.hstack([mean.weights, probes * units.scale])), deviations
+    function = mean.with_weights(np.hstack([mean.weights, probes * units.scale]))
+    return (
+        (function, deviations) if narrowing is None else _widened(function, deviations, narrowing)
+    )
+
+
+def _widened(function: Expansion, deviations: Floats, matrix: Floats) -> tuple[Expansion, Floats]:
+    """Turn a function of x @ matrix that has no products, and its draws, into those of x."""
+    lift = block_diag(1.0, matrix, np.eye(len(function.centres)))
+    offset, metric = function.offset @ np.linalg.pinv(matrix), matrix @ function.metric
+    wide = replace(function, offset=offset, metric=metric, weights=lift @ function.weights)
+    return wide, lift @ deviations
