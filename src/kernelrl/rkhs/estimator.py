@@ -118,7 +118,7 @@ class ValueEstimator(BaseEstimator):
     def predict(self, states: ArrayLike, return_std: bool = False) -> Any:
         """Return the value at states (n, d) or one state, and with `return_std` its deviation."""
         rows, pick = self._queries(states)
-        values = sum(part._value.values(rows) for part in self._parts())[pick]
+        values = np.sum([part._value.values(rows) for part in self._parts()], axis=0)[pick]
         if not return_std:
             return values
         return values, self._fit.deviations(Functionals.values_at(rows))[pick]
@@ -126,7 +126,7 @@ class ValueEstimator(BaseEstimator):
     def gradient(self, states: ArrayLike) -> Floats:
         """Return the value's gradient: (n, d), or (d,) for one state."""
         rows, pick = self._queries(states)
-        return sum(part._value.gradients(rows) for part in self._parts())[pick]
+        return np.sum([part._value.gradients(rows) for part in self._parts()], axis=0)[pick]
 
     def predict_cost(self, states: ArrayLike, return_std: bool = False, **dynamics: Any) -> Any:
         """Return U V under these dynamics (G.1), and its deviation without the noise (G.2)."""
@@ -171,7 +171,7 @@ class ValueEstimator(BaseEstimator):
             method.add_request(param="anchors", alias=True)
         return request
 
-    def _parts(self) -> list[Any]:
+    def _parts(self) -> "list[ValueEstimator]":
         """Return the estimators whose own functions add up to the value."""
         return [self, *(self._prior._parts() if self._prior else [])]
 

@@ -49,7 +49,8 @@ class Potential:
 
     def fitted(self, states: Floats, values: Floats) -> Self:
         """Return the potential that fits these values best."""
-        return replace(self, weights=np.linalg.lstsq(self._features(states), values, rcond=1e-3)[0])
+        weights = np.linalg.lstsq(self._features(states), values, rcond=1e-3)[0]
+        return replace(self, weights=weights.astype(float))
 
     def added_to(self, smoother: Smoother, columns: Floats) -> Smoother:
         """Return a kernel's average, with Φ times `columns` added to its outputs."""

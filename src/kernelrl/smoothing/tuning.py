@@ -5,7 +5,7 @@ give the best policy. So each candidate's KBSF policy is also run on a regressio
 samples, and a pattern search follows those returns. They also give the shaping potential.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
@@ -164,7 +164,7 @@ class _Search:
                     break
         return best
 
-    def _moves(self) -> Iterator[list[_Move]]:
+    def _moves(self) -> Iterator[Sequence[_Move]]:
         """Yield groups of moves, of which one at most can help."""
 
         def widen(step: Floats) -> _Move:

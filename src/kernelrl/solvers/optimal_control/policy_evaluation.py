@@ -86,7 +86,7 @@ class PolicyEvaluation:
         if not (system.discount_rate or problem.seeks_goal) and problem.schedule is not None:
             anchors, values = problem.schedule.points[:, : states.shape[1]], problem.floor
         known = Functionals.values_at(anchors)
-        given = values - prior_applied(problem, known) if len(known) else []
+        given = values - prior_applied(problem, known) if len(known) else np.empty(0)
         return Batch(known.followed_by(functionals), np.r_[given, targets], len(known)), offset
 
     def _steady_residual(self) -> float:
