@@ -9,8 +9,10 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import signal, stats
 from scipy.integrate import odeint
+from typer.testing import CliRunner
 
 import kernelrl as krl
+from kernelrl.cli import app
 from kernelrl.models.grey_box.loops import Noise, smoother_sums
 from kernelrl.models.state_space.records import Records
 
@@ -144,6 +146,14 @@ def test_records_missing_readings_a_faster_clock_and_a_wrong_dead_time():
     assert model.system.equations.actuators[0].delay == 2
 
 
+def test_a_gain_that_differs_between_records_keeps_a_range_that_covers_both():
+    first, second = spring_log(0, 300), spring_log(1, 300)
+    log = {"x": np.r_[first["x"], second["x"]], "u": np.r_[first["u"], second["u"] / 1.2]}
+    model = identify(log | {"episode": np.arange(600) // 300}, spring())
+    low, high = model.info["unknowns"]["b"]["range"]
+    assert 1 < low < 1.5 < 1.2 * 1.5 < high < 2.5
+
+
 @pytest.mark.parametrize(
     ("system", "words"),
     [
@@ -223,3 +233,28 @@ def test_the_report_tells_the_same_plant_from_another(model):
     assert all(title in page.html for title in ("Unknowns", "Step responses", "Residual tests"))
     with pytest.raises(krl.InputError, match="tried on a log"):
         krl.report(model, "CartPole-v1")
+
+
+def test_the_commands_take_a_system_and_a_model(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    rng = np.random.default_rng(0)
+    u = np.repeat(rng.uniform(size=20), 10)
+    x = signal.lfilter([0, -np.expm1(-0.2) / 0.2], [1, -np.exp(-0.2)], u) + rng.normal(
+        0, NOISE, 200
+    )
+    np.savetxt("log.csv", np.c_[x, u], delimiter=",", header="X,u", comments="")
+    (tmp_path / "lag.toml").write_text(
+        'sample_time = 1\ncost = "x**2"\nunknowns.a.range = [0.01, 1]\ncontrols.u.range = [0, 1]\n'
+        'states.x = { range = [0, 5], rate = "u - a*x" }'
+    )
+
+    def run(line):
+        return CliRunner().invoke(app, line.split(), catch_exceptions=False).stdout
+
+    assert "a = 0." in run("identify log.csv --system lag.toml")
+    assert_allclose(krl.load("model.krl").unknowns["a"], 0.2, rtol=0.01)
+    errors = json.loads(run("evaluate model.krl log.csv --json"))["model"]
+    assert_allclose(errors["X"], NOISE, rtol=0.2)
+    assert run("report model.krl").startswith("Good.")
+    with pytest.raises(krl.InputError, match="kernelrl solve"):
+        run("export model.krl")

@@ -30,7 +30,7 @@ SIGNIFICANT = 20.0  # a fall in the deviance that chance does not give
 _COUNTS = {1: (6, 10, 16), 2: (4, 5)}  # centres along each axis, by the number of arguments
 _TRIED, _PAIRED_RATES, _PAIRED_ARGUMENTS = 3, 3, 4
 _NEGLIGIBLE = 0.005  # of a rate's size
-_STIFFER = 1e-4
+_STIFFER = 1e-4  # of the process noise's variance
 _SIZES = np.logspace(0, 7, 29)  # prior variances, in units of the best-known direction's error
 
 
@@ -43,10 +43,14 @@ def corrected(fit: Fit) -> Fit:
             jobs = [*jobs[:1], *((stiff, kernel) for kernel in _candidates(stiff)[:2])]
         shapes = {(k.state, k.arguments, k.count): (fit, guide, k) for guide, k in jobs}
         rivals = parallel_map(lambda job: _with(*job), shapes.values())
-        if not (rivals := [rival for rival in rivals if np.isfinite(rival.misfit)]):
-            break
-        best = _resized(_resized(min(rivals, key=_merit)))
-        if _merit(best) > _merit(fit) - SIGNIFICANT / 2 or _is_negligible(best):
+        rivals = sorted((rival for rival in rivals if np.isfinite(rival.misfit)), key=_merit)
+        # Two arguments gain faster at first, so the best with one is fitted to the end as well.
+        simple = [rival for rival in rivals if len(rival.structure.kernels[-1].arguments) == 1]
+        finalists = dict.fromkeys(rivals[:1] + simple[:1])
+        best = min(
+            parallel_map(lambda r: _resized(_resized(r)), finalists), key=_merit, default=fit
+        )
+        if not _merit(best) < _merit(fit) - SIGNIFICANT / 2 or _is_negligible(best):
             break
         fit = best
     return fit

@@ -191,7 +191,7 @@ class Fit:
     @cached_property
     def whole(self) -> Grams:
         """The Gram matrices of all rows."""
-        return Grams(*map(sum, zip(*self.blocks, strict=True)))
+        return Grams(*(np.sum(parts, axis=0) for parts in zip(*self.blocks, strict=True)))
 
     def normal(self, grams: Grams, offset: Floats | float = 0, local: Floats | float = 0) -> Normal:
         """Return the normal equations with the priors, whose means lie at these offsets."""
@@ -218,7 +218,7 @@ class Fit:
                 steps.append(shared)
         except np.linalg.LinAlgError:
             total = np.inf
-        return np.reshape(steps, (len(steps), len(self.point))), np.nan_to_num(total, nan=np.inf)
+        return np.reshape(steps, (len(steps), len(self.point))), float(np.fmin(total, np.inf))
 
     def response(self, state: int, pushes: Floats) -> Floats:
         """Return the scaled change of the predictions if each column were added to a rate."""

@@ -38,7 +38,7 @@ class Kernel:
 
     state: int
     arguments: tuple[int, ...]
-    ranges: tuple[tuple[float, float], ...]
+    ranges: tuple[tuple[float, ...], ...]
     periods: tuple[float, ...]
     count: int
     size: float = 1.0

@@ -166,7 +166,8 @@ class Structure:
     @cached_property
     def _natives(self) -> tuple[Native, Native]:
         pushes, weights = variables(self.order), variables(len(self.basis))
-        e, length = self.corrected(weights), variables(1)[0]
+        e = self.corrected(weights)
+        length: Any = variables(1)[0]
         if self._sticking:
             moved = advance_with_friction(System.of(e), length, self._sticking, pushes)[0]
         else:

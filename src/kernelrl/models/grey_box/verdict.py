@@ -19,7 +19,7 @@ __all__ = ["summary"]
 
 _WORSE = 2.0  # times the linear model's error, from which the equations do not fit
 _SLIGHT, _SLIGHT_STEP = 0.05, 0.01  # of a sensor's spread: a free run's error, and one step's
-_SHARED = "rows", "records", "missing", "closed_loop", "setpoints", "unexcited"
+_SHARED = "closed_loop", "setpoints"
 
 
 def summary(
@@ -44,6 +44,9 @@ def summary(
     return {
         "problems": [*misfits, *unknowns.problems()],
         "notes": [*notes, *_departures(model, declared), *unknowns.notes()],
+        "rows": len(readings),
+        "records": len(model.records.lengths),
+        "missing": int(np.isnan(readings).sum()),
         **{key: model.linear.info[key] for key in _SHARED},
         "time_step": wiring.step,
         "criterion": "prediction error" if fit.noise.process.any() else "free-run error",
