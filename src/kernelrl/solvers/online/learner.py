@@ -22,7 +22,7 @@ from kernelrl.solvers.policy_search.planner import Planner
 from kernelrl.solvers.policy_search.policy_gradient import IMITATED, ascend, imitation
 from kernelrl.solvers.policy_search.policy_iteration import fit_actor, improve
 
-__all__ = ["Learner"]
+__all__ = ["Learner", "has_aim"]
 
 _PESSIMISM = Pessimism(0.005)
 _REMEMBERED = 4
@@ -67,7 +67,7 @@ class Learner:
         self.planner, self.best = planner, None
         if chosen:
             self.best = self._assess(planner, chosen)
-        elif late or _has_aim(planner.ensemble.samples):
+        elif late or has_aim(planner.ensemble.samples):
             self.best = self._best(planner, rounds_left)
         if self.best:
             scores = as_scores(self.best.actor, planner.whitening)
@@ -144,7 +144,7 @@ class Learner:
         return found if found.score > best.score else best
 
 
-def _has_aim(samples: Samples) -> bool:
+def has_aim(samples: Samples) -> bool:
     """Return whether anything but the price of the action has been seen to affect the return."""
     if samples.terminated.any():
         return True
