@@ -21,7 +21,8 @@ from kernelrl.safety.learnt.constraints import Constraints
 from kernelrl.solvers.offline.counterfactual import Counterfactual, Outcome
 from kernelrl.solvers.offline.estimate import Estimate
 from kernelrl.solvers.offline.examination import Examination
-from kernelrl.solvers.offline.modelling import NoModel, PlantLog, may_be_confounded
+from kernelrl.solvers.offline.feedback import feedback_problems
+from kernelrl.solvers.offline.modelling import NoModel, PlantLog
 from kernelrl.solvers.offline.pid_cloning import clone_pid
 from kernelrl.solvers.offline.replay import Control
 from kernelrl.solvers.offline.robust_control import control_of, robust_law
@@ -36,11 +37,6 @@ __all__ = ["Chooser", "Remembering"]
 _WORTH_MEMORY = 0.1  # the lead over a policy without it
 _DRIFT = 0.1  # the spread among the draws' step responses that bears out a test of drift
 _MODEL_KEYS = "order", "delays", "rank", "noise", "held_out", "uncertainty", "response_time"
-_CONFOUNDED = (
-    "the actions react to the readings, and also to something slow that is not in the log. If that "
-    "moves the plant too, the log misleads about what the actions do. Log it as a signal, or add "
-    "random steps of about a tenth of the range to the action."
-)
 
 
 class Remembering(NamedTuple):
@@ -100,14 +96,8 @@ class Chooser:
 
     def _on_model(self, task: Task, pid: PidLaw | None, progress: Progress) -> Remembering | None:
         info, evaluator = task.model.info, self.found.evaluator
-        self.problems = list(info["problems"])
-        doubtful = info["unexcited"]
-        if (
-            not (doubtful or pid)
-            and evaluator.diagnosis.remembers
-            and may_be_confounded(task.model)
-        ):
-            doubtful, self.problems = True, [*self.problems, _CONFOUNDED]
+        misleading = feedback_problems(task.model, evaluator.diagnosis.remembers and not pid)
+        self.problems, doubtful = info["problems"] + misleading, info["unexcited"] or misleading
         if doubtful and (pid or not self.must_track):
             return pid and self._result(pid, task, None)
         judge = Counterfactual(task.model, task.formula, evaluator.discount)

@@ -11,21 +11,20 @@ from kernelrl.data.transitions import Transitions
 from kernelrl.errors import InputError
 from kernelrl.laws.actions import ActionSet
 from kernelrl.models.state_space.identification import identify_model
-from kernelrl.models.state_space.model import StateSpaceModel
 from kernelrl.models.symbolic.definition import MAX_CONTROLS, MAX_STATES, MAX_VALUES
 from kernelrl.safety.learnt.constraints import Constraints
 from kernelrl.solvers.offline.counterfactual import Counterfactual
 from kernelrl.solvers.offline.estimate import Estimate
+from kernelrl.solvers.offline.feedback import feedback_problems
 from kernelrl.solvers.offline.objective import with_setpoints_as_signals
 from kernelrl.solvers.offline.replay import Control
 from kernelrl.solvers.offline.reward_recovery import recovered_formula
 from kernelrl.solvers.offline.task import Task, levels_of
 from kernelrl.streaming.summaries import Progress, portion
 
-__all__ = ["NoModel", "PlantLog", "estimate_with_memory", "may_be_confounded"]
+__all__ = ["NoModel", "PlantLog", "estimate_with_memory"]
 
 _MOST_ROWS = 20_000  # the latest of a longer log
-_LAGS, _SPARSE = 3, 6.0  # The latter is a kurtosis, which is 3 for Gaussian surprises.
 
 
 class NoModel(InputError):
@@ -89,25 +88,6 @@ class PlantLog:
         return task
 
 
-def may_be_confounded(model: StateSpaceModel) -> bool:
-    """Tell whether a slow part of the actions, under feedback, may have followed a hidden load.
-
-    A logged set-point explains such a part, and so do steps, as of a test signal or a set-point
-    that was not logged. Those show as surprises in the actions that are few and large.
-    """
-    if model.info["setpoints"] or not model.info["closed_loop"]:
-        return False
-    records, m = model.records, len(model.action_names)
-    known = [records.filled, records.inputs[:, m:], np.ones(len(records))]
-    both = np.hstack([records.filled, records.inputs])
-    columns = np.column_stack([*known, *(both[records.earlier(k + 1)] for k in range(_LAGS))])
-    rows = records.past(_LAGS)
-    rows[records.starts[1:] - 1] = False  # A record's last inputs are only held.
-    columns, actions = columns[rows], records.inputs[rows, :m]
-    squares = (actions - columns @ np.linalg.lstsq(columns, actions)[0]) ** 2
-    return bool(((squares**2).mean(axis=0) < _SPARSE * squares.mean(axis=0) ** 2).any())
-
-
 def estimate_with_memory(
     start: Callable[[int], Control],
     log: PlantLog,
@@ -122,6 +102,8 @@ def estimate_with_memory(
         task = log.task(None, seed, portion(progress, 0, 0.8))
     except NoModel as cause:
         return declined(f"following a memory needs a model of the plant, but {cause}")
+    if problems := feedback_problems(task.model, unexplained_memory=False):
+        return declined(problems[0])
     judge, info = Counterfactual(task.model, task.formula, discount), task.model.info
     outcome = judge.run(start)
     if info["unexcited"] or (info["problems"] and not judge.beats_the_log(outcome)):
