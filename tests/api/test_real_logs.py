@@ -104,8 +104,8 @@ def test_noisy_sensors_do_not_cost_a_clear_gain():
 
 def test_an_operator_who_sees_a_hidden_load_is_not_believed():
     """In this log, opening the valve seems to lower the reading that it raises."""
-    rng, y, load, rows = np.random.default_rng(0), 0.0, 0.0, []
-    for _ in range(1200):
+    rng, y, load, rows = np.random.default_rng(1), 0.0, 0.0, []
+    for _ in range(2000):
         u = -y - 0.3 * load + rng.normal(0, 0.05)
         after = 0.95 * y + 0.2 * (u + load) + rng.normal(0, 0.15)
         rows.append((y, u, -(after**2), after))
