@@ -57,6 +57,7 @@ def recalling_module(
 
     def answers(readings: Floats) -> tuple[Floats, Array]:
         fresh = np.tile(history.fresh(d, action_set), (len(readings), 1))
+        assert module.answers is not None
         return module.answers(history.stacked(readings, fresh))
 
     return replace(

@@ -43,8 +43,8 @@ def as_scores(actor: Expansion, whitening: Whitening) -> Smoother:
     offset = own.offset + actor.offset @ whitening.inverse
     projection = Projection(own.periods, offset, own.matrix @ metric)
     centres = actor.centres / actor.widths[0]
-    terms = {"linear": linear, "quadratic": quadratic if len(quadratic) else None}
-    return Smoother(Gaussian, projection, centres, table + constant, neighbors=None, **terms)
+    curvatures = quadratic if len(quadratic) else None
+    return Smoother(Gaussian, projection, centres, table + constant, linear, None, curvatures)
 
 
 def as_actor(scores: Smoother, whitening: Whitening) -> Expansion:

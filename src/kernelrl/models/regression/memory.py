@@ -52,7 +52,7 @@ def find_history(
         return standardised(np.hstack([next(parts), action_set.encode(stacked.actions), *parts]))
 
     def errors(history: History) -> Floats:
-        width = d + np.count_nonzero(data.periods)
+        width = d + int(np.count_nonzero(data.periods))
         rng, present = np.random.default_rng(seed), width + action_set.width
         return held_out_errors(inputs(history), steps, width, rng, present) + _NEGLIGIBLE / _CLEARLY
 

@@ -44,6 +44,7 @@ def peak_directions(samples: Samples, after: Array, rng: np.random.Generator) ->
         return total
 
     every = range(len(readers))
+    chosen: tuple[int, ...]
     least, chosen = min((error(pair), pair) for pair in combinations(every, 2))
     while len(chosen) < min(_MOST_CHOSEN, len(readers)):
         less, more = min((error((*chosen, j)), (*chosen, j)) for j in every if j not in chosen)

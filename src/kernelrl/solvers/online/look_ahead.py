@@ -41,6 +41,7 @@ class LookAhead:
         self._values = known.values.min(), known.values.max()
         steps = int(np.clip(_HORIZON * ensemble.span, 2, _LONGEST))
         self._changes = _smooth_changes(steps, ensemble.action_set.width, self._rng)
+        self._plans: Array  # (copies, steps, k, 1)
         self._prepare(1)
 
     def __call__(self, states: Floats) -> Floats:
