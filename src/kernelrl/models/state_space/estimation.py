@@ -13,7 +13,7 @@ from kernelrl.models.state_space.stability import mean_jacobian, poles
 from kernelrl.models.state_space.structure import Candidate
 from kernelrl.models.state_space.subspace import MAX_DELAY
 
-__all__ = ["Predictor", "predictor_of", "restart_excess", "together"]
+__all__ = ["Predictor", "carried", "predictor_of", "restart_excess", "together"]
 
 _NUDGE, _MOST_STEPS = 1e-6, 20
 _SETTLED = 200  # readings after which the first state no longer matters
@@ -174,6 +174,13 @@ class Predictor:
             if (np.abs(gain) < 0.01 + 1e-3 * cost).all():
                 break
         return typical + points @ self.scatter.T
+
+
+def carried(fit: Fit, source: Records, target: Records, iterations: int) -> Fit:
+    """Fit a model further on other records than its own."""
+    run = predictor_of(Problem.of(source, fit), fit).run(target)
+    first = np.ascontiguousarray(run.regressors[target.starts[:-1], : fit.model.size])
+    return Problem.of(target, fit).fit(replace(fit.model, initial=first), iterations)
 
 
 def restart_excess(problem: Problem, fit: Fit) -> float:

@@ -123,10 +123,12 @@ def _is_followed(signal: Floats, readings: Floats, records: Records, any_units: 
 def _reaction(tests: _Regressions, u: Floats, y: Floats, known: list[Floats]) -> float:
     """Return how far the actions' surprises follow the readings' (Granger causality).
 
-    Both are clipped, since the steps of a set-point that was not logged would drown the rest.
+    Both are clipped, since the steps of a set-point that was not logged would drown the rest. An
+    action that is held is no surprise.
     """
     records, past = tests.records, tests.past(y)
-    moves = _clipped(tests.left(u, *known, past[records.earlier(2)]))
+    moved = (u != u[records.earlier(1)])[tests.rows]
+    moves = _clipped(np.where(moved, tests.left(u, *known, past[records.earlier(2)]), 0))
     news = _clipped(tests.left(y, *known, past))
     count = len(news)
     products = np.array([moves[lag:].T @ news[: count - lag] for lag in range(3)])
@@ -135,9 +137,8 @@ def _reaction(tests: _Regressions, u: Floats, y: Floats, known: list[Floats]) ->
 
 
 def _clipped(values: Floats) -> Floats:
-    centred = values - np.median(values, axis=0)
-    limit = np.quantile(np.abs(centred), 0.9, axis=0)
-    kept = centred.clip(-limit, limit)
+    limits = [np.quantile(size[size > 0], 0.9) if size.any() else 0 for size in np.abs(values).T]
+    kept = values.clip(-np.array(limits), limits)
     return (kept - kept.mean(axis=0)) / (kept.std(axis=0) + 1e-9)
 
 

@@ -21,9 +21,13 @@ from kernelrl.models.state_space.structure import Candidate, Prior, flatten, unf
 
 __all__ = ["Fit", "Problem", "correlation_time", "run_along"]
 
+Guard = Growth | FilterBarrier
+
 _THREADED = 20_000  # rows from which records are shared out among threads
 _FLOOR = 1e-10  # the mean square below which no model is better than another
 _WORST, _OUTLYING = 30.0, 10.0  # what a block may add, in mean squares and in median blocks
+_LEAST_SENSITIVE = 0.01  # of the median, for damping
+_AMPLE = 300  # independent errors from which a free run's prior may widen
 _FEWEST = 100  # independent errors that any log is taken to hold
 
 
@@ -64,7 +68,7 @@ class _Trial(NamedTuple):
     run: Run
     errors: Floats
     variances: Floats
-    active: list[Growth | FilterBarrier]
+    active: list[Guard]
 
 
 @dataclass(frozen=True, eq=False)
@@ -108,6 +112,14 @@ class Problem:
         self.records, self.weights, self.correlation, self.work = records, weights, correlation, 0.0
         self.roots = np.sqrt(weights)[:, None] * ~np.isnan(records.readings)
         self.scored, self.counts = self.roots > 0, (self.roots**2).sum(axis=0) + 1e-9
+
+    @classmethod
+    def of(cls, records: Records, fit: Fit) -> "Problem":
+        """Return the problem on which to fit a chosen model further."""
+        scored = records.past(max(fit.model.delays) + 1).astype(float)
+        problem = cls(records.jittered if fit.model.filtered else records, scored)
+        problem.correlation = problem.correlation_of(fit)
+        return problem
 
     @property
     def evidence(self) -> float:
@@ -160,14 +172,14 @@ class Problem:
         self.work += 2 * goal.seconds
         whole, rises = Grams(*map(sum, zip(*blocks, strict=True))), []
         # What a fit that was cut short could still gain is no part of the rise.
-        left = whole.normal(goal.precision, goal.mean - goal.start, goal.local, -fit.model.initial)
+        left = (whole.total - blocks[0].total)[: len(goal.free), -1] / BLOCKS
         for block in blocks[1:]:
-            block.total[: len(goal.free), -1] -= left.shared_gradient / BLOCKS
+            block.total[: len(goal.free), -1] -= left
             block.total[-1] = block.total[:, -1]
             others = Grams(whole.total - block.total, whole.local - block.local)
             others.total[:, -1], others.local[..., -1] = -block.total[:, -1], -block.local[..., -1]
             try:
-                shared, local, _ = others.normal(goal.precision, 0, goal.local, 0).step(1e-10)
+                shared, local, _ = others.normal(goal.precision, 0, goal.local, 0).step(1e-8)
                 rises.append(block.squares_after(shared, local) - block.total[-1, -1])
             except np.linalg.LinAlgError:
                 rises.append(np.inf)
@@ -181,16 +193,15 @@ class _Objective:
     """The cost of one structure, as a function of its free parameters and initial states."""
 
     def __init__(self, problem: Problem, model: Candidate, prior: Prior | None) -> None:
-        mean, spread = prior or model.prior()
+        mean, spread = prior or model.prior(1 if model.filtered else problem.evidence / _AMPLE)
         self.problem, self.model, self.values = problem, model, flatten(model.dynamics)
         self.free = free = np.flatnonzero(spread)
         self.start, self.mean, self.precision = self.values[free], mean[free], spread[free] ** -2
         self.inputs = problem.records.delayed(model.delays)
         self.local = np.repeat([0.1, 10.0], [model.order, model.drifts])
-        self.guards: list[Growth | FilterBarrier] = [
-            FilterBarrier(len(model.initial))
-        ] * model.filtered
-        self.guards += [Growth(model.order, int(problem.records.lengths.max()))] * model.stable
+        self.guards: list[Guard] = [FilterBarrier(len(model.initial))] if model.filtered else []
+        if model.stable:
+            self.guards.append(Growth(model.order, int(problem.records.lengths.max())))
         self.last = len(free) + model.size
         places = np.full(len(self.values), self.last)
         places[free] = np.arange(len(free))
@@ -228,7 +239,9 @@ class _Objective:
             for term, gradient in guard.residuals(trial.dynamics, trial.run.mean_kernels):
                 normal.shared[:] += np.outer(gradient[self.free], gradient[self.free])
                 normal.shared_gradient[:] -= term * gradient[self.free]
-        return normal
+        # A parameter that hardly matters yet would otherwise leap, and spoil every step.
+        typical = np.median(normal.shared.diagonal() / self.precision) if len(self.free) else 0
+        return normal._replace(floor=_LEAST_SENSITIVE * typical * self.precision)
 
     def grams(self, trial: _Trial, pieces: list[list[Piece]]) -> list[Grams]:
         """Return the Gram matrices of (∂ŷ/∂θ, ∂ŷ/∂x₀, e) for each block, scaled to unit noise."""

@@ -2,20 +2,18 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
 
-from kernelrl.compute.threads import parallel_map
 from kernelrl.data.transitions import Transitions
 from kernelrl.errors import InputError
 from kernelrl.models.state_space.columns import Columns
-from kernelrl.models.state_space.estimation import Predictor, predictor_of
+from kernelrl.models.state_space.estimation import carried, predictor_of
 from kernelrl.models.state_space.excitation import examine
-from kernelrl.models.state_space.fitting import Fit, Problem, correlation_time
+from kernelrl.models.state_space.fitting import Problem, correlation_time
 from kernelrl.models.state_space.model import StateSpaceModel
 from kernelrl.models.state_space.records import Records, without_spikes
-from kernelrl.models.state_space.selection import select
+from kernelrl.models.state_space.selection import extended, select
 from kernelrl.models.state_space.validation import blurred, bootstrap, held_out_runs
 from kernelrl.models.state_space.verdict import summary
 
@@ -63,22 +61,24 @@ def identify_model(
     progress(0.05)
     # Without excitation, a nonlinearity could only learn the controller.
     linear |= len(found.still + found.bound) == len(columns.action_names)
-    chosen = select(records, found.reaction, len(everything), linear, rng)
-    progress(0.8)
-    whole = records
+    chosen, whole = select(records, found.reaction, linear, rng), records
     if len(sample) < len(everything):
+        progress(0.3)
         whole = columns.standardised(everything.select(everything.spans(_LONGEST)))
-    fits = list(dict.fromkeys([*chosen.members, chosen.lead, chosen.linear]))
-    final = dict(zip(fits, parallel_map(partial(_finished, records, whole), fits), strict=True))
+        chosen = extended(chosen, records, whole, rng)
     progress(0.9)
-    best, lead = chosen.members[0], chosen.lead
-    runs = held_out_runs(_problem(records, best), chosen.members[:3], chosen.linear)
+    final, tested = {}, {}
+    for fit in dict.fromkeys([*chosen.members, chosen.lead, chosen.linear]):
+        final[fit] = predictor_of(Problem.of(whole, fit), fit)
+        tested[fit] = fit if whole is records else carried(fit, whole, records, 1)
+    members, lead = [tested[fit] for fit in chosen.members], tested[chosen.lead]
+    runs = held_out_runs(Problem.of(records, members[0]), members[:3], tested[chosen.linear])
     outward = columns.sensors.outward
-    draws = bootstrap(_problem(records, lead), chosen.members if lead is best else [lead], rng)
+    draws = bootstrap(Problem.of(records, lead), members if lead is members[0] else [lead], rng)
     model = StateSpaceModel(
         columns=columns,
         members=[final[fit] for fit in chosen.members],
-        lead=final[lead],
+        lead=final[chosen.lead],
         baseline=final[chosen.linear],
         plausible=[blurred(draw, found.unexcited, rng) for draw in draws],
         records=sample,
@@ -87,22 +87,3 @@ def identify_model(
     model.info.update(summary(model, found, chosen, everything))
     progress(1.0)
     return model
-
-
-def _problem(records: Records, fit: Fit) -> Problem:
-    """Return the problem on which to fit a chosen model further."""
-    scored = records.past(max(fit.model.delays) + 1).astype(float)
-    problem = Problem(records.jittered if fit.model.filtered else records, scored)
-    problem.correlation = problem.correlation_of(fit)
-    return problem
-
-
-def _finished(searched: Records, whole: Records, fit: Fit) -> Predictor:
-    """Return a fit as a predictor, refitted to the whole log if only a part was searched."""
-    predictor = predictor_of(_problem(searched, fit), fit)
-    if whole is searched:
-        return predictor
-    first = predictor.run(whole).regressors[whole.starts[:-1], : fit.model.size]
-    problem = _problem(whole, fit)
-    last = problem.fit(replace(fit.model, initial=np.ascontiguousarray(first)), 30)
-    return predictor_of(problem, last) if last.sound else predictor

@@ -37,6 +37,7 @@ class Normal(NamedTuple):
     local: Floats  # (s, n, n)
     shared_gradient: Floats  # (q,)
     local_gradient: Floats  # (s, n)
+    floor: Floats = np.zeros(1)  # (q,), added to the diagonal that scales the damping
 
     def step(self, damping: float) -> tuple[Floats, Floats, float]:
         """Return the damped step of both kinds of parameter, and the fall in cost it promises."""
@@ -45,7 +46,7 @@ class Normal(NamedTuple):
         both = np.concatenate([self.cross, self.local_gradient[..., None]], axis=2)
         solved = np.linalg.solve(local, both)
         removed = both.reshape(-1, q + 1).T @ solved.reshape(-1, q + 1)
-        reduced, diagonal = self.shared - removed[:q, :q], self.shared.diagonal()
+        reduced, diagonal = self.shared - removed[:q, :q], self.shared.diagonal() + self.floor
         reduced.flat[:: q + 1] += damping * diagonal
         shared = self.shared_gradient - removed[:q, q]
         if q:

@@ -52,6 +52,7 @@ def more_steps(model: Candidate, run: Run, rng: np.random.Generator) -> list[Can
         if len(now.weights) + count <= MAX_STEPS:
             z = run.regressors[:, : len(direction)] @ direction
             places = np.quantile(z, (np.arange(count) + rng.random(count)) / count)
+            places[2::3] = rng.uniform(z.min(), z.max(), count // 3)  # Rare values matter too.
             starts.append(model.with_steps(k, places, np.full(count, np.log(count))))
     return starts
 

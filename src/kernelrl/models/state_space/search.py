@@ -100,20 +100,20 @@ class Search:
                 break
         return fits
 
-    def grown(self, fit: Fit, budget: float) -> list[Fit]:
+    def grown(self, fit: Fit, budget: float, moves: tuple[Move, ...] = _MOVES) -> list[Fit]:
         """Add ridge functions, states and steps while they pay and the budget lasts.
 
         Return the fits on the way. Nothing else is tried until a first ridge function has paid.
         """
         path, failures, turn = [], 0, 0
-        while failures <= len(_MOVES) and self.problem.work < budget and fit.loss > _PERFECT:
-            move, turn, failures = _MOVES[turn % len(_MOVES)], turn + 1, failures + 1
+        while failures <= len(moves) and self.problem.work < budget and fit.loss > _PERFECT:
+            move, turn, failures = moves[turn % len(moves)], turn + 1, failures + 1
             self.problem.correlation = self.problem.correlation_of(fit)
             if not (fit.model.rank or move is more_ridges):
                 continue
             rival = self._race(starts, 15) if (starts := self._starts(move, fit)) else fit
             if self._score(rival) < self._score(fit):
-                rival = self._continued(rival, 15) if move is more_steps else self._retimed(rival)
+                rival = self._continued(rival, 30) if move is more_steps else self._retimed(rival)
                 rival = self.validated(rival)
                 if self.merit(rival) < self.merit(fit) - _CHANCE:
                     fit, failures = rival, 0

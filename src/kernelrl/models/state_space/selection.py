@@ -13,14 +13,15 @@ import numpy as np
 
 from kernelrl.compute.threads import parallel_map
 from kernelrl.errors import InputError
-from kernelrl.models.state_space.estimation import predictor_of
+from kernelrl.models.state_space.estimation import carried, predictor_of
 from kernelrl.models.state_space.fitting import Fit, Problem, correlation_time
+from kernelrl.models.state_space.moves import more_ridges, more_steps
 from kernelrl.models.state_space.records import Records
 from kernelrl.models.state_space.search import Search
 from kernelrl.models.state_space.structure import Prior
 from kernelrl.models.state_space.subspace import dead_times
 
-__all__ = ["Selection", "select"]
+__all__ = ["Selection", "extended", "select"]
 
 _MOST_MEMBERS = 8
 # Losses are logs of mean squares, in units of each sensor's variance.
@@ -30,7 +31,7 @@ _DISAGREE = 0.3  # the relative difference of two step responses that shows a bi
 
 
 class Selection(NamedTuple):
-    """The models to keep, fitted to the records that were searched.
+    """The models to keep.
 
     Attributes:
         members: those that predict, best first.
@@ -45,26 +46,26 @@ class Selection(NamedTuple):
 
 
 class _Effort(NamedTuple):
-    """Seconds of one core's work: a base, more for each row up to a limit, and the chains."""
+    """Seconds of one core's work: a base and more for each row. And how the chains share them."""
 
     least: float
     a_row: float
-    most: float
+    a_later_row: float  # of a long log, beyond those that were searched
     bases: int
     rounds: tuple[int, ...]  # the chains that run in each round
 
 
-_FILTERED = _Effort(0.9, 5e-4, 12.0, 2, (2, 2, 2))
-_FREE = _Effort(0.6, 1.5e-3, 45.0, 3, (9, 4, 2))
+_FILTERED = _Effort(0.9, 5e-4, 1e-4, 2, (2, 2, 2))
+_FREE = _Effort(0.6, 1.5e-3, 6e-4, 3, (9, 4, 2))
 
 
 class _Track:
     """The search under one criterion. It does each stage when that is first needed."""
 
-    def __init__(self, search: Search, guesses: list[tuple[int, ...]], rows: int) -> None:
+    def __init__(self, search: Search, guesses: list[tuple[int, ...]]) -> None:
         self.search = search
         self.effort = effort = _FILTERED if search.filtered else _FREE
-        self.budget = min(effort.least + effort.a_row * rows, effort.most)
+        self.budget = effort.least + effort.a_row * len(search.problem.records)
         self._linear = cache(lambda: search.linear(guesses, self.budget / 4))
 
     @property
@@ -97,17 +98,15 @@ class _Track:
         return search.distinct([self.linear[0], *(fit for chain in chains for fit in chain)])
 
 
-def select(
-    records: Records, reaction: float, rows: int, linear: bool, rng: np.random.Generator
-) -> Selection:
-    """Search standardised records, for a time in proportion to the `rows` that they stand for.
+def select(records: Records, reaction: float, linear: bool, rng: np.random.Generator) -> Selection:
+    """Search standardised records, for a time in proportion to their rows.
 
     `reaction` is how strongly the actions react to the readings; see `Excitation`.
     """
     guesses = [dead_times(records, 1), dead_times(records, 2), (0,) * records.inputs.shape[1]]
     scored = records.past(max(map(max, guesses)) + 1).astype(float)
     filtering, running = (
-        _Track(Search(Problem(each, scored), each is not records, own), guesses, rows)
+        _Track(Search(Problem(each, scored), each is not records, own), guesses)
         for each, own in zip((records.jittered, records), rng.spawn(2), strict=True)
     )
     if not (closed := reaction > _STRONG):
@@ -140,6 +139,28 @@ def select(
     return Selection([best], best, baseline, closed)
 
 
+def extended(
+    chosen: Selection, searched: Records, whole: Records, rng: np.random.Generator
+) -> Selection:
+    """Refit what was chosen on a part of a log to all of it, and refine the best nonlinearity."""
+    fits = dict.fromkeys([*chosen.members[:3], chosen.lead, chosen.linear])
+    refit = {fit: carried(fit, searched, whole, 40) for fit in fits}
+    best = refit[chosen.members[0]]
+    search = Search(Problem.of(whole, best), best.model.filtered, rng)
+    members = search.distinct(search.validated(refit[fit]) for fit in chosen.members[:3])
+    if members[0].sound and members[0].model.rank:
+        effort = _FILTERED if search.filtered else _FREE
+        budget = effort.a_later_row * (len(whole) - len(searched))
+        members += search.grown(members[0], budget, (more_steps, more_ridges))
+    if not all(fit.sound for fit in (members[0], refit[chosen.lead], refit[chosen.linear])):
+        raise InputError(
+            "No one model fits every part of this log. Identify its parts one at a time."
+        )
+    members = _committee(search, search.distinct(members))[: 1 if search.filtered else None]
+    lead = members[0] if chosen.lead is chosen.members[0] else refit[chosen.lead]
+    return Selection(members, lead, refit[chosen.linear], chosen.closed_loop)
+
+
 def _disagree(*tracks: _Track) -> bool:
     """Compare the tracks' linear step responses: feedback biases only a free run's (Hausman)."""
     fits, problem = [track.linear[0] for track in tracks], tracks[0].search.problem
@@ -160,10 +181,11 @@ def _free_run_loss(problem: Problem, fit: Fit) -> float:
 def _committee(search: Search, fits: list[Fit]) -> list[Fit]:
     """Return the fits that cross-validation cannot tell from the best.
 
-    It is less sure the fewer errors are independent, and the more the best fit overfits.
+    It is less sure the longer the errors are correlated, and the more the best fit overfits.
     """
     best = fits[0]
-    independent = len(best.errors) / correlation_time(best.errors)
-    doubt = max(0.5 * (best.held_out - best.loss), 3 / np.sqrt(independent))
+    memory = correlation_time(best.errors)
+    doubt = max((best.held_out - best.loss) / 2, 3 * np.sqrt((memory - 1) / len(best.errors)))
     limit = search.merit(best) + search.problem.evidence * doubt
-    return [fit for fit in fits if search.merit(fit) <= limit][:_MOST_MEMBERS]
+    kept = [fit for fit in fits if search.merit(fit) <= limit]
+    return [fit for fit in kept if best.model.rank or not fit.model.rank][:_MOST_MEMBERS]

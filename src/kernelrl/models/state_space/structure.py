@@ -1,6 +1,7 @@
 """A model's structure, its prior, and the moves that grow it without changing what it predicts."""
 
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -91,8 +92,11 @@ class Candidate:
         ordered = {name: np.ascontiguousarray(part) for name, part in parts.items()}
         return replace(self, dynamics=self.dynamics._replace(**ordered))
 
-    def prior(self) -> Prior:
-        """Return a prior that shrinks the ridge functions to 0, and loosely holds the rest."""
+    def prior(self, room: float = 1.0) -> Prior:
+        """Return a prior that shrinks the ridge functions to 0, and loosely holds the rest.
+
+        For a function that has grown large, it widens to match, by a factor of at most `room`.
+        """
         now, n, size = self.dynamics, self.order, self.size
         ridges = size + len(self.delays) + 1
         mean = unflatten(flatten(now), now)
@@ -100,6 +104,9 @@ class Candidate:
         mean.weights[:], mean.centres[:], mean.sharpness[:] = 0, 0, _SHARPNESS
         spread.matrix[:, ridges:] = self.reach[:, None]
         spread.projections[:], spread.weights[:] = _PROJECTION, _WEIGHT
+        for first, end in pairwise(now.bounds):
+            size_now = np.sqrt(np.mean(now.weights[first:end] ** 2))
+            spread.weights[first:end] = max(_WEIGHT, min(size_now, room * _WEIGHT))
         spread.centres[:], spread.sharpness[:] = _CENTRE, _LOG_SHARPNESS
         spread.gain[:] *= self.filtered
         spread.matrix[n:size], spread.matrix[size:, n:size], spread.projections[:, n:size] = 0, 0, 0
