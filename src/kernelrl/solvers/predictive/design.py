@@ -40,7 +40,8 @@ def design(
     """Return a validated controller for any system. Its `info` says how it did."""
     draft = tried = Draft.of(system)
     slow = draft.pace > _SLOW and not system.equations.discrete
-    factor = math.ceil(draft.pace / _COARSE_PACE) if slow else 1
+    # The long sample must still resolve the quickest motion that lasts, such as a resonance.
+    factor = math.ceil(min(draft.pace / _COARSE_PACE, draft.gridder.far / 8)) if slow else 1
     if factor > 1:
         tried = Draft.of(coarsened(system, factor), draft.pace / factor)
     most, budget = 2 * math.ceil(_MOST_VALIDATING * max(effort, 1) / 2), effort * _OPERATIONS

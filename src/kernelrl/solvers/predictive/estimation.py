@@ -87,17 +87,35 @@ def estimator(system: System, at: Operating, pace: float) -> Estimator:
     frictions = 1.25 * (held / np.where(effects != 0, np.abs(effects), np.inf)).max(axis=0)
     frictions[k:] = np.maximum(frictions[k:], 0.1 * held.any())
     start = at.point[:n]
-    doubts = system.span**2 / 12 + (start - (system.low + system.high) / 2) ** 2
+    prior = np.diag(np.r_[halves**2 / 3, np.full(count, _FIRST_LOAD**2), np.zeros(n)])
+    prior[-n:, -n:] = _first_states(system, at)
     return Estimator(
         loads=loads,
         prior=np.r_[e.unknown_ranges.mean(axis=1), np.zeros(count), start],
-        prior_variance=np.r_[halves**2 / 3, np.full(count, _FIRST_LOAD**2), doubts],
+        prior_covariance=prior,
         noise=noise,
         drift=np.r_[hidden, _LAG * late * e.sample_time * pushes] ** 2,
         frictions=np.r_[frictions, np.zeros(n)],
         most_boost=max(_FASTEST_DRIFT / late**3 / load_drift, 1.0) ** 2,
         bridge=max(math.ceil(pace), _LEAST_BRIDGE),
     )
+
+
+def _first_states(system: System, at: Operating) -> Floats:
+    """Return the covariance of the start: any allowed state, but most likely near an equilibrium.
+
+    So the first reading moves the states that it does not show towards their values at rest.
+    """
+    e, n = system.equations, len(system.low)
+    points = e.draw(2048)
+    allowed = (sampled(e, e.barriers, points) > 0).all(axis=1)
+    gaps = (
+        points[allowed if allowed.sum() > 8 * n else slice(None), :n] - at.point[:n]
+    ) / system.span
+    slopes = at.usual_slopes(at.rates, [*e.x, *e.u]) * np.diff(e.ranges).T
+    moving = _basis(slopes / np.maximum(np.abs(slopes).max(axis=1, keepdims=True), 1e-300))
+    resting = (np.eye(len(e.ranges)) - moving.T @ moving)[:n, :n] * at.rests
+    return (gaps.T @ gaps / len(gaps) + resting) * np.outer(system.span, system.span)
 
 
 def _loads(system: System, at: Operating, speeds: Floats) -> Floats:

@@ -89,7 +89,7 @@ class Gridder:
         steps = np.where(np.isin(ends[:-1], lags), self.near, self.far)
         steps = lengths if e.discrete else 2 * np.ceil(lengths / np.minimum(steps, self.far) / 2)
         soon = (ends[1:] <= lags[-1] + _SOON) & bool(e.barriers) & (not e.discrete)
-        steps = np.maximum(steps, soon * 2 * np.ceil(lengths / 2))
+        steps = np.maximum(steps, soon * lengths)
         steps = np.minimum(steps, MOST_STEPS).astype(np.int64)
         return LookAhead(ends, steps, self.stiff, window, 4 * bool(holds), 3, False, False)
 

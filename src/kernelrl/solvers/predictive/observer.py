@@ -47,7 +47,7 @@ def observe(t: Tables, w: Work) -> None:
         for i in range(len(w.estimate)):
             w.estimate[i] = t.prior[i]
             for j in range(len(w.estimate)):
-                w.covariance[i, j] = t.prior_variance[i] if i == j else 0.0
+                w.covariance[i, j] = t.prior_covariance[i, j]
         _correct(t, w, FIRST_PASSES)
         w.bias[:] = 0.0
         w.boost = 1.0
@@ -141,7 +141,7 @@ def _correct(t: Tables, w: Work, passes: int) -> bool:
         for i in range(e):
             w.correction[i] = t.prior[i] - w.estimate[i] if attempt else 0.0
             for j in range(e if attempt else 0):
-                P[i, j] = t.prior_variance[i] if i == j else 0.0
+                P[i, j] = t.prior_covariance[i, j]
         for r in range(len(w.bias)):
             if w.ages[r] > 0:
                 continue

@@ -145,8 +145,7 @@ class Formulas:
         """Return the controls, and their previous values, as means over one integration step."""
         e, stride, sample = self.e, self._row("stride"), 1 / self._row("length")
         elapsed = self._row("clock") - self._row("begin")
-        centre = elapsed + stride / 2
-        share = apply("where", stride > 1, centre + 0.5, apply("floor", centre) + 1) * sample
+        share = (_stairs(elapsed + stride) - _stairs(elapsed)) / stride * sample
         given = {}
         for j, ramp in enumerate(ramps(e)):
             before, after = self.rows["before"][j], self.rows["after"][j]
@@ -197,6 +196,12 @@ class Formulas:
         terms = self._at_rest(substitute(list(entries.values()), constants))
         rows, columns = [i for i, _ in entries], [j for _, j in entries]
         return Factor(Program.of(self._inputs, terms), rows, columns)
+
+
+def _stairs(samples: Term) -> Term:
+    """Return the integral of a staircase that is 1 in the first sample, 2 in the next, etc."""
+    whole = apply("floor", samples)
+    return (whole + 1) * (samples - whole / 2)
 
 
 def _lured(e: Equations, lure: Floats) -> tuple[Term, Term, dict[Term, Term]]:

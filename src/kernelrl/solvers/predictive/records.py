@@ -48,7 +48,7 @@ class Tables(Record, constant=True):
 
     # The observer.
     prior: Vector  # (e,)
-    prior_variance: Vector
+    prior_covariance: Matrix
     estimate_ranges: Matrix  # (e, 2), as declared
     estimate_bounds: Matrix  # (e, 2), beyond which no estimate goes
     tolerances: Vector  # (e,), how far beyond its range a number counts as within it

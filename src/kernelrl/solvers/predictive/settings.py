@@ -52,7 +52,7 @@ class Estimator:
 
     loads: Floats
     prior: Floats
-    prior_variance: Floats
+    prior_covariance: Floats
     noise: Floats
     drift: Floats
     frictions: Floats
@@ -156,9 +156,9 @@ def _shapes_fit(settings: Settings, e: Equations) -> bool:
         ([scales.barriers, scales.clearances], (len(e.barriers),)),
         ([scales.lure], (n * bool(scales.lure.size), n + 1)),
         ([estimator.loads], (n, loads)),
-        ([estimator.prior, estimator.prior_variance, estimator.drift], (size,)),
+        ([estimator.prior, estimator.drift], (size,)),
         ([estimator.frictions], (size,)),
-        ([estimator.noise], (size, size)),
+        ([estimator.prior_covariance, estimator.noise], (size, size)),
         ([terminal.target], (n + m,)),
         ([terminal.rest_weights, terminal.costate_bounds], (n,)),
         ([terminal.hessian], (carried, carried)),

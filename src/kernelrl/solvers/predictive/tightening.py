@@ -165,11 +165,13 @@ def _expose(t: Tables, w: Work, k: int, half: int, i: int, count: int) -> None:
         return
     worst, grew = lowest[0] - exposure, min(riding, _MOST_BACKOFF) > w.riding[i]
     w.riding[i] = min(riding, _MOST_BACKOFF) if grew else w.riding[i]
-    eased = (1 - _ALERT) * doubt
+    # Until the sensors can have shown every state, a margin is the estimate's own.
+    starting = w.samples + len(w.bias) <= len(w.x) and len(w.bias) < len(w.x)
+    eased = doubt if starting else (1 - _ALERT) * doubt
     w.alerts[k, half * len(w.lowest) + i] = max(min(riding, w.riding[i]) - eased, 0.0)
     threat = w.riding[i] + t.suspicion * exposure - lowest[0]
     if exposure > w.riding[i] + t.clearances[i] and threat > w.threats[i]:
-        w.threats[i], w.leeway[i] = threat, (_BACKED - _ALERT) * doubt
+        w.threats[i], w.leeway[i] = threat, FAR if starting else (_BACKED - _ALERT) * doubt
         _note_worst_case(t, w, i, count)
     if half:
         turned = exposure < 0 or (exposure <= w.last_exposure[i] and worst >= w.last_worst[i])
