@@ -194,7 +194,7 @@ def _law(draft: Draft, task: Task, setting: _Setting) -> PredictiveLaw:
     estimator = replace(
         settings.estimator,
         prior=np.append(np.zeros(len(effects)), e.ranges[: len(e.x)].mean(axis=1)),
-        prior_variance=np.append(_FIRST_LOAD / effects, task.deviations) ** 2,
+        prior_covariance=np.diag(np.append(_FIRST_LOAD / effects, task.deviations) ** 2),
         noise=factor @ factor.T,
         drift=np.append(_SPEEDS[setting.speed] / effects, np.zeros(len(e.x))) ** 2 / response,
         most_boost=1.0,
