@@ -97,7 +97,8 @@ class ModelEnv(gym.Env[Floats, Floats]):
         if not (reward is None or self._formula or callable(reward)):
             raise InputError(f"reward must be an expression or a function, not {reward!r}.")
         if self._formula:  # An unknown name is refused now.
-            self._paid(np.ones(len(self.names)), *self._limits, np.ones(len(self.names)))
+            reading, (low, high) = np.ones(len(self.names)), self._limits
+            self._paid(reading, low, high, reading)
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None

@@ -16,6 +16,7 @@ from kernelrl.models.state_space.subspace import MAX_DELAY
 __all__ = ["Predictor", "carried", "predictor_of", "restart_excess", "together"]
 
 _NUDGE, _MOST_STEPS = 1e-6, 20
+_SHOWN = 0.15  # of the impulse response's early peak, which ends a dead time
 _SETTLED = 200  # readings after which the first state no longer matters
 
 
@@ -90,18 +91,13 @@ class Predictor:
         ordered = bounds[0] == 0 and (np.diff(bounds) > 0).all() and len(delays) == m
         if not (ordered and p < n and 0 <= min(delays) <= max(delays) <= MAX_DELAY):
             raise ValueError("a predictor's parts do not fit together")
-        matrices = (
-            part("matrix", n + p, n + m + 1 + r),
-            part("gain", n, p),
-            part("projections", r, n + m),
-        )
+        G, K = part("matrix", n + p, n + m + 1 + r), part("gain", n, p)
         steps = part("weights", h), part("centres", h), part("sharpness", h)
-        dynamics, noise = Dynamics(*matrices, *steps, bounds), part("noise", p, p)
-        np.linalg.cholesky(noise)
+        dynamics = Dynamics(G, K, part("projections", r, n + m), *steps, bounds)
         model = Candidate(dynamics, delays, np.zeros((1, n)), np.ones(n), p, filtered=True)
-        return cls(
-            model, noise, part("typical", m + 1, n), part("scatter", n, n), part("kernels", h)
-        )
+        np.linalg.cholesky(noise := part("noise", p, p))
+        first_state = part("typical", m + 1, n), part("scatter", n, n)
+        return cls(model, noise, *first_state, part("kernels", h))
 
     def poles(self) -> Floats:
         """Return the poles of the plant's mean linearisation."""
@@ -109,11 +105,8 @@ class Predictor:
 
     def step_response(self, steps: int) -> Floats:
         """Return the mean linearisation's response to a unit step at row 0, (steps, p, m)."""
-        J, n, m = (
-            mean_jacobian(self.model.dynamics, self.kernels),
-            self.model.size,
-            len(self.model.delays),
-        )
+        J = mean_jacobian(self.model.dynamics, self.kernels)
+        n, m = self.model.size, len(self.model.delays)
         moved, response = np.zeros((len(J), m)), np.zeros((steps + 1 + MAX_DELAY, len(J) - n, m))
         with np.errstate(all="ignore"):
             for t in range(steps):
@@ -123,10 +116,9 @@ class Predictor:
 
     def dead_times(self) -> list[int]:
         """Return the rows that each input waits, beyond the next one, before a sensor shows it."""
-        response = np.abs(np.diff(self.step_response(max(self.model.delays) + 8), axis=0)).max(
-            axis=1
-        )
-        shown = response >= 0.15 * response.max(axis=0)
+        response = self.step_response(max(self.model.delays) + 8)
+        impulse = np.abs(np.diff(response, axis=0)).max(axis=1)
+        shown = impulse >= _SHOWN * impulse.max(axis=0)
         return np.maximum(shown.argmax(axis=0), self.model.delays).tolist()
 
     def run(self, records: Records) -> Run:
@@ -157,9 +149,8 @@ class Predictor:
             run = run_along(self.model.dynamics, *given, states.reshape(-1, n))
             misses = (given[1] - run.predictions).reshape(n + 1, *weights.shape)
             scaled = np.where(weights > 0, weights * misses, 0).reshape(n + 1, count, -1)
-            return np.nan_to_num(np.concatenate([scaled, points + nudges], 2), nan=1e50).clip(
-                -1e50, 1e50
-            )
+            with_prior = np.concatenate([scaled, points + nudges], axis=2)
+            return np.nan_to_num(with_prior, nan=1e50).clip(-1e50, 1e50)
 
         points, length = np.zeros((count, n)), np.ones((count, 1))
         now = errors(points)
@@ -196,11 +187,8 @@ def restart_excess(problem: Problem, fit: Fit) -> float:
     openings = np.where(parts.past(OPENING)[:, None], np.nan, parts.readings)
     run = predictor_of(problem, fit).run(replace(parts, readings=openings))
     late = problem.scored[rows] & parts.past(len(records))[:, None]
+    both = parts.readings - run.predictions, fit.errors[rows]
     with np.errstate(all="ignore"):
-        squares = [
-            np.where(late, e, 0) ** 2 for e in (parts.readings - run.predictions, fit.errors[rows])
-        ]
-        ratio = np.exp(
-            np.log((squares[0].sum(axis=0) + 1e-12) / (squares[1].sum(axis=0) + 1e-12)).mean()
-        )
+        restarted, fitted = ((np.where(late, e, 0) ** 2).sum(axis=0) + 1e-12 for e in both)
+        ratio = np.exp(np.log(restarted / fitted).mean())
     return max(0.0, float(ratio) - 1) if ratio < np.inf else np.inf

@@ -13,8 +13,9 @@ from kernelrl.models.state_space.excitation import examine
 from kernelrl.models.state_space.fitting import Problem, correlation_time
 from kernelrl.models.state_space.model import StateSpaceModel
 from kernelrl.models.state_space.records import Records, without_spikes
+from kernelrl.models.state_space.scoring import rms
 from kernelrl.models.state_space.selection import extended, select
-from kernelrl.models.state_space.validation import blurred, bootstrap, held_out_runs
+from kernelrl.models.state_space.validation import HeldOut, blurred, bootstrap, held_out_runs
 from kernelrl.models.state_space.verdict import summary
 
 __all__ = ["identify_model", "prepared"]
@@ -22,6 +23,7 @@ __all__ = ["identify_model", "prepared"]
 MAX_SENSORS, MAX_INPUTS = 10, 12
 FEWEST_ROWS, SHORTEST = 50, 8  # in all, and in a record that counts
 _SEARCHED, _MOST_RECORDS = (10_000, 25_000), 200
+_WORSE = 1.3  # times the linear model's held-out error, at which a nonlinear one is dropped
 _LONGEST = 25_000  # rows in one record of the last fit, which threads share out
 
 
@@ -71,10 +73,14 @@ def identify_model(
     for fit in dict.fromkeys([*chosen.members, chosen.lead, chosen.linear]):
         final[fit] = predictor_of(Problem.of(whole, fit), fit)
         tested[fit] = fit if whole is records else carried(fit, whole, records, 1)
-    members, lead = [tested[fit] for fit in chosen.members], tested[chosen.lead]
-    runs = held_out_runs(Problem.of(records, members[0]), members[:3], tested[chosen.linear])
+    members = [tested[fit] for fit in chosen.members[:3]]
+    runs = held_out_runs(Problem.of(records, members[0]), members, tested[chosen.linear])
+    if chosen.members[0].model.rank and _loses_to_linear(runs, records):
+        chosen = chosen._replace(members=[chosen.linear], lead=chosen.linear)
+        runs = runs._replace(predicted=runs.linear)
+    parents = chosen.members if chosen.lead is chosen.members[0] else [chosen.lead]
     outward = columns.sensors.outward
-    draws = bootstrap(Problem.of(records, lead), members if lead is members[0] else [lead], rng)
+    draws = bootstrap(Problem.of(records, chosen.lead), [tested[fit] for fit in parents], rng)
     model = StateSpaceModel(
         columns=columns,
         members=[final[fit] for fit in chosen.members],
@@ -87,3 +93,8 @@ def identify_model(
     model.info.update(summary(model, found, chosen, everything))
     progress(1.0)
     return model
+
+
+def _loses_to_linear(runs: HeldOut, records: Records) -> bool:
+    model, linear = (rms(records.readings - run) + 1e-9 for run in (runs.predicted, runs.linear))
+    return bool(np.log(model / linear).mean() > np.log(_WORSE))

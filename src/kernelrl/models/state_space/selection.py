@@ -78,7 +78,11 @@ class _Track:
         Return the best two fits of each chain, in the order of merit.
         """
         search, rounds = self.search, self.effort.rounds
-        bases = [fit for fit in (*others, *self.linear[: self.effort.bases]) if fit.sound]
+        # A linear model may need many states to mimic what few do with a nonlinearity.
+        close = [fit for fit in self.linear if fit.loss < self.linear[0].loss + _SLIGHTLY / 2]
+        simplest = sorted(close, key=lambda fit: fit.model.order)[: int(search.filtered)]
+        offered = dict.fromkeys([*others, *self.linear[:1], *simplest, *self.linear[1:]])
+        bases = [fit for fit in offered if fit.sound][: self.effort.bases + len(others)]
         chains = [[bases[i % len(bases)]] for i in range(rounds[0])] if bases else []
 
         def advance(running: list[list[Fit]], count: int) -> bool:

@@ -8,6 +8,7 @@ from kernelrl.checks import Floats
 from kernelrl.models.state_space.excitation import Excitation
 from kernelrl.models.state_space.model import StateSpaceModel
 from kernelrl.models.state_space.records import Records
+from kernelrl.models.state_space.scoring import rms
 from kernelrl.models.state_space.selection import Selection
 
 __all__ = ["summary"]
@@ -20,20 +21,16 @@ def summary(
     model: StateSpaceModel, found: Excitation, chosen: Selection, everything: Records
 ) -> dict[str, Any]:
     """Return the `info` of a model that was fitted to these records."""
-    columns, lead, runs, readings = (
-        model.columns,
-        model.lead,
-        model.held_out,
-        model.records.readings,
-    )
+    columns, lead = model.columns, model.lead
+    runs, readings = model.held_out, model.records.readings
     names, steps = columns.input_names, _response_time(model)
 
     def by_sensor(values: Floats) -> dict[str, float]:
         return dict(zip(columns.names, np.nan_to_num(values).tolist(), strict=True))
 
     errors = {
-        "model": by_sensor(_rms(readings - runs.predicted)),
-        "linear": by_sensor(_rms(readings - runs.linear)),
+        "model": by_sensor(rms(readings - runs.predicted)),
+        "linear": by_sensor(rms(readings - runs.linear)),
         "spread": by_sensor(np.nanstd(everything.readings, axis=0)),
     }
     used = [names[j] for j in columns.used]
@@ -55,11 +52,6 @@ def summary(
         "uncertainty": dict(zip(used, _uncertainty(model, steps).tolist(), strict=True)),
     }
     return {"problems": _problems(model, found, info)} | info
-
-
-def _rms(errors: Floats) -> Floats:
-    counts = np.maximum(1, (~np.isnan(errors)).sum(axis=0))
-    return np.sqrt(np.nansum(errors.clip(-1e150, 1e150) ** 2, axis=0) / counts)
 
 
 def _response_time(model: StateSpaceModel) -> int:
