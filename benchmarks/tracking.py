@@ -221,6 +221,7 @@ def main():
     if unknown := set(options.names) - {*PARTS, *PLANTS}:
         parser.error(f"{sorted(unknown)} are neither parts nor plants")
     warnings.simplefilter("ignore", krl.ConvergenceWarning)
+    krl.solve(SYSTEMS / "lane.toml", effort=0.2)  # for Numba's one-off compiling
     for part in [name for name in options.names if name in PARTS] or PARTS:
         print(part)
         for name in [name for name in options.names if name in PLANTS] or PLANTS:
