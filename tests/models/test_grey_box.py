@@ -134,6 +134,7 @@ def test_an_unstable_plant_in_closed_loop_with_a_load_that_moves():
     model = identify(dict(zip(["gauge", "u"], np.transpose(rows), strict=True)), system)
     assert_allclose([model.unknowns["a"], model.unknowns["b"]], [0.8, 1.5], rtol=0.06)
     assert model.info["unknowns"]["load"]["range"] == [-1, 1]
+    assert_allclose(model.lead.noise.sensors**0.5, NOISE, rtol=0.15)
     assert model.info["corrections"] == []
 
 

@@ -188,6 +188,9 @@ def smoother_sums(track: Track, starts: Array, seen: Noise, expected: Noise) -> 
                 r[i] = NK[i]
             _pulled_back(N, track.transitions[t], spare)
             _pulled_back(spare, track.transitions[t], N)
+            for i in range(a):  # Any asymmetry from rounding would grow as an unstable plant does.
+                for k in range(i):
+                    N[i, k] = N[k, i]
             for j in range(p - 1, -1, -1):
                 D = 1 / track.variances[t, j]
                 u = D * track.innovations[t, j]
