@@ -71,6 +71,8 @@ def fit(
     """
     discount, seed = as_discount(discount), as_count(seed, "seed", 0)
     method, chosen = as_method(method, "fit"), _as_representatives(representatives)
+    if track and method:
+        raise InputError("track needs the default learner, which has a model. Leave out method.")
     if isinstance(data, Transitions) and not options and scheduler is chunk_rows is None:
         log = Log.in_memory(data)
     else:
@@ -80,8 +82,6 @@ def fit(
         how: dict[str, Any] = {"scheduler": scheduler, "chunk_rows": chunk_rows, "verbose": verbose}
         log = open_log(data, progress=portion(progress, 0, opened), **how, **options)
         progress = portion(progress, opened, 1)
-    if track and method:
-        raise InputError("track needs the default learner, which has a model. Leave out method.")
     if track:
         log = Log.in_memory(with_tracking(log.episodes(), track))
     log.head.require_rewards()
@@ -116,7 +116,7 @@ def _by_default(
     """Return a policy with memory if that clearly wins, and otherwise one without."""
     forward = monotone(progress)
     planned = cache(partial(plan_on_states, found, seed, representatives, forward))
-    known = []
+    known: list[str] = []
     if found.may_need_memory:
         from kernelrl.solvers.offline.memory import Chooser
 

@@ -75,7 +75,7 @@ def _bridged(runs: list[Array], rows: Array, holes: Holes) -> list[Array]:
 def _record(states: Floats, next_states: Floats, inputs: Floats) -> Record:
     readings, inputs = np.vstack([states, next_states[-1]]), np.vstack([inputs, inputs[-1]])
     whole = np.isfinite(readings).all(axis=1) & np.isfinite(inputs).all(axis=1)
-    first = whole.argmax() if whole.any() else len(whole)
+    first = whole.argmax() if whole.any() else len(readings)
     readings, inputs = readings[first:], inputs[first:]
     latest = np.maximum.accumulate(np.isfinite(inputs) * np.arange(len(inputs))[:, None], axis=0)
     return Record(readings, np.take_along_axis(inputs, latest, axis=0))

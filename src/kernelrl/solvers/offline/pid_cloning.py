@@ -56,7 +56,7 @@ def clone_pid(records: list[Record], limits: Floats, sensors: int) -> PidLaw | N
         if misses > blind + floor:  # The readings follow such an action, and do not set it.
             return None
         d = rows.readings.shape[1]
-        remembers |= gains[d:-1].any() and misses + floor < _WORTH_MEMORY * static
+        remembers |= bool(gains[d:-1].any()) and misses + floor < _WORTH_MEMORY * static
         laws.append(gains)
     if not remembers:
         return None
@@ -108,7 +108,7 @@ def _simplest_law(rows: _Rows, sensors: int) -> tuple[Floats, float]:
     basis, floor = np.eye(3 * d + 1)[:, moves], _ROUNDING * rows.actions.var()
     gains, misses = _regress(columns, actions)
     weights = np.sqrt(_weights(actions - columns @ gains))[:, None]
-    factor = np.linalg.qr(weights * table, mode="r")
+    factor = np.asarray(np.linalg.qr(weights * table, mode="r"))
 
     def loss(basis: Floats) -> float:
         solution = np.linalg.lstsq(factor[:, :-1] @ basis, factor[:, -1])[0]

@@ -43,10 +43,8 @@ class Windows(NamedTuple):
     def of(cls, records: Records, longest: int, rows: int) -> "Windows":
         """Return windows of up to `longest` steps from all over the log, with about `rows`."""
         lengths, starts = records.lengths, records.starts[:-1]
-        episodic, usual = (
-            len(lengths) >= _MANY_EPISODES,
-            int(np.median(np.repeat(lengths, lengths))),
-        )
+        episodic = len(lengths) >= _MANY_EPISODES
+        usual = int(np.median(np.repeat(lengths, lengths)))
         warm_up = 0 if episodic else min(_WARM_UP, usual // 10)
         room = usual - 1 - warm_up
         steps = min(room, longest) if episodic else room // -(-room // longest)
@@ -112,8 +110,7 @@ class Replay:
     def of(cls, model: StateSpaceModel, draws: Sequence[Predictor], windows: Windows) -> Self:
         """Put the windows to the draws in turn."""
         records, rows, count = model.records, windows.rows, len(windows.firsts)
-        standard, errors = model.columns.standardised(records), []
-        states = []
+        standard, errors, states = model.columns.standardised(records), [], []
         for i, first in enumerate(windows.firsts):
             draw, past = draws[i % len(draws)], min(records.ages[first], 2 * _WARM_UP)
             record = standard.select(np.array([[first - past, rows[-1, i] + 1]]))
@@ -123,9 +120,8 @@ class Replay:
         places = [np.arange(i, count, len(draws)) for i in range(min(len(draws), count))]
         grouped = [np.array([states[i] for i in place]) for place in places]
         logged = records.filled[rows], records.inputs[rows], np.stack(errors, axis=1)
-        return cls(
-            model, windows, draws, places, grouped, *logged, np.ones(count), np.zeros(count, int)
-        )
+        exact = np.ones(count), np.zeros(count, int)
+        return cls(model, windows, draws, places, grouped, *logged, *exact)
 
     @classmethod
     def steady(cls, model: StateSpaceModel, draw: Predictor, count: int, steps: int) -> Self:
@@ -162,18 +158,15 @@ class Replay:
     def _advance(self, states: list[Floats], acting: Floats, t: int) -> Floats:
         """Move the states on, and return the next readings, standardised."""
         columns, result = self.model.columns, self.errors[t + 1].copy()
-        used, (centre, spread) = np.array(columns.used), columns.inputs
+        used = np.array(columns.used)
+        centre, spread = (part[used] for part in columns.inputs)
         for draw, place, state in zip(self.draws, self.places, states, strict=False):
             model, then = draw.model, t - self.lates[place, None] - draw.model.delays
-            inputs = (acting[np.maximum(then, 0), place[:, None], used] - centre[used]) / spread[
-                used
-            ]
+            inputs = (acting[np.maximum(then, 0), place[:, None], used] - centre) / spread
             # Two rows without readings give the prediction, and then the state after it.
-            unread, starts = (
-                np.full((2 * len(place), result.shape[1]), np.nan),
-                np.arange(len(place) + 1),
-            )
-            run = run_along(model.dynamics, inputs.repeat(2, axis=0), unread, 2 * starts, state)
+            unread = np.full((2 * len(place), result.shape[1]), np.nan)
+            starts = 2 * np.arange(len(place) + 1)
+            run = run_along(model.dynamics, inputs.repeat(2, axis=0), unread, starts, state)
             moved = run.regressors[1::2, : model.size] + result[place] @ model.dynamics.gain.T
             state[:] = moved.clip(-(_FAR**2), _FAR**2)
             result[place] += run.predictions[::2]

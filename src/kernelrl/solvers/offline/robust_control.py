@@ -93,18 +93,13 @@ class _Tuning:
     def best(self) -> _Setting:
         """The setting that a coordinate search ends at. Without a price, moves get a small one."""
         e = self.task.equations
-        least = int(
-            not all(depends([e.cost], e.previous)) and not all(a.values for a in e.actuators)
-        )
+        priced = zip(depends([e.cost], e.previous), e.actuators, strict=True)
+        least = int(not all(has_price or actuator.values for has_price, actuator in priced))
         prices, speeds = range(len(_PRICES) - 1, least - 1, -1), range(len(_SPEEDS))
         best = _Setting(price=least, speed=2, sensor_loads=0)
-        for knob, places in (
-            ("price", prices),
-            ("speed", speeds),
-            ("sensor_loads", range(2)),
-            ("price", prices),
-        ):
-            best = self._turned(best, knob, places)
+        knobs = {"price": prices, "speed": speeds, "sensor_loads": range(2)}
+        for knob in *knobs, "price":
+            best = self._turned(best, knob, knobs[knob])
         return best
 
     def _turned(self, start: _Setting, knob: str, places: range) -> _Setting:
@@ -170,9 +165,8 @@ def _move_units(model: StateSpaceModel, formula: str, logged: Runs) -> Floats:
     for peak in peaks.T[: len(model.action_names)]:
         size = 1 / (np.abs(peak / model.columns.sensors.spread).max() + 1e-300)
         moved = (logged._replace(readings=logged.readings + s * size * peak) for s in (-1, 1))
-        units.append(
-            abs(usual - np.mean([runs.rewards(formula, model) for runs in moved])) / size**2
-        )
+        loss = usual - np.mean([runs.rewards(formula, model) for runs in moved])
+        units.append(abs(loss) / size**2)
     return np.nan_to_num(units)
 
 

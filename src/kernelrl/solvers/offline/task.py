@@ -10,7 +10,7 @@ from kernelrl.expressions import Expression
 from kernelrl.laws.actions import ActionSet
 from kernelrl.models.state_space.fitting import run_along
 from kernelrl.models.state_space.model import StateSpaceModel
-from kernelrl.models.symbolic.definition import Equations
+from kernelrl.models.symbolic.definition import MAX_STATES, Equations
 from kernelrl.models.symbolic.terms import OPERATIONS, Term, as_term, dot, substitute, variables
 from kernelrl.models.symbolic.tracking import tracked
 from kernelrl.safety.learnt.constraints import Constraints
@@ -78,7 +78,7 @@ class Task:
     @cached_property
     def _plant(self) -> Equations:
         e = _with_fading_loads(self.model.equations(), self.model)
-        e = _observable_at_once(e, self.model)
+        e = _observable_at_once(_with_short_delay_lines(e, self.model), self.model)
         return replace(e, cost=_cost(e, self.model, self.formula))
 
 
@@ -134,6 +134,30 @@ def _with_fading_loads(e: Equations, model: StateSpaceModel) -> Equations:
     for i in range(lead.order, lead.size):
         rates[i] = min(float(lead.dynamics.matrix[i, i]), _SLOWEST_LOAD) * e.x[i]
     return replace(e, rates=rates)
+
+
+def _with_short_delay_lines(e: Equations, model: StateSpaceModel) -> Equations:
+    """Where signals' delay lines have too many states, use fewer lags of the same mean delay."""
+    first = model.lead.model.size + len(model.names)
+    lengths = [length for length in model.lead.model.delays[len(e.u) :] if length]
+    if len(e.x) <= MAX_STATES or first + len(lengths) > MAX_STATES:
+        return e
+    rates, kept, ends = list(e.rates), list(range(first)), {}
+    most = (MAX_STATES - first) // len(lengths)
+    for length in lengths:
+        line = range(first, first + min(length, most))
+        for i in line:
+            rates[i] = e.x[i] + len(line) / length * (rates[i] - e.x[i])
+        first += length
+        kept, ends[e.x[first - 1]] = [*kept, *line], e.x[line[-1]]
+    return replace(
+        e,
+        x=[e.x[i] for i in kept],
+        rates=substitute([rates[i] for i in kept], ends),
+        noise=[e.noise[i] for i in kept],
+        periodic=[False] * len(kept),
+        ranges=np.vstack([e.ranges[kept], e.ranges[len(e.x) :]]),
+    )
 
 
 def _observable_at_once(e: Equations, model: StateSpaceModel) -> Equations:
