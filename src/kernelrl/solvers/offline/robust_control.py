@@ -32,6 +32,7 @@ _PRICES = 0.0, *(0.003 * 3.0 ** np.arange(9))  # of a move, in costs of the resp
 _SPEEDS = 0.1, 0.3, 1.0, 3.0, 10.0, 30.0, 100.0  # a load's drift, in one-step errors a response
 _FIRST_LOAD = 10.0  # its deviation at the start, likewise
 _CLEARLY = 0.9  # of the linear model's held-out error
+_LIKE_COST = 1.5  # times that of the linear model's controller, on that model
 _WORTH_IT = 0.01  # the share of the cost for which a setting is made bolder
 _LONGEST, _STAGES = 150, 12  # of the look-ahead
 
@@ -53,17 +54,19 @@ def control_of(law: PredictiveLaw, count: int) -> Control:
 def robust_law(task: Task, rng: np.random.Generator, progress: Progress) -> PredictiveLaw:
     """Return the controller, on the best linear model unless the nonlinear one earns its place.
 
-    That must predict held-out rows clearly better. And since it may bend wrongly where the log
-    never rested, its controller must still bring the linear plant to rest where it should.
+    In open loop its free runs on held-out rows must be clearly better. Under feedback those show
+    mostly the loads, so its one-step errors have decided. And since it may bend wrongly where the
+    log never rested, its controller must still serve the linear plant.
     """
     model, errors = task.model, task.model.info["held_out"]
     replay = _trials(task, rng)
     if not model.lead.model.rank:
         return _Tuning(task, replay, progress).law()
     linear = _Tuning(replace(task, model=model.linear), replay, progress)
-    if any(errors["model"][y] < _CLEARLY * errors["linear"][y] for y in model.names):
+    better = any(errors["model"][y] < _CLEARLY * errors["linear"][y] for y in model.names)
+    if better or model.info["closed_loop"]:
         tuning = _Tuning(task, replay, progress)
-        if _settle_alike(task, tuning.law(), linear.law(tuning.best)):
+        if _serves_linear_plant(task, tuning.law(), linear.law(tuning.best)):
             return tuning.law()
     return linear.law()
 
@@ -144,17 +147,19 @@ def _trials(task: Task, rng: np.random.Generator) -> Replay:
     return replace(replay, gains=_GAINS, lates=lates)
 
 
-def _settle_alike(task: Task, *laws: PredictiveLaw) -> bool:
-    """Tell whether two laws bring the linear plant to the same rest, at set-points all over."""
+def _serves_linear_plant(task: Task, law: PredictiveLaw, own: PredictiveLaw) -> bool:
+    """Tell whether a law brings that plant to the same rests as its `own`, at a like cost."""
     model, m = task.model, len(task.model.action_names)
     steps = int(np.clip(12 * model.info["response_time"], *(2 * n for n in _STEPS)))
     replay = Replay.steady(model, model.baseline, _PLANTS // 2, steps)
     for signal, _ in task.setpoints:
         ends = task.equations.signal_ranges[signal]
         replay.inputs[:, :, m + signal] = np.linspace(*ends, _PLANTS // 2)
-    ours, theirs = (replay.run(control_of(law, _PLANTS // 2)).readings for law in laws)
-    gaps = np.abs(ours - theirs)[-steps // 10 :]
-    return bool((gaps <= list(model.info["noise"].values())).all())
+    runs = [replay.run(control_of(each, _PLANTS // 2)) for each in (law, own)]
+    gaps = np.abs(runs[0].readings - runs[1].readings)[-steps // 10 :]
+    ours, theirs = (each.rewards(task.formula, model) for each in runs)
+    alike = theirs.max() - ours.mean() <= _LIKE_COST * (theirs.max() - theirs.mean())
+    return bool(alike and (gaps <= list(model.info["noise"].values())).all())
 
 
 def _move_units(model: StateSpaceModel, formula: str, logged: Runs) -> Floats:
