@@ -35,7 +35,7 @@ from kernelrl.streaming.summaries import Progress, portion
 __all__ = ["Chooser", "Remembering"]
 
 _WORTH_MEMORY = 0.1  # the lead over a policy without it
-_DRIFT = 0.1  # the spread among the draws' step responses that bears out a test of drift
+_DRIFT = 0.2  # the spread among the draws' step responses that bears out a test of drift
 _MODEL_KEYS = "order", "delays", "rank", "noise", "held_out", "uncertainty", "response_time"
 
 
@@ -114,7 +114,9 @@ class Chooser:
             return None
         if not needed and not self._is_worth_memory(judge, outcome, imitates=law is pid):
             return None
-        if evaluator.diagnosis.drifts and max(info["uncertainty"].values()) > _DRIFT:
+        # In a short open-loop test, the plant's approach to its operating point looks like drift.
+        drifts = evaluator.diagnosis.drifts and info["closed_loop"]
+        if drifts and max(info["uncertainty"].values()) > _DRIFT:
             self.problems += Diagnosis(drifts=True).findings(task.model.action_names)
         estimate = None if self.problems else judge.estimate(outcome, self.log.episodes, True)
         return self._result(law, task, estimate)
