@@ -44,10 +44,15 @@ _VARIANCE_MARGIN, _LEAST_DISTANCE = 6.0, 0.5
 
 
 class Pessimism(NamedTuple):
-    """A step's odds of getting lost at twice the usual variance, and one that never counts."""
+    """A step's odds of getting lost at twice the usual variance, and one that never counts.
+
+    If `lenient`, getting lost is worth a poor reward and not the worst. Sensor noise loses many
+    trajectories that no plan can save, and a simulator's next steps show up a plan that flees.
+    """
 
     slope: float
     harmless_variance: float = 0.05
+    lenient: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,6 +72,7 @@ class RegressionModel:
     usual_distance: float
     usual_reward_spread: float
     worst_reward: float
+    poor_reward: float
     delay_line: DelayLine
     reward_deviations: Floats
     fines: Expansion | None = None
@@ -100,11 +106,12 @@ class RegressionModel:
 
     def arrays(self, discount: float, pessimism: Pessimism) -> ModelArrays:
         variance = max(self.usual_variance, pessimism.harmless_variance)
+        lost_reward = self.poor_reward if pessimism.lenient else self.worst_reward
         worst_ending = self.limits.final_reward.min()
         penalties = [
             *(variance, pessimism.slope / variance),
             *(self.usual_distance, pessimism.slope / self.usual_distance),
-            min(self.worst_reward / (1 - discount), worst_ending),
+            min(lost_reward / (1 - discount), worst_ending),
             *(self.usual_reward_spread, _MARKDOWN * (pessimism.slope > 0)),
         ]
         return ModelArrays(
@@ -157,8 +164,8 @@ def learn_model(
     rewards = samples.rewards[going]
     poorest = samples[going[np.argsort(rewards)[:_POOREST]]].regressors()
     expected = reward_model(dynamics.extended(poorest))[:, 0]
-    # Getting lost must be no way out of any state.
-    worst = np.clip(expected.min(), rewards.min(), np.quantile(rewards, 0.05))
+    poor = np.quantile(rewards, 0.05)
+    worst = np.clip(expected.min(), rewards.min(), poor)
 
     limits = (
         1.2 * _extremes(np.vstack([samples.increments[rows], np.zeros(d, np.float32)])),
@@ -181,6 +188,7 @@ def learn_model(
         max(float(np.quantile(covered.distance(seen), 0.99)), _LEAST_DISTANCE),
         float(np.quantile(np.abs(probes).sum(axis=1), 0.9)),
         min(float(worst), 0.0),
+        min(float(poor), 0.0),
         samples.delay_line,
         deviations,
     )

@@ -24,7 +24,7 @@ from kernelrl.solvers.policy_search.policy_iteration import fit_actor, improve
 
 __all__ = ["Learner", "has_aim"]
 
-_PESSIMISM = Pessimism(0.005)
+_PESSIMISM = Pessimism(0.005, lenient=True)
 _REMEMBERED = 4
 _LESSONS, _LEAST_LESSONS = 2000, 100
 # What a look-ahead must gain, in typical values, to be worth following or catching up with.
