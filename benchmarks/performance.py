@@ -24,7 +24,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 PAGE = Path(__file__).parents[1] / "docs" / "performance.md"
-TABLES = "data", "control"  # each has its cases in performance_NAME.py, and a place on the page
+# Each has its cases in performance_NAME.py, and a place on the page.
+TABLES = "data", "plants", "control"
 HEADER = (
     "| Case | Usual size | Seconds | Peak MB | Seconds at 10× | Peak MB | Growth |\n"
     "|---|--:|--:|--:|--:|--:|--:|"
