@@ -13,15 +13,18 @@ from kernelrl.data.simulator import Simulator
 from kernelrl.data.transitions import Transitions
 from kernelrl.errors import InputError
 from kernelrl.laws.actions import ActionSet
+from kernelrl.laws.history import History
 from kernelrl.laws.kernel_law import KernelLaw
+from kernelrl.models.regression.memory import find_history
 from kernelrl.safety.learnt.actions import as_numbers
 from kernelrl.safety.learnt.constraints import Constraints
 from kernelrl.safety.learnt.design import Design, design
 from kernelrl.safety.learnt.verdict import COUNTS, tally, verdict
+from kernelrl.solvers.offline.examination import Examination
 from kernelrl.solvers.online.representation import Representation
 from kernelrl.solvers.online.safe_exploration import SafeExploration
 
-__all__ = ["Guard", "constraints_for", "constraints_of_run", "shielded"]
+__all__ = ["Guard", "constraints_for", "constraints_of_run", "shielded", "suits_a_shield"]
 
 
 def constraints_of_run(
@@ -151,6 +154,16 @@ def constraints_for(head: Transitions, constraints: Any) -> Constraints | None:
             "action. State the rule as a constraint on the state, or leave it out."
         )
     return Constraints.parse(constraints, (*head.names, *head.signal_names))
+
+
+def suits_a_shield(found: Examination, seed: int) -> bool:
+    """Return whether a log has no signals, and no state that is clearly hidden.
+
+    Such a log is better served by this filter than by an identified model's, which does not know
+    where its samples end.
+    """
+    task = found.episodes, found.evaluator.action_set, History(), np.random.default_rng(seed)
+    return not (found.log.head.signal_names or find_history(*task))
 
 
 def shielded(

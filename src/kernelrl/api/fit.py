@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 
 from kernelrl.agents.agent import Agent
 from kernelrl.agents.policy import Policy
-from kernelrl.api.constrained import constraints_for, shielded
+from kernelrl.api.constrained import constraints_for, shielded, suits_a_shield
 from kernelrl.api.methods import as_method
 from kernelrl.checks import Floats, as_count, as_discount, as_rows
 from kernelrl.compute.threads import serial_blas
@@ -116,8 +116,13 @@ def _by_default(
     """Return a policy with memory if that clearly wins, and otherwise one without."""
     forward = monotone(progress)
     planned = cache(partial(plan_on_states, found, seed, representatives, forward))
+<<<<<<< Updated upstream
     known: list[str] = []
     if found.may_need_memory:
+=======
+    known = []
+    if found.may_need_memory and not (limits and suits_a_shield(found, seed)):
+>>>>>>> Stashed changes
         from kernelrl.solvers.offline.memory import Chooser
 
         chooser = Chooser(found, limits, tracks, lambda: planned()[0], seed)
