@@ -116,13 +116,8 @@ def _by_default(
     """Return a policy with memory if that clearly wins, and otherwise one without."""
     forward = monotone(progress)
     planned = cache(partial(plan_on_states, found, seed, representatives, forward))
-<<<<<<< Updated upstream
     known: list[str] = []
-    if found.may_need_memory:
-=======
-    known = []
     if found.may_need_memory and not (limits and suits_a_shield(found, seed)):
->>>>>>> Stashed changes
         from kernelrl.solvers.offline.memory import Chooser
 
         chooser = Chooser(found, limits, tracks, lambda: planned()[0], seed)
