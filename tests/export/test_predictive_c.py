@@ -2,6 +2,7 @@
 
 import ctypes
 import re
+import shutil
 import subprocess
 from pathlib import Path
 
@@ -62,3 +63,55 @@ def test_the_self_test_passes_under_the_sanitisers(tmp_path, cc, name, precision
 def test_a_budget_below_its_code_is_refused(tmp_path):
     with pytest.raises(krl.InputError, match="Raise max_bytes"):
         drafted("lane").export(tmp_path / "loop.c", max_bytes=8192)
+
+
+COUNTING = """
+#include <math.h>
+#include <stdint.h>
+#include <stdio.h>
+static long operations;
+struct Real {
+    double value;
+    Real() = default;
+    template <class T> constexpr Real(T x) : value(x) {}
+    template <class T> explicit operator T() const { return (T)value; }
+    Real operator-() const { return -value; }
+};
+#define SUM(o) static Real operator o(Real a, Real b) { operations++; return a.value o b.value; } \\
+    static void operator o##=(Real &a, Real b) { a = a o b; }
+#define TEST(o) static bool operator o(Real a, Real b) { return a.value o b.value; }
+#define CALL(f) static Real f(Real a) { operations++; return f(a.value); }
+SUM(+) SUM(-) SUM(*) SUM(/) TEST(<) TEST(>) TEST(<=) TEST(>=) TEST(==) TEST(!=)
+CALL(sqrt) CALL(fabs) CALL(floor) CALL(exp) CALL(log)
+static bool isnan(Real a) { return isnan(a.value); }
+static bool isfinite(Real a) { return isfinite(a.value); }
+#define double Real
+#include "loop.c"
+
+int main(void)
+{
+    loop_memory memory;
+    long most = 0;
+    loop_start(&memory);
+    for (int k = 0; k < 50; k++) {  /* readings that no plant could give */
+        Real reading[2] = {k * k % 7 - 3, k % 5 - 2}, action[1];
+        operations = 0;
+        loop_update(&memory, reading, action);
+        most = operations > most ? operations : most;
+    }
+    printf("%ld", most);
+}
+"""
+
+
+@pytest.mark.skipif(not shutil.which("c++"), reason="needs a C++ compiler")
+def test_no_call_takes_more_operations_than_the_header_states(tmp_path):
+    """The file is compiled as C++, with a number that counts in the place of double."""
+    written = drafted("servo").export(tmp_path / "loop.c")
+    code = written.source.read_text()
+    code = re.sub(r"\bnew\b", "new_", code).replace("(long)(", "(long)Real(")
+    written.source.write_text(code)
+    (tmp_path / "count.cc").write_text(COUNTING)
+    subprocess.run(["c++", "-w", "-fpermissive", "count.cc"], cwd=tmp_path, check=True)
+    counted = int(subprocess.check_output([tmp_path / "a.out"]))
+    assert counted < stated(written, "MOST_OPERATIONS") < 100 * counted

@@ -91,7 +91,7 @@ class _Pointer(models.PrimitiveModel):
 class _Fields(AttributeTemplate):
     key = _RecordType
 
-    def generic_resolve(self, kind: _RecordType, name: str) -> Any:
+    def generic_resolve(self, kind: _RecordType, name: str) -> Any:  # type: ignore[override]
         return kind.type_of(name) if name in kind.fields else None
 
 

@@ -70,7 +70,8 @@ def link() -> None:
 
 
 def _compiled(function: Loop, **options: Any) -> Any:
-    loop = numba.njit(no_cfunc_wrapper=True, **_OPTIONS, **options)(function)
+    options |= _OPTIONS | {"no_cfunc_wrapper": True}
+    loop: Any = numba.njit(**options)(function)
     with suppress(RuntimeError):  # Numba found no folder that it may write to.
         loop._cache = keyed(FunctionCache, loop)
     return loop

@@ -130,7 +130,8 @@ def _loads(system: System, at: Operating, speeds: Floats) -> Floats:
     def columns(inputs: list[Term], spans: Floats) -> Floats:
         return (at.usual_slopes(terms, inputs) * spans / scales[:, None]).T
 
-    basis, chosen = _basis(columns(e.x, system.span)), []
+    basis = _basis(columns(e.x, system.span))
+    chosen: list[Floats] = []
 
     def novelty(column: Floats) -> Floats:
         return np.linalg.norm(column - column @ basis.T @ basis, axis=-1)

@@ -34,7 +34,7 @@ class Gridder:
 
     @classmethod
     def of(cls, e: Equations, rest: Floats, length: float, escape: float) -> "Gridder":
-        """Choose the integrator that crosses a look-ahead of this length in fewer operations."""
+        """Choose the integrator that suits a look-ahead of this length."""
         if e.discrete:
             return cls(e, False, 1.0, 1.0, 1.0, escape)
         near, far = longest_step(e, rest, False, [_NEAR, _FAR])
@@ -46,7 +46,10 @@ class Gridder:
         implicit = cls(
             e, True, max(near, 1 / _MOST_IMPLICIT_STEPS), max(far, 1 / 2), explicit.near, escape
         )
-        return min(explicit, implicit, key=lambda gridder: gridder.operations(length))
+        # Its step is more code, and less sure, so it has to save half the work.
+        return (
+            implicit if 2 * implicit.operations(length) < explicit.operations(length) else explicit
+        )
 
     def step_operations(self) -> int:
         """Return the operations of one integration step."""

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from kernelrl.checks import Floats
+from kernelrl.checks import Array, Floats
 from kernelrl.models.symbolic.calculus import jacobian
 from kernelrl.models.symbolic.definition import Equations
 from kernelrl.models.symbolic.native import compile_terms
@@ -80,7 +80,7 @@ def longest_step(e: Equations, rest: Floats, stiff: bool, tolerances: Sequence[f
     return np.array([lengths[errors <= limit].max(initial=lengths[0]) for limit in tolerances])
 
 
-def _too_fast(steps: Floats) -> Floats:
+def _too_fast(steps: Floats) -> Array:
     """Return, for each length, whether h J has too large an eigenvalue at many of the points."""
     blocks = steps.reshape(-1, _POINTS, *steps.shape[1:])
     low, high = 0, len(blocks)

@@ -63,7 +63,8 @@ class _Steps:
         self._worst = _PENALTY * scales.cost / e.sample_time * hold / (1 - self.discount)
 
     def step(self, states: Floats, actions: Floats) -> Outcomes:
-        system, (n, d), costs = self.system, states.shape, 0.0
+        system, (n, d) = self.system, states.shape
+        costs = np.zeros(n * len(actions))
         ends, controls = np.repeat(states, len(actions), axis=0), np.tile(actions, (n, 1))
         for _ in range(_STEPS):
             out = self._step(ends, controls)

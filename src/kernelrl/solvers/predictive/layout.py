@@ -148,7 +148,9 @@ def work_of(t: Tables, formulas: Formulas, widths: Floats, lanes: int) -> Work:
         **dict.fromkeys(["trial_times", "trial_levels"], (TRIALS, m, segments)),
         **{"target_rows": (2 * m + b + 1, n + m + 2), "target_step": (n + m,)},
     }
-    scratch = {name: np.zeros(shape, Work.fields[name][0]) for name, shape in shapes.items()}
+    scratch: dict[str, Any] = {
+        name: np.zeros(shape, Work.fields[name][0]) for name, shape in shapes.items()
+    }
     return Work(**memory, **inputs, **outputs, **scratch)
 
 

@@ -39,7 +39,7 @@ def readings(e: Equations) -> list[Term]:
 
 def features(e: Equations) -> list[Term]:
     """Return the states and the signals in units of their ranges, with angles on circles."""
-    terms = []
+    terms: list[Term] = []
     ranges = np.vstack([e.ranges[: len(e.x)], e.signal_ranges]).tolist()
     for i, (variable, (low, high)) in enumerate(zip([*e.x, *e.signals], ranges, strict=True)):
         place = (variable - low) / (high - low)

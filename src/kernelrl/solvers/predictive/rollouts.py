@@ -26,6 +26,7 @@ __all__ = ["BREACH", "adopt", "best_guess", "best_trial", "copy_plan", "linearis
 #: The price of a whole barrier's breach that nothing later can mend, in costs of the look-ahead.
 BREACH = 100.0
 _MENDABLE = 0.02  # of a barrier: a breach far ahead, which the linearised plan avoids
+_ASTRAY = 3.0  # ranges
 _TIE = 1e-10  # of a merit: a later lane must win by more than rounding
 
 
@@ -140,7 +141,11 @@ def best_trial(t: Tables, w: Work) -> int:
         w.costs[c] += w.ends[c]
         merit = w.merits[c] + w.costs[c]
         for i in range(len(w.x)):
-            merit += 0.0 * w.x[i, c]  # NaN if the run was lost
+            # A plan that ends far outside the ranges profits from a failure of the integrator.
+            beyond = abs(w.x[i, c] - t.middle[i]) - abs(w.start[i] - t.middle[i])
+            if t.tolerances[len(w.hidden) + i] < FAR and beyond > _ASTRAY * t.span[i]:
+                merit += BREACH * t.cost_scale * t.nodes[len(t.steps)] * beyond / t.span[i]
+            merit += 0.0 * beyond  # NaN if the run was lost
         w.merits[c] = merit if math.isfinite(merit) else FAR
         if w.merits[c] < w.merits[best] - _TIE * abs(w.merits[best]):
             best = c

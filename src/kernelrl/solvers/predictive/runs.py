@@ -68,7 +68,7 @@ class Bench:
         duration = min(settling * dt * (2.5 if e.signals else 1.5), e.horizon)
         duration = e.horizon if e.horizon < 4 * _MOST_SAMPLES * dt else duration
         held = {
-            name: Steps(np.zeros(1), rng.uniform(*ends, (count // 2, 1)))
+            name: Steps(np.zeros(1), rng.uniform(ends[0], ends[1], (count // 2, 1)))
             for name, ends in zip(system.signal_names, e.signal_ranges, strict=True)
         }
         draw = partial(trials, system, _as_agent(draft.law), duration=duration)
@@ -108,7 +108,7 @@ class Bench:
             answers = law.step(memories, rig.read(), rig.applied)
             statuses[:, k] = answers.statuses * ~rig.reached
             if k <= self.settling // 8:
-                early = (rig.lowest < 0).any(axis=1)
+                early = rig.lowest.min(axis=1, initial=0.0) < 0
             rig.apply(np.nan_to_num(answers.controls))
         return Runs(rig, statuses, early)
 
