@@ -146,7 +146,7 @@ class PredictiveLoop(ControlLoop):
             return self._checked_step(reading, applied)
         given = self._own if applied is None else self._applied(applied, row[0])[None].copy()
         law, out, m = agent.law, self._out, self._own.size
-        memory = agent.initial_memory.copy() if self._single is None else self._single
+        memory = (agent.initial_memory if self._single is None else self._single).copy()
         status = run(law.tables, law.work, memory[None], row, given, out)
         if status == NOT_FINITE:
             return self._checked_step(reading, applied)

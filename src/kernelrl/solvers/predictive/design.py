@@ -10,6 +10,7 @@ A plant whose responses take thousands of samples is tried with a longer sample 
 import math
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -44,35 +45,11 @@ def design(
     factor = math.ceil(min(draft.pace / _COARSE_PACE, draft.gridder.far / 8)) if slow else 1
     if factor > 1:
         tried = Draft.of(coarsened(system, factor), draft.pace / factor)
-    most, budget = 2 * math.ceil(_MOST_VALIDATING * max(effort, 1) / 2), effort * _OPERATIONS
-    bench = Bench.of(tried, most + 2 * _CHOOSING, rng)
-    progress(0.1)
-
-    def affordable(law: PredictiveLaw, operations: float, most: int) -> int:
-        each = usual_operations(law) * bench.scenario.signals.shape[1]
-        return 2 * min(max(int(operations / each), _FEWEST) // 2, most // 2)
-
-    count = affordable(tried.law, budget / _CANDIDATES, _CHOOSING * (1 + (effort > 2)))
-    # A step in a set-point meets each switching controller in another phase, which would drown
-    # their differences. So those are chosen by the runs whose signals stand still.
-    runs = slice(1, 2 * count, 2) if tried.law.settings.look_ahead.window else slice(count)
-    selection = Selection(tried, bench.part(runs), budget, lambda x: progress(0.1 + 0.7 * x))
-    selection.search()
-    choice = selection.winner
-    law = tried.built(tried.settings(choice))
-    safer = _more_thorough(tried, selection.best)
-    thorough = tried.built(tried.settings(safer))
-    held_out = bench.part(slice(-affordable(law, budget / 3, most), None))
-    info = validate(tried, law, thorough, held_out)
-    if info["problems"]:  # the choice may have been lucky
-        other = validate(tried, thorough, thorough, held_out)
-        if len(other["problems"]) < len(info["problems"]):
-            choice, law, info = safer, thorough, other
+    choice, law, info = _chosen(tried, rng, effort, progress)
     if factor > 1:  # further stages lead up to the long sample
         stages = choice.stages + math.ceil(math.log(factor, 3))
-        law = draft.built(
-            draft.settings(replace(choice, length=choice.length * factor, stages=stages))
-        )
+        choice = replace(choice, length=choice.length * factor, stages=stages)
+        law = draft.built(draft.settings(choice))
     look, dt = law.settings.look_ahead, system.sample_time
     law.info = info | {
         "method": "look-ahead" + ", kernel value" * choice.kernel,
@@ -86,6 +63,36 @@ def design(
     }
     progress(1.0)
     return law
+
+
+def _chosen(
+    draft: Draft, rng: np.random.Generator, effort: float, progress: Callable[[float], None]
+) -> tuple[Choice, PredictiveLaw, dict[str, Any]]:
+    """Return the choice that runs favour, its law, and what other runs say of it."""
+    most, budget = 2 * math.ceil(_MOST_VALIDATING * max(effort, 1) / 2), effort * _OPERATIONS
+    bench = Bench.of(draft, most + 2 * _CHOOSING, rng)
+    progress(0.1)
+
+    def affordable(law: PredictiveLaw, operations: float, most: int) -> int:
+        each = usual_operations(law) * bench.scenario.signals.shape[1]
+        return 2 * min(max(int(operations / each), _FEWEST) // 2, most // 2)
+
+    # A step in a set-point meets each switching controller in another phase, which would drown
+    # their differences. So those are chosen by the runs whose signals stand still.
+    stride = 2 if draft.law.settings.look_ahead.window else 1
+    count = affordable(draft.law, budget / _CANDIDATES, _CHOOSING * (1 + (effort > 2)))
+    runs = slice(stride - 1, min(stride * count, 2 * _CHOOSING), stride)
+    selection = Selection(draft, bench.part(runs), budget, lambda x: progress(0.1 + 0.7 * x))
+    selection.search()
+    choices = selection.winner, _more_thorough(draft, selection.best)
+    law, thorough = (draft.built(draft.settings(choice)) for choice in choices)
+    held_out = bench.part(slice(-affordable(law, budget / 3, most), None))
+    info = validate(draft, law, thorough, held_out)
+    if info["problems"]:  # the winner may have been lucky
+        other = validate(draft, thorough, thorough, held_out)
+        if len(other["problems"]) < len(info["problems"]):
+            return choices[1], thorough, other
+    return choices[0], law, info
 
 
 def _more_thorough(draft: Draft, choice: Choice) -> Choice:

@@ -11,7 +11,7 @@ from kernelrl.checks import Floats
 from kernelrl.models.symbolic.calculus import along, depends
 from kernelrl.models.symbolic.system import System
 from kernelrl.solvers.predictive.estimation import check_sensors, estimator
-from kernelrl.solvers.predictive.grid import Gridder
+from kernelrl.solvers.predictive.grid import ITERATIONS, ROUNDS, Gridder
 from kernelrl.solvers.predictive.kernel_value import MOST_DIMENSIONS, with_kernel_value
 from kernelrl.solvers.predictive.law import PredictiveLaw
 from kernelrl.solvers.predictive.linear import Operating, operating_point, regulator
@@ -38,8 +38,8 @@ class Choice:
     stages: int = 12
     even: bool = False
     bold: bool = False
-    iterations: int = 3
-    rounds: int = 4
+    iterations: int = ITERATIONS
+    rounds: int = ROUNDS
     exact: bool = False
     explores: bool = False
     kernel: bool = False

@@ -11,8 +11,10 @@ from kernelrl.models.symbolic.terms import in_order, variables
 from kernelrl.solvers.predictive.integrators import integration_step, longest_step
 from kernelrl.solvers.predictive.settings import MOST_STAGES, MOST_STEPS, LookAhead
 
-__all__ = ["Gridder"]
+__all__ = ["ITERATIONS", "ROUNDS", "Gridder"]
 
+#: The usual work of a sample: iterations at most, and rounds of the search among schedules.
+ITERATIONS, ROUNDS = 3, 4
 _NEAR, _FAR = 2e-5, 2e-3  # errors of one integration step, as shares of the ranges
 _FEW_STEPS = 48  # in a look-ahead, with which the implicit method is not even tried
 _MOST_IMPLICIT_STEPS = 4  # in one sample
@@ -66,17 +68,15 @@ class Gridder:
         """Return about so many stages over this many samples, beyond the longest delay.
 
         Their lengths grow geometrically, or if `even` stop growing soon. Schedules of controls with
-        values get short stages of their own. An unstable plant's look-ahead
-        ends early if its stages would be too long, unless it is `bold`.
+        values get short stages of their own. An unstable plant's look-ahead ends early if its
+        stages would be too long; `bold` allows them three times the length.
         """
         e = self.equations
         lags = sorted({a.delay - min(other.delay for other in e.actuators) for a in e.actuators})
         holds = [max(a.dwell, 1) for a in e.actuators if a.values]
         window = _DWELLS * max(*holds, 2) if holds else 0
-        length, longest = (
-            min(length, _MOST_STEPS * self.far),
-            max(round(self.longest_stage * (3 if bold else 1)), 1),
-        )
+        length = min(length, _MOST_STEPS * self.far)
+        longest = max(round(self.longest_stage * (3 if bold else 1)), 1)
         nodes = {0, *lags, *(lag + 1 for lag in lags)}
         nodes |= set(range(1, lags[-1], math.ceil(lags[-1] / _MOST_SCHEDULED) or 1))
         if holds:
@@ -88,13 +88,19 @@ class Gridder:
         else:
             rest = _geometric(max(length - 1, 1), stages - 1, None, even, longest)
         ends = np.array(sorted(nodes | set((max(nodes) + rest).tolist())))[: MOST_STAGES + 1]
-        lengths = np.diff(ends)
-        steps = np.where(np.isin(ends[:-1], lags), self.near, self.far)
-        steps = lengths if e.discrete else 2 * np.ceil(lengths / np.minimum(steps, self.far) / 2)
-        soon = (ends[1:] <= lags[-1] + _SOON) & bool(e.barriers) & (not e.discrete)
-        steps = np.maximum(steps, soon * lengths)
-        steps = np.minimum(steps, MOST_STEPS).astype(np.int64)
-        return LookAhead(ends, steps, self.stiff, window, 4 * bool(holds), 3, False, False)
+        work = {"rounds": ROUNDS * bool(holds), "iterations": ITERATIONS}
+        steps = self._steps(ends, lags)
+        return LookAhead(ends, steps, self.stiff, window, **work, exact=False, explores=False)
+
+    def _steps(self, nodes: Array, lags: list[int]) -> Array:
+        """Return each stage's integration steps. The stages of the next commands get the most."""
+        lengths = np.diff(nodes)
+        if self.equations.discrete:
+            return lengths
+        longest = np.where(np.isin(nodes[:-1], lags), min(self.near, self.far), self.far)
+        soon = (nodes[1:] <= lags[-1] + _SOON) & bool(self.equations.barriers)
+        steps = np.maximum(2 * np.ceil(lengths / longest / 2), soon * lengths)
+        return np.minimum(steps, MOST_STEPS).astype(np.int64)
 
 
 def _geometric(length: float, count: int, first: float | None, even: bool, most: int) -> Array:

@@ -11,10 +11,11 @@ from kernelrl.models.symbolic.native import Native
 from kernelrl.models.symbolic.program import Program
 from kernelrl.models.symbolic.system import System
 from kernelrl.safety.qp import nearest_point
-from kernelrl.solvers.predictive.layout import lane_count, plant_tables, tables_of, work_of
+from kernelrl.solvers.predictive.layout import lane_count, plant_tables, tables_of
 from kernelrl.solvers.predictive.programs import Formulas
 from kernelrl.solvers.predictive.settings import Settings
 from kernelrl.solvers.predictive.step import run
+from kernelrl.solvers.predictive.workspace import work_of
 
 __all__ = ["Answers", "PredictiveLaw"]
 

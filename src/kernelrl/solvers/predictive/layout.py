@@ -1,4 +1,4 @@
-"""Fill the loops' records for a system and its settings."""
+"""Fill the loops' constants for a system and its settings."""
 
 import math
 from collections.abc import Mapping
@@ -11,15 +11,13 @@ from kernelrl.models.symbolic.calculus import depends, jacobian
 from kernelrl.models.symbolic.native import WIDTH, Native
 from kernelrl.models.symbolic.system import System
 from kernelrl.solvers.predictive.programs import Formulas, ramps, readings
-from kernelrl.solvers.predictive.records import Tables, Work
+from kernelrl.solvers.predictive.records import Tables
 from kernelrl.solvers.predictive.settings import Settings, carries_controls
 from kernelrl.solvers.predictive.smoothing import sampled, spread
 from kernelrl.solvers.predictive.stages import FAR, NUDGE, TRIALS
-from kernelrl.solvers.predictive.switching import SEGMENTS
 
-__all__ = ["lane_count", "plant_tables", "tables_of", "work_of"]
+__all__ = ["lane_count", "plant_tables", "tables_of"]
 
-_FIRST_EFFORT = 2  # the first sample may take this many times the usual iterations
 _EXACT = 1e-7  # of its spread: the deviation of a reading that is said to have none
 _STATE_TOLERANCE, _UNKNOWN_TOLERANCE = 0.1, 0.02  # shares of the ranges
 _LOAD_TOLERANCE, _LARGEST_LOAD = 0.02, 10.0
@@ -97,79 +95,6 @@ def tables_of(
         values=terminal.values,
         basin=terminal.basin,
     )
-
-
-def work_of(t: Tables, formulas: Formulas, widths: Floats, lanes: int) -> Work:
-    """Return a workspace whose memory is as it must be before the first sample."""
-    n, m, b, s = len(t.rest_weights), len(t.delays), len(t.clearances), len(t.signal_ranges)
-    e, p, N, v, z = len(t.prior), len(t.sensor_period), len(t.steps), len(t.span), len(t.terminal)
-    active, segments = N * m + 2 + (N if b else 0), SEGMENTS if t.window else 0
-    memory = _parts(
-        "memory",
-        **dict.fromkeys(
-            ["samples", "effort", "told", "boost", "slipped", "strayed", "damping", "random"], ()
-        ),
-        **{"estimate": (e,), "covariance": (e, e), "bias": (p,), "ages": (p + s,), "signals": (s,)},
-        **{"sent": (t.delays.max() + 1, m), "target": (n + m,), "costate": (n,), "trust": (b,)},
-        **{"plan": (N + 1, v), "gains": (N, m, v), "planned": (N + 1,)},
-        **{"last_active": (1 + active,)},
-        **dict.fromkeys(["switch_times", "switch_levels"], (m, segments)),
-    )
-    memory["effort"][...] = _FIRST_EFFORT
-    memory["slipped"][...] = FAR
-    memory["random"][...], memory["target"][:] = 20240229, t.first_target
-    memory["signals"][:], memory["sent"][:] = t.signal_ranges.mean(axis=1), t.first_target[n:]
-    inputs = _rows("lanes", formulas.rows, lanes, 0)
-    inputs["uncertain"] = inputs["lanes"][:e]
-    entries = max(len(t.factor_rows), len(t.final_rows))
-    outputs = _rows("results", formulas.outputs(widths), lanes, entries)
-    shapes = {
-        **{"reading": (p + s,), "applied": (m,), "answer": (m + 3,), "start": (n + m,)},
-        **dict.fromkeys(["nudges", "ends"], (lanes,)),
-        **{"transition": (e + m, e), "product": (e, e), "sensitivity": (max(e, z),)},
-        **dict.fromkeys(["kalman_gain", "correction"], (e,)),
-        **dict.fromkeys(["early_margins", "riding", "prices", "watched"], (b,)),
-        **dict.fromkeys(["last_exposure", "last_worst", "threats", "leeway"], (b,)),
-        **{"doubts": (e, e), "worst_estimates": (b, e), "worst_signals": (b, len(t.jumping))},
-        **{"escapes": (b, m), "backup_margins": (TRIALS,), "command": (m,)},
-        **dict.fromkeys(["backoffs", "alerts"], (N, 2 * b)),
-        **{"normals": (N, 2 * b, v), "grid": (N + 1,)},
-        **dict.fromkeys(["count", "ending", "relaxed", "actives", "nearness"], ()),
-        **{"jacobians": (N, z, v), "midway": (N, n, v), "middles": (N, n)},
-        **dict.fromkeys(["gradients", "moves"], (N + 1, v)),
-        **dict.fromkeys(["room", "slack"], (N, 4 * m + 2 * b)),
-        **{"hessian": (v + 1, v), "value": (z + 1, z), "factor": (v, v), "projected": (v, v)},
-        **dict.fromkeys(["offsets", "roots"], (N, m)),
-        **{"whitened": (N * m,), "adjoint": (2, v)},
-        **{"rows": (active, N * m), "triangle": (active, active)},
-        **dict.fromkeys(["active", "constants", "multipliers", "wanted"], (active,)),
-        **{"trials": (N + 1, v, TRIALS), "feedback": (N, TRIALS), "deviations": (v, TRIALS)},
-        **{"merits": (TRIALS,), "costs": (TRIALS,), "margins": (b, TRIALS)},
-        **dict.fromkeys(["trial_times", "trial_levels"], (TRIALS, m, segments)),
-        **{"target_rows": (2 * m + b + 1, n + m + 2), "target_step": (n + m,)},
-    }
-    scratch: dict[str, Any] = {
-        name: np.zeros(shape, Work.fields[name][0]) for name, shape in shapes.items()
-    }
-    return Work(**memory, **inputs, **outputs, **scratch)
-
-
-def _parts(whole: str, /, **shapes: tuple[int, ...]) -> dict[str, Floats]:
-    """Return one flat array, which starts on a cache line, and its parts of these shapes."""
-    sizes = [math.prod(shape) for shape in shapes.values()]
-    room = np.zeros(sum(sizes) + 8)
-    block = room[-room.ctypes.data // 8 % 8 :][: sum(sizes)]
-    pieces = zip(shapes.items(), np.split(block, np.cumsum(sizes)[:-1]), strict=True)
-    return {whole: block} | {name: piece.reshape(shape) for (name, shape), piece in pieces}
-
-
-def _rows(whole: str, groups: Mapping[str, Any], lanes: int, least: int) -> dict[str, Floats]:
-    """Return a table with a row for each term of each group, and at least `least` in all."""
-    shapes = {name: (len(terms), lanes)[-Work.fields[name][1] :] for name, terms in groups.items()}
-    spare = max(least - sum(map(len, groups.values())), 0)
-    parts = _parts(whole, **shapes, spare=(spare, lanes))
-    del parts["spare"]
-    return parts | {whole: parts[whole].reshape(-1, lanes)}
 
 
 def _secants(system: System) -> Floats:

@@ -67,29 +67,18 @@ def _parts(law: PredictiveLaw) -> _Parts:
     delay, doubting = int(t.least_delay * t.sample_steps), 1 + e + 2 * (len(t.jumping) + m)
     ending = evaluate + v * (v + 16) + t.centres.size * 3 + len(t.values) * 8 + 20
     steering = N * (m * (2 * v + 16) + 8 * v + 16 * b + 4)
+    kalman = (4 * e + 5 * p + 3 * m + 8) * (e + 3) ** 2
+    exposing = (delay + steps) * advance + evaluate + 2 * N * b * (12 + 3 * e) + 4 * N * m
+    riccati = 7 * v**3 + (2 * m + 10) * v**2 + 6 * v * len(t.factor_rows) + 40
     return _Parts(
-        observe=(1 + e + m) * int(t.sample_steps * advance + evaluate)
-        + (4 * e + 5 * p + 3 * m + 8) * (e + 3) ** 2,
+        observe=(1 + e + m) * int(t.sample_steps * advance + evaluate) + kalman,
         target=(1 + v) * evaluate + curvature + (2 * v + 3 * n + 2 * m + b + 8) * (v + 4) ** 2,
         target_pivot=(2 * m + b + 3 * v + 4) * (2 * v + 8) * 2 + 2 * v**3,
-        tighten=((delay + steps) * advance + evaluate + 2 * N * b * (12 + 3 * e) + 4 * N * m)
-        * doubting
-        + 3 * e**3
-        if b
-        else delay * advance + 4 * N,
+        tighten=doubting * exposing + 3 * e**3 if b else delay * advance + 4 * N,
         backup=TRIALS * ((delay + steps) * advance + 16 * N * m + 4 * delay) + 16 * m,
         trials=TRIALS * (steps * advance + steering + ending),
         linearise=(1 + v) * (steps * advance + ending + N * (4 * (n + b) + 12)) + 3 * steering,
-        backward=N
-        * (
-            curvature
-            + 4 * v**3
-            + (2 * m + 4) * v**2
-            + 6 * v * (len(t.factor_rows) + v * v // 2 + v)
-            + 40
-        )
-        + final
-        + 3 * len(t.final_rows) ** 2,
+        backward=N * (curvature + riccati) + final + 3 * len(t.final_rows) ** 2,
         forward=N * (2 * v * (v + 2 * b) + 10 * m + 2 * b),
         pivot=N * (2 * v * v + 6 * m) + 4 * A * N * m + 9 * A * A + 30 * A,
         schedules=TRIALS * m * (4 * N + 16 * SEGMENTS + 30),

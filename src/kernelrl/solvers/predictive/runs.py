@@ -72,19 +72,11 @@ class Bench:
             for name, ends in zip(system.signal_names, e.signal_ranges, strict=True)
         }
         draw = partial(trials, system, _as_agent(draft.law), duration=duration)
-        parts = (
-            [draw(count // 2, seed), draw(count // 2, seed + 1, signals=held)]
-            if held
-            else [draw(count, seed)]
-        )
-        fields = [[getattr(part, name) for part in parts] for name in vars(parts[0])]
-        merged: Any = [
-            None
-            if any(array is None for array in arrays)
-            else np.stack(arrays, 1).reshape(count, *arrays[0].shape[1:])
-            for arrays in fields
-        ]
-        return cls(_plant(draft), _with_hard_starts(draft, Scenario(*merged), rng), settling, seed)
+        if held:
+            given = _interleaved(draw(count // 2, seed), draw(count // 2, seed + 1, signals=held))
+        else:
+            given = draw(count, seed)
+        return cls(_plant(draft), _with_hard_starts(draft, given, rng), settling, seed)
 
     def part(self, runs: slice) -> Self:
         """Return the bench with only some of its runs."""
@@ -125,6 +117,17 @@ def coarsened(system: System, factor: int) -> System:
     horizon = dt * max(round(e.horizon / dt), 1) if e.horizon < math.inf else math.inf
     longer = replace(e, sample_time=dt, actuators=actuators, horizon=horizon)
     return System.of(longer.substituted(previous))
+
+
+def _interleaved(even: Scenario, odd: Scenario) -> Scenario:
+    def mixed(a: Any, b: Any) -> Any:
+        return (
+            None
+            if a is None or b is None
+            else np.stack([a, b], 1).reshape(2 * len(a), *a.shape[1:])
+        )
+
+    return Scenario(*map(mixed, vars(even).values(), vars(odd).values()))
 
 
 def _with_hard_starts(draft: Draft, given: Scenario, rng: np.random.Generator) -> Scenario:
