@@ -1,44 +1,38 @@
-"""Draw docs/images/overview.png: a pendulum learnt from samples, and a puck solved from equations.
+"""Draw docs/images/overview.png: the plant of examples/from_log.py, before and after `fit`."""
 
-Run it from the repository's root: python benchmarks/picture.py
-"""
-
+import contextlib
 import io
+import runpy
+import tempfile
+from pathlib import Path
 
 import numpy as np
 from matplotlib.figure import Figure
 from PIL import Image
 
-import kernelrl as krl
-
-STEPS = 5000
+ROOT = Path(__file__).parents[1]
+ROWS, SECONDS = 750, 2  # drawn, and in each
 
 
 def main():
-    figure = Figure((13, 3.5), layout="constrained")
-    left, middle, right = figure.subplots(1, 3, gridspec_kw={"wspace": 0.06})
+    with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
+        story = runpy.run_path(str(ROOT / "examples" / "from_log.py"))
+    figure = Figure((11, 3.8), layout="constrained")
+    above, below = figure.subplots(2, sharex=True, height_ratios=[2, 1])
+    minutes = np.arange(ROWS) * SECONDS / 60
+    loops = {"the logged PI": story["old_pi"](), "kernelrl": story["policy"].start()}
+    for (name, control), colour in zip(loops.items(), ["darkorange", "tab:blue"], strict=True):
+        temp, setpoint, valve = np.transpose(list(story["operate"](control, ROWS, seed=1)))
+        above.plot(minutes, temp, colour, label=name)
+        below.plot(minutes, valve, colour)
+    above.step(minutes, setpoint, "k--", where="post", lw=1, label="set-point")
+    above.set(ylabel="temperature, °C", xlim=(0, minutes[-1]))
+    above.legend(ncols=3, frameon=False, loc="lower center", bbox_to_anchor=(0.5, 1))
+    below.set(ylabel="valve, %", xlabel="minutes")
 
-    policy = krl.train("Pendulum-v1", steps=STEPS)
-    episodes = krl.collect("Pendulum-v1", policy, steps=600, seed=1)
-    krl.plots.value(policy, left, runs=episodes)
-    krl.plots.action(policy, middle, runs=episodes)
-    for ax in left, middle:
-        ax.set(xlabel="angle from upright", ylabel="angular speed")
-    left.set_title(f"A pendulum's value, from {STEPS:,} samples")
-    middle.set_title("The torque that swings it up")
-
-    controller = krl.solve("examples/systems/obstacle.toml")
-    starts = np.array([[-3.6, y, 0, 0] for y in (-2, -0.9, -0.3, 0.1, 0.9, 2)])
-    runs = krl.simulate(controller.system, controller, starts, duration=8)
-    krl.plots.value(controller, right, x="x", y="y", runs=runs)
-    right.set_title("A safe controller, from equations")
-    for ax in left, middle, right:
-        ax.images[0].set_interpolation("bilinear")
-        ax.set_box_aspect(np.ptp(right.get_ylim()) / np.ptp(right.get_xlim()))  # a round obstacle
-
-    figure.savefig(drawn := io.BytesIO(), dpi=120, bbox_inches="tight")
-    picture = Image.open(drawn).convert("RGB").quantize(256, Image.Quantize.MAXCOVERAGE, kmeans=3)
-    picture.save("docs/images/overview.png", optimize=True)
+    figure.savefig(drawn := io.BytesIO(), dpi=110)
+    picture = Image.open(drawn).convert("RGB").quantize(128, Image.Quantize.MAXCOVERAGE, kmeans=3)
+    picture.save(ROOT / "docs" / "images" / "overview.png", optimize=True)
 
 
 if __name__ == "__main__":

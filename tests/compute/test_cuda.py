@@ -154,6 +154,17 @@ def test_kbsf_in_chunks_and_across_devices(gpu, rng, form, kernel):
     assert_allclose(twin.q_values(data.states[:9]), model.q_values(data.states[:9]), atol=1e-8)
 
 
+def test_kbsf_of_a_log_that_stays_on_disk(gpu, rng, tmp_path):
+    parts = [walk(rng, sized(8, 150_000)) for _ in range(2)]
+    for i, part in enumerate(parts):
+        krl.write_transitions(part, tmp_path / f"part{i}.parquet")
+    log = krl.open_log(tmp_path / "part*.parquet", chunk_rows=sized(5, 50_000))
+    centres = rng.uniform(-1.5, 1.5, (sized(4, 300), 2))
+    model = krl.KBSF(centres, Gaussian(0.3), discount=sized(0.01, 0.9))
+    twin = clone(model).set_params(device="cuda").fit(log)
+    assert_allclose(twin.q_, model.fit(krl.Transitions.concatenate(parts)).q_, rtol=0, atol=1e-8)
+
+
 def test_additive_sums_keep_small_rewards_beside_huge_ones(gpu):
     states = np.repeat([0.0, 10.0, 20.0], 4)
     data = krl.Transitions(states, [0] * 12, np.repeat([-1e150, 1e-150, 0], 4), states, [True] * 12)
