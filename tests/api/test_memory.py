@@ -151,6 +151,17 @@ def test_the_command_tracks_from_a_test_without_set_points_or_rewards(tmp_path):
     assert abs(run(policy.start(), np.full(300, 58.0), 0.85)["y"][-100:].mean() - 58) < NOISE
 
 
+def test_a_loop_whose_set_point_was_not_logged_can_be_tracked():
+    policy = krl.fit(read(run(pi(), steps(0)), signal=None, reward=None), track="y")
+    assert policy.info["problems"] == [] and reward(policy.start()) > 0.5 * reward(pi())
+
+
+def test_a_set_point_that_is_named_as_a_state_is_tracked_as_a_signal():
+    policy = krl.fit(read(run(pi(), steps(0)), state="y,sp", signal=None))
+    assert policy.names == ("y", "sp")
+    assert abs(run(policy.start(), np.full(200, 70.0))["y"][-100:].mean() - 70) < NOISE
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [

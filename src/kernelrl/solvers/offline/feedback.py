@@ -45,11 +45,9 @@ def feedback_problems(model: StateSpaceModel, unexplained_memory: bool) -> list[
 
     def squares(targets: Floats, *regressors: Floats) -> Floats:
         columns = np.column_stack([signals, *past(signals), *past(readings), *regressors])[rows]
-        columns, targets = (
-            columns - columns.mean(axis=0),
-            targets[rows] - targets[rows].mean(axis=0),
-        )
-        columns /= columns.std(axis=0) + 1e-300
+        columns = columns[:, np.ptp(columns, axis=0) > 0]
+        columns = (columns - columns.mean(axis=0)) / columns.std(axis=0)
+        targets = targets[rows] - targets[rows].mean(axis=0)
         return (targets - columns @ np.linalg.lstsq(columns, targets, 1e-9)[0]) ** 2 + 1e-150
 
     surprises, own = squares(actions, *past(actions)), squares(actions, *past(actions), readings)
