@@ -26,6 +26,7 @@ __all__ = ["BREACH", "adopt", "best_guess", "best_trial", "copy_plan", "linearis
 #: The price of a whole barrier's breach that nothing later can mend, in costs of the look-ahead.
 BREACH = 100.0
 _MENDABLE = 0.02  # of a barrier: a breach far ahead, which the linearised plan avoids
+_COMMITTED = 8  # samples ahead that count as near if controls cannot jump
 _ASTRAY = 3.0  # ranges
 _TIE = 1e-10  # of a merit: a later lane must win by more than rounding
 
@@ -106,7 +107,7 @@ def best_trial(t: Tables, w: Work) -> int:
     """Run the trials and return the lane of least merit, which is cost plus the price of breaches.
 
     A breach counts only beyond what the quadratic program could not avoid, a negative `slack`.
-    One in the first stage is dear, since no later sample can mend it.
+    One that is near is dear, since no later sample may be able to mend it.
     """
     m, b = len(w.after), len(w.lowest)
     _place(t, w, TRIALS)
@@ -117,17 +118,18 @@ def best_trial(t: Tables, w: Work) -> int:
         _steer(t, w, k, TRIALS)
         steps = stage_steps(t, w, k)
         begin_stage(w, w.grid[k], w.grid[k + 1] - w.grid[k], steps, TRIALS)
+        near = k == 0 or (w.grid[k] < _COMMITTED and len(t.terminal) > len(w.x))
+        urgent = BREACH * t.cost_scale * t.nodes[len(t.steps)] if near else 0.0
         for half in range(2):
             integrate(t, w, (steps + half) // 2, TRIALS)
             for i in range(b):
                 alert, price = w.alerts[k, half * b + i], w.prices[i]
-                urgent = BREACH * t.cost_scale * t.nodes[len(t.steps)] if k == 0 else 0.0
                 least = w.backoffs[k, half * b + i] + min(w.slack[k, 4 * m + half * b + i], 0.0)
                 for c in range(TRIALS):
                     w.merits[c] += price * max(least - w.lowest[i, c], 0.0)
                     w.merits[c] += urgent * max(least - 0.5 * t.clearances[i] - w.lowest[i, c], 0.0)
                     margin = w.lowest[i, c] - alert
-                    mendable = k > 1 and least >= alert and margin > -_MENDABLE
+                    mendable = k > 1 and not near and least >= alert and margin > -_MENDABLE
                     w.margins[i, c] = min(w.margins[i, c], max(margin, 0.0) if mendable else margin)
         for c in range(TRIALS):
             w.costs[c] += w.paid[c]
