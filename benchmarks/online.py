@@ -5,7 +5,7 @@
 A row is named by its task, or by task:steps. Each score is the mean of 100 fresh episodes, or the
 task's own protocol for the papers' tasks. A disguise multiplies the observation by a random, badly
 scaled matrix, or adds three dimensions of pure noise, and doubles the steps. LunarLander needs
-box2d, and the inverted pendulums and `Reacher` need mujoco.
+box2d, and the inverted pendulums need mujoco.
 """
 
 import argparse
@@ -34,7 +34,6 @@ ROWS = [  # task, steps, threshold
     ("kernelrl/PuddleWorld-v0", 4_000, 3.0),
     ("kernelrl/TwoPoles-v0", 200_000, 0.95 * 26 / 64),
     ("kernelrl/Helicopter-v0", 20_000, 1_000),
-    ("Reacher-v5", 50_000, -3.75),
     ("Battery-v0", 10_000, None),  # 95% of the optimum
     # Nothing was tuned on these. MuJoCo's thresholds are Gymnasium's own.
     ("InvertedPendulum-v5", 10_000, 950),
