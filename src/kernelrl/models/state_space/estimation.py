@@ -5,7 +5,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from kernelrl.checks import Floats, as_floats
+from kernelrl.checks import Array, Floats, as_floats
 from kernelrl.models.state_space.fitting import Fit, Problem, run_along
 from kernelrl.models.state_space.loops import Dynamics, Run
 from kernelrl.models.state_space.records import BLOCKS, OPENING, Records
@@ -37,7 +37,7 @@ def predictor_of(problem: Problem, fit: Fit) -> "Predictor":
     G[loads, loads] = G[loads, loads].clip(-1, 1)
     model = replace(model.changed(matrix=G), initial=np.zeros((1, model.size)))
     inputs = fit.run.regressors[:, fit.model.size :][:, : len(model.delays) + 1]
-    typical = np.linalg.lstsq(inputs, states, rcond=1e-6)[0]
+    typical: Array = np.linalg.lstsq(inputs, states, rcond=1e-6)[0]
     left = states - inputs @ typical
     # Another record may start unlike any row of these.
     scatter = np.linalg.cholesky(left.T @ left / len(left) + np.diag(0.01 * states.var(0) + 1e-14))
@@ -99,7 +99,7 @@ class Predictor:
         first_state = part("typical", m + 1, n), part("scatter", n, n)
         return cls(model, noise, *first_state, part("kernels", h))
 
-    def poles(self) -> Floats:
+    def poles(self) -> Array:
         """Return the poles of the plant's mean linearisation."""
         return poles(self.model.dynamics, self.kernels, self.model.order)
 

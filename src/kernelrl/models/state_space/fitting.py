@@ -170,7 +170,7 @@ class Problem:
         goal = _Objective(self, fit.model, None)
         blocks = goal.grams(goal.evaluate(goal.start, fit.model.initial), self.records.blocks)
         self.work += 2 * goal.seconds
-        whole, rises = Grams(*map(sum, zip(*blocks, strict=True))), []
+        whole, rises = Grams._make(map(sum, zip(*blocks, strict=True))), []
         # What a fit that was cut short could still gain is no part of the rise.
         left = (whole.total - blocks[0].total)[: len(goal.free), -1] / BLOCKS
         for block in blocks[1:]:
@@ -225,7 +225,7 @@ class _Objective:
         variances = np.einsum("ij,ij->j", kept, kept) / problem.counts + _FLOOR
         cost = problem.counts @ np.log(variances) / problem.correlation
         cost += self.precision @ (shared - self.mean) ** 2 + (initial**2 @ self.local).sum()
-        last, active = run.predictions[records.starts[1:] - 1], []
+        last, active = run.predictions[records.starts[1:] - 1], list[Guard]()
         cost = cost if np.isfinite(last).all() and np.isfinite(cost) else np.inf
         for guard in self.guards if cost < np.inf else []:
             if penalty := guard.penalty(dynamics, run.mean_kernels):

@@ -11,7 +11,7 @@ from typing import Generic, NamedTuple, Protocol, TypeVar
 import numpy as np
 from scipy.linalg.lapack import dposv
 
-from kernelrl.checks import Floats
+from kernelrl.checks import Array, Floats
 
 __all__ = ["Grams", "Minimum", "Normal", "minimise"]
 
@@ -58,7 +58,7 @@ class Normal(NamedTuple):
         promise += np.vdot(own, self.local_gradient + damping * self.local.diagonal(0, 1, 2) * own)
         return shared, own, float(promise)
 
-    def covariance(self) -> Floats:
+    def covariance(self) -> Array:
         """Return the shared parameters' covariance, if e has unit variance."""
         q, n = len(self.shared), self.local.shape[1]
         solved = np.linalg.solve(self.local * (1 + _LEAST_DAMPING * np.eye(n)), self.cross)
@@ -80,7 +80,11 @@ class Grams(NamedTuple):
     local: Floats
 
     def normal(
-        self, precision: Floats, offset: Floats, local_precision: Floats, local_offset: Floats
+        self,
+        precision: Floats,
+        offset: Floats | float,
+        local_precision: Floats,
+        local_offset: Floats | float,
     ) -> Normal:
         """Add Gaussian priors with diagonal precisions. An offset is a mean minus the value now."""
         q, n = len(precision), len(local_precision)

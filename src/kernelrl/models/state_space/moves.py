@@ -41,7 +41,8 @@ def more_ridges(model: Candidate, run: Run, rng: np.random.Generator) -> list[Ca
     pairs = [*zip(arguments[size:], forced, strict=True), *zip(seen, results[size:], strict=True)]
     pairs += [(state, forced[rng.integers(len(forced))]) for state in arguments[: min(n, 3)]]
     pairs += [(_mixture(model, rng), sized(model.reach * z)) for z in rng.normal(size=(4, len(G)))]
-    return [model.with_ridge(*pairs[i], run) for i in rng.permutation(len(pairs))[:_MOST_STARTS]]
+    drawn = [pairs[i] for i in rng.permutation(len(pairs))[:_MOST_STARTS]]
+    return [model.with_ridge(direction, outlet, run) for direction, outlet in drawn]
 
 
 def more_steps(model: Candidate, run: Run, rng: np.random.Generator) -> list[Candidate]:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import expit
 
-from kernelrl.checks import Floats
+from kernelrl.checks import Array, Floats
 from kernelrl.compute.jit import compiled
 from kernelrl.models.state_space.loops import Dynamics
 from kernelrl.models.state_space.structure import flatten, unflatten
@@ -27,7 +27,7 @@ def mean_jacobian(dynamics: Dynamics, kernels: Floats) -> Floats:
     return G[:, : P.shape[1]] + G[:, P.shape[1] + 1 :] * _slopes(dynamics, kernels) @ P
 
 
-def poles(dynamics: Dynamics, kernels: Floats, order: int) -> Floats:
+def poles(dynamics: Dynamics, kernels: Floats, order: int) -> Array:
     """Return the poles of the mean Jacobian's first states."""
     return np.linalg.eigvals(mean_jacobian(dynamics, kernels)[:order, :order])
 

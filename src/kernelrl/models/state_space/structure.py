@@ -164,7 +164,8 @@ class Candidate:
         G, _, P, weights, centres, sharpness, bounds = self.dynamics
         z = run.regressors[:, : len(direction)] @ direction
         spread = z.std() + 1e-12
-        places = np.linspace(*np.quantile(z / spread, [0.05, 0.95]), _STEPS)
+        low, high = np.quantile(z / spread, [0.05, 0.95])
+        places = np.linspace(low, high, _STEPS)
         return self.changed(
             matrix=np.column_stack([G, outlet]),
             projections=np.vstack([P, direction / spread]),
