@@ -32,6 +32,11 @@ class ShieldedPolicy(Policy):
 
     shield: Shield
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if len(self.shield.tables.draws.weights) != len(acting_law(self)[0].names):
+            raise InputError("A policy's safety filter does not fit its states.")
+
     @property
     def constraints(self) -> list[str]:
         return list(dict.fromkeys(self.shield.constraints.labels))

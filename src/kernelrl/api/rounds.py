@@ -289,7 +289,8 @@ class Run:
         planner = self.planner = learner.learn(view.of(data), rounds_left, chosen)
         self.scores = learner.past[0] if learner.best else None
         if learner.best:
-            make = partial(_law_of, planner, learner.best, view.history, len(data.names))
+            d, filtered = len(data.names), bool(self.guard)
+            make = partial(_law_of, planner, learner.best, view.history, d, filtered)
             self.latest = self._round(data, make)
 
     def _round(self, data: Transitions, make: Callable[..., KernelLaw]) -> Round:
@@ -319,14 +320,14 @@ class Run:
 
 
 def _law_of(
-    planner: Planner, best: Assessment, history: History, d: int, **record: Any
+    planner: Planner, best: Assessment, history: History, d: int, filtered: bool, **record: Any
 ) -> KernelLaw:
-    """Return the law of an actor for readings of d numbers, with memory only if it needs that."""
+    """Return an actor's law for readings of d numbers, with memory if it or a filter needs that."""
     if not history:
         return planner.policy(best.actor, **record)
     law = planner.policy(best.actor)
     typical = replace(typical_law(law, d), **record)
-    if scores := memoryless(planner, best, d):
+    if not filtered and (scores := memoryless(planner, best, d)):
         return replace(typical, scores=(scores,))
     return RecallingPolicy.around(law, history, typical)
 

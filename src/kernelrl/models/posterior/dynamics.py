@@ -75,7 +75,7 @@ class Dynamics:
         basis, noise = self.basis, noise.astype(np.float32).astype(float)  # which halves its C
         scaling = np.vstack([basis.scaling, np.pad(self.periods, (0, len(basis.scale) - d))])
         parts = scaling, basis.pairs, basis.centres, weights, self.log_noise, noise
-        return Draws(*map(np.ascontiguousarray, parts), self.surfaces)
+        return Draws._make(map(np.ascontiguousarray, (*parts, self.surfaces)))
 
 
 def learn_dynamics(

@@ -45,7 +45,7 @@ class Probes:
     def probed(self, states: Floats, actions: Floats) -> Floats:
         """Shake the actions in those states that are about as far from the limits as is usual."""
         usual = np.median(self._constraints(np.vstack(self._seen)), axis=0)
-        roomy = (self._constraints(states) >= np.maximum(_ROOMY * usual, 0)).all(axis=1)
+        roomy = (self._constraints(states) - np.maximum(_ROOMY * usual, 0)).min(axis=1) >= 0
         return np.where(roomy[:, None], self.shaken(actions), actions)
 
     def shaken(self, actions: Floats, least: Floats | float = 0.0) -> Floats:
