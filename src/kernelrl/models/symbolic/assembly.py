@@ -123,6 +123,12 @@ class Writer:
             bits = self.value(f"bitcast {_VECTOR} {total} to {whole}")
             shifted = self.value(f"shl {whole} {bits}, <{', '.join(['i64 52'] * WIDTH)}>")
             return f"bitcast {whole} {shifted} to {_VECTOR}"
+        if operation == "exponent":  # the reverse, for a positive number
+            whole = f"<{WIDTH} x i64>"
+            bits = self.value(f"bitcast {_VECTOR} {a} to {whole}")
+            biased = self.value(f"lshr {whole} {bits}, <{', '.join(['i64 52'] * WIDTH)}>")
+            number = self.value(f"uitofp {whole} {biased} to {_VECTOR}")
+            return f"fsub {_VECTOR} {number}, {_constant(1023)}"
         if operation == "where":
             return self.choice(self.truth(a), operands[1], b)
         if operation in _INTRINSICS:

@@ -18,7 +18,10 @@ _LOG_2 = 0.693145751953125, 1.42860682030941723212e-6
 
 
 def with_polynomials(program: Program) -> Program:
-    """Return a program without sin, cos, exp, tanh and atan, but with "two_to": 2^n for whole n."""
+    """Return a program without sin, cos, exp, log, tanh and atan.
+
+    It may use "two_to", 2^n for whole n, and "exponent", the floor of a number's binary logarithm.
+    """
     steps: dict[tuple[Any, ...], int] = {}  # each step's register, so that equal ones are shared
 
     def splice(part: Program, registers: list[int]) -> list[int]:
@@ -40,7 +43,7 @@ def with_polynomials(program: Program) -> Program:
 def _expansions() -> dict[str, Program]:
     [x] = variables(1)
     terms = {"sin": _wave(x, odd=True), "cos": _wave(x, odd=False), "exp": _exp(x)}
-    terms |= {"tanh": 1 - 2 / (_exp(2 * x) + 1), "atan": _atan(x)}
+    terms |= {"tanh": 1 - 2 / (_exp(2 * x) + 1), "atan": _atan(x), "log": _log(x)}
     return {name: Program.of([x], [term]) for name, term in terms.items()}
 
 
@@ -60,6 +63,19 @@ def _exp(x: Term) -> Term:
     r, half = x - n * _LOG_2[0] - n * _LOG_2[1], apply("floor", n / 2)
     series = _polynomial([1 / math.factorial(k) for k in range(14)], r)
     return series * apply("two_to", half) * apply("two_to", n - half)
+
+
+def _log(x: Term) -> Term:
+    """With x = 2^n m and m near 1, return n log 2 + 2 atanh((m - 1)/(m + 1)) by its series."""
+    shift = apply("where", x < 1, 64, -64)  # which keeps clear of subnormal numbers and overflow
+    scaled = x * apply("two_to", shift)
+    n = apply("exponent", scaled * math.sqrt(2))
+    m = scaled * apply("two_to", -n)
+    r, n = (m - 1) / (m + 1), n - shift
+    series = _polynomial([2 / (2 * k + 1) for k in range(11)], r * r)
+    finite = n * _LOG_2[0] + (n * _LOG_2[1] + r * series)
+    # The root gives NaN below 0, and the quotient the infinities.
+    return apply("where", (x > 0) & (x < math.inf), finite, apply("sqrt", x) - 1 / abs(x))
 
 
 def _atan(x: Term) -> Term:
