@@ -158,7 +158,7 @@ class PredictiveLoop(ControlLoop):
         """The observer's states and unknowns by name, with an entry for each plant if many."""
         system, memories = self.agent.system, self._memories()
         values = self.agent.law.part(memories, "estimate").T.copy()
-        values = values if np.ndim(self.memory) > 1 else values[:, 0].tolist()
+        values = values if memories is self.memory else values[:, 0].tolist()
         hidden = dict(zip(system.unknown_names, values, strict=False))
         return dict(zip(system.state_names, values[-len(system.low) :], strict=True)) | hidden
 

@@ -173,8 +173,9 @@ def _replay(law: PredictiveLaw, dtype: type) -> tuple[Floats, Floats, Array]:
         for ends in (e.signal_ranges, e.unknown_ranges)
     )
     rig = Rig(Plant(system, 4), Scenario(start, None, signals, unknowns), None)
-    readings = np.zeros((_REPLAYED, len(system.reading_names)), dtype)
-    actions, statuses = np.zeros((_REPLAYED, len(e.u)), dtype), np.zeros(_REPLAYED, int)
+    readings: Array = np.zeros((_REPLAYED, len(system.reading_names)), dtype)
+    actions: Array = np.zeros((_REPLAYED, len(e.u)), dtype)
+    statuses = np.zeros(_REPLAYED, int)
     for i in range(_REPLAYED):
         readings[i] = np.nan_to_num(rig.read()[0]).clip(-1e30, 1e30)
         given = readings[[i]].astype(float)
