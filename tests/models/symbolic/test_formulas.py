@@ -34,10 +34,10 @@ def test_every_operation_and_its_derivative(text):
     assert_allclose(out[:, 1:], np.transpose(slopes), rtol=1e-6, atol=1e-8)
 
 
-@pytest.mark.parametrize("name", ["sin", "cos", "tanh", "exp"])
+@pytest.mark.parametrize("name", ["sin", "cos", "tanh", "exp", "atan", "log"])
 def test_polynomials_match_the_c_library_far_and_near(name):
     x = np.r_[np.random.default_rng(0).normal(size=4000) * np.geomspace(1e-3, 1e4, 4000), np.nan]
-    with np.errstate(over="ignore"):
+    with np.errstate(over="ignore", invalid="ignore"):
         expected = getattr(np, name)(x)
     out = compiled(f"{name}(a)")(np.column_stack([x, x, x]))[:, 0]
     assert_allclose(out, expected, rtol=2e-15, atol=1e-300 if name == "exp" else 2e-15)
