@@ -85,7 +85,7 @@ class SafeExploration:
         if trusted is not None:
             first, safe = _WATCHING + _PROBING, self._probes.allowed(self._numbers(trusted))
             self._trusted.append((readings, safe))
-            self._probes.see(readings)
+        self._probes.see(readings)
         growth = _URGENT_GROWTH if self._alarmed else _GROWTH
         if samples >= max(first, growth * self._learnt_at + 1):
             self._learn(samples)
@@ -118,7 +118,8 @@ class SafeExploration:
             return wanted
         decided = self._decide(self._latest, states, wanted)
         if decided.ok.all():
-            return decided.actions
+            untried = self._probes.untried
+            return self._probes.probed(states, decided.actions) if untried else decided.actions
         self._alarmed = True
         # Backups keep to the actions that are known, even if those are known to fail.
         probed = self._probes.shaken(decided.actions, self._untried)
