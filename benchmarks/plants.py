@@ -498,7 +498,7 @@ def log_of(kind, seed):
     return krl.Transitions(*(column[taken] for column in columns), episodes=np.nonzero(taken)[0])
 
 
-def true_value(kind, policy=None, episodes=400):
+def true_value(kind, policy=None, episodes=2000):
     """Return the mean discounted return of a policy, or of the logging controller."""
     rewards = run(kind(episodes, np.random.default_rng(10**6), logging=False), policy, 600)[2]
     return float((rewards @ DISCOUNT ** np.arange(600)).mean())
