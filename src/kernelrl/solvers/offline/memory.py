@@ -99,7 +99,7 @@ class Chooser:
         misleading = feedback_problems(task.model, evaluator.diagnosis.remembers and not pid)
         self.problems, doubtful = info["problems"] + misleading, info["unexcited"] or misleading
         if doubtful and (pid or not self.must_track):
-            return pid and self._result(pid, task, None)
+            return self._result(pid, task, None) if pid else None
         judge = Counterfactual(task.model, task.formula, evaluator.discount)
         planned = robust_law(task, np.random.default_rng(self.seed), progress)
         law: PidLaw | PredictiveLaw = planned

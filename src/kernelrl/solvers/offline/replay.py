@@ -128,9 +128,10 @@ class Replay:
         """Return plants of one draw that start from the log's mean, and that nothing disturbs."""
         windows, columns = Windows(np.zeros(count, int), 0, steps, True), model.columns
         means = columns.sensors.centre, columns.inputs.centre, np.zeros(len(model.names))
-        rows = (np.tile(mean, (steps + 1, count, 1)) for mean in means)
+        readings, inputs, errors = (np.tile(mean, (steps + 1, count, 1)) for mean in means)
         plants = [draw], [np.arange(count)], [np.tile(draw.typical[-1], (count, 1))]
-        return cls(model, windows, *plants, *rows, np.ones(count), np.zeros(count, int))
+        exact = np.ones(count), np.zeros(count, int)
+        return cls(model, windows, *plants, readings, inputs, errors, *exact)
 
     @property
     def logged(self) -> Runs:

@@ -48,7 +48,7 @@ class _Setting(NamedTuple):
 def control_of(law: PredictiveLaw, count: int) -> Control:
     """Return the law at work on so many plants."""
     memories = law.memories(count)
-    return lambda readings, applied=None: law.step(memories, readings, applied).controls
+    return lambda readings, applied: law.step(memories, readings, applied).controls
 
 
 def robust_law(task: Task, rng: np.random.Generator, progress: Progress) -> PredictiveLaw:
@@ -150,11 +150,11 @@ def _trials(task: Task, rng: np.random.Generator) -> Replay:
 def _serves_linear_plant(task: Task, law: PredictiveLaw, own: PredictiveLaw) -> bool:
     """Tell whether a law brings that plant to the same rests as its `own`, at a like cost."""
     model, m = task.model, len(task.model.action_names)
-    steps = int(np.clip(12 * model.info["response_time"], *(2 * n for n in _STEPS)))
+    steps = 2 * int(np.clip(6 * model.info["response_time"], *_STEPS))
     replay = Replay.steady(model, model.baseline, _PLANTS // 2, steps)
     for signal, _ in task.setpoints:
-        ends = task.equations.signal_ranges[signal]
-        replay.inputs[:, :, m + signal] = np.linspace(*ends, _PLANTS // 2)
+        low, high = task.equations.signal_ranges[signal]
+        replay.inputs[:, :, m + signal] = np.linspace(low, high, _PLANTS // 2)
     runs = [replay.run(control_of(each, _PLANTS // 2)) for each in (law, own)]
     gaps = np.abs(runs[0].readings - runs[1].readings)[-steps // 10 :]
     ours, theirs = (each.rewards(task.formula, model) for each in runs)
