@@ -96,8 +96,8 @@ def test_the_estimate_holds_what_the_policy_earns_on_the_log_s_own_day(policy, d
 
 def test_a_limit_is_kept_short_of_the_set_point(data):
     policy = krl.fit(data, constraints=["y <= 54"])
-    readings = run(policy.start(), np.full(150, 58.0))["y"]
-    assert readings[-50:].mean() > 53 and readings.max() < 54 + 3 * NOISE
+    readings = run(policy.start(), np.tile([46.0, 58.0], 4).repeat(150))["y"]
+    assert readings[-50:].mean() > 53 and readings.max() < 54
 
 
 def test_a_pi_is_copied_as_one_and_the_problem_names_a_test_signal(copy):

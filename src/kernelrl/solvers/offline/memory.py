@@ -18,6 +18,7 @@ from kernelrl.laws.actions import ActionSet
 from kernelrl.laws.pid import PidLaw
 from kernelrl.models.regression.diagnostics import Diagnosis
 from kernelrl.safety.learnt.constraints import Constraints
+from kernelrl.solvers.offline.back_off import backed_off
 from kernelrl.solvers.offline.counterfactual import Counterfactual, Outcome
 from kernelrl.solvers.offline.estimate import Estimate
 from kernelrl.solvers.offline.examination import Examination
@@ -101,7 +102,10 @@ class Chooser:
         if doubtful and (pid or not self.must_track):
             return self._result(pid, task, None) if pid else None
         judge = Counterfactual(task.model, task.formula, evaluator.discount)
-        planned = robust_law(task, np.random.default_rng(self.seed), progress)
+        rng, breaches = np.random.default_rng(self.seed), list[str]()
+        planned = robust_law(task, rng, progress)
+        if self.constraints:
+            planned, breaches = backed_off(planned, task, self.constraints, rng)
         law: PidLaw | PredictiveLaw = planned
         outcome = judge.run(partial(control_of, planned))
         # Without memory, a policy could not track new set-points or foresee a limit.
@@ -119,6 +123,7 @@ class Chooser:
         if drifts and max(info["uncertainty"].values()) > _DRIFT:
             self.problems += Diagnosis(drifts=True).findings(task.model.action_names)
         estimate = None if self.problems else judge.estimate(outcome, self.log.episodes, True)
+        self.problems += breaches
         return self._result(law, task, estimate)
 
     def _is_worth_memory(self, judge: Counterfactual, outcome: Outcome, imitates: bool) -> bool:

@@ -21,7 +21,7 @@ from kernelrl.solvers.predictive.draft import Draft
 from kernelrl.solvers.predictive.law import PredictiveLaw
 from kernelrl.streaming.summaries import Progress
 
-__all__ = ["DRAWS", "control_of", "robust_law"]
+__all__ = ["DRAWS", "control_of", "robust_law", "trials"]
 
 #: How many of a model's draws tune its controller. The others are left to judge it.
 DRAWS = 8
@@ -59,7 +59,7 @@ def robust_law(task: Task, rng: np.random.Generator, progress: Progress) -> Pred
     log never rested, its controller must still serve the linear plant.
     """
     model, errors = task.model, task.model.info["held_out"]
-    replay = _trials(task, rng)
+    replay = trials(task, rng)
     if not model.lead.model.rank:
         return _Tuning(task, replay, progress).law()
     linear = _Tuning(replace(task, model=model.linear), replay, progress)
@@ -131,7 +131,7 @@ class _Tuning:
         return float(np.nan_to_num(self._top - pay, nan=np.inf))
 
 
-def _trials(task: Task, rng: np.random.Generator) -> Replay:
+def trials(task: Task, rng: np.random.Generator) -> Replay:
     """Return replays on plants that are off. A set-point that the log never moved takes steps."""
     model, response = task.model, task.model.info["response_time"]
     steps, m = int(np.clip(5 * response, *_STEPS)), len(model.action_names)

@@ -14,7 +14,7 @@ stable where the plant is far from its linearisation. On the declared plant Δ s
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
-from functools import cached_property, reduce
+from functools import cached_property, partial, reduce
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -124,7 +124,7 @@ class OffsetObserver:
         expected, whole = predicted(shift), reduce(OPERATIONS["min"], present)
         innovation = np.array(difference(system, reading, expected), object)
         move = self.gain @ innovation
-        change = self.gain @ difference(system, predicted(shift + move), expected)
+        change = self.gain @ np.array(difference(system, predicted(shift + move), expected), object)
         moved = shift + move * _secant(move / spans, change / spans, self.share)
         plausible = sum((innovation / system.span) ** 2) < _JUMP**2
         learns = apply("equal", age, 0) & whole & plausible & (sum(abs(moved)) < np.inf)
@@ -132,10 +132,8 @@ class OffsetObserver:
         new = [apply("where", learns, apply("clip", a, -span, span), b) for a, b, span in pairs]
         x = [apply("where", *parts) for parts in zip(present, reading, expected, strict=True)]
         shifted = [a - b for a, b in zip([*x, *last[d:]], new, strict=True)]
-        rates = system.equations.rates
-        loads = np.subtract(
-            at(system, rates, shifted[:d], shifted[d:]), at(system, rates, x, list(last[d:]))
-        )
+        rates = partial(at, system, system.equations.rates)
+        loads = np.array(rates(shifted[:d], shifted[d:]), object) - rates(x, list(last[d:]))
         outside = reduce(OPERATIONS["max"], abs(loads) / self.tolerances) > 1
         condition = apply("where", whole, outside, 2 + (age >= self.bridge))
         memory = [apply("where", whole, 0, age + 1), *x, *last[d:], *new]
