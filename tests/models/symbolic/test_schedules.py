@@ -37,6 +37,8 @@ def playing(commands):
         lambda time: {"target": 0.9 if time > 0.25 else 0.2},
         np.array([[0.2], [0.2], [0.2], [0.9], [0.9]]),
         "time, target\n0,0.2\n0.1,\n0.3,0.9\n",
+        "target\n0.2\n0.2\n0.2\n0.9\n",
+        "\ufefftime;target\r\n0;0,2\r\n\r\n0,3;0,9\r\n",
     ],
 )
 def test_every_form_of_a_schedule_reaches_the_controller(signals, tmp_path):

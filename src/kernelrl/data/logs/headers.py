@@ -49,7 +49,8 @@ def find_header(grid: Sequence[Sequence[str]], given: Sequence[str] | None) -> H
             notes = [f"Skipped {whole[0]} row(s) above the numbers."] * bool(whole[0])
             return Header(whole[0], len(grid[whole[0]]), whole[0], [*given], len(columns), notes)
     amid = at - 1 in filled and not words[at - 1] and at in filled  # A slip among the numbers
-    if not words[at] or at == filled[-1] or amid or len(names) < 2:
+    unsplit = len(names) < 2 and any(re.search(r"\S[,;|\s]+\S", grid[i][0]) for i in lower)
+    if not words[at] or at == filled[-1] or amid or unsplit:
         return None
     while not names[-1] and len(names) > max(columns) + 1:
         names.pop()

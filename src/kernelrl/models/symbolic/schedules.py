@@ -4,8 +4,6 @@ A profile is a number; steps, as {time: value} or as text such as "0.6,0.9@5"; a
 or an array. Its value is taken at the start of each sample and held, as a control's is.
 """
 
-import csv
-import math
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -13,12 +11,11 @@ from typing import Any
 
 import numpy as np
 
-from kernelrl.checks import Floats, as_floats, as_path
+from kernelrl.checks import Floats, as_floats
 from kernelrl.errors import InputError, suggestion
 
 __all__ = ["Profile", "Steps", "read_profiles", "sampled"]
 
-MAX_FILE = 50_000_000
 _ROUNDING = 1e-6  # of a sample
 
 
@@ -46,7 +43,9 @@ def read_profiles(
     if given is None:
         return {}
     if isinstance(given, str | os.PathLike):
-        given = _read_csv(given)
+        from kernelrl.data.logs.schedules import read_schedule  # it imports DuckDB
+
+        given = read_schedule(given)
     if callable(given) and names:
         return {name: _component(given, names, name, kind) for name in names}
     if not hasattr(given, "keys"):
@@ -145,37 +144,3 @@ def _from_text(text: str, place: str) -> dict[float, float]:
             f"0.6,0.9@5,0.7@10, not {text!r}."
         )
     return steps
-
-
-def _read_csv(source: Any) -> dict[str, list[float]]:
-    """Return a file's columns. An empty cell keeps the value above it."""
-    path = as_path(source)
-    try:
-        with path.open(encoding="utf-8-sig", newline="") as file:
-            text = file.read(MAX_FILE + 1)
-        header, *rows = [row for row in csv.reader(text.splitlines()) if row] or [[]]
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}.") from None
-    except (ValueError, csv.Error) as error:
-        raise InputError(f"{path} is not a CSV file: {error}.") from None
-    columns: dict[str, list[float]] = {name.strip(): [] for name in header}
-    if not rows or len(text) > MAX_FILE or len(columns) < len(header):
-        raise InputError(
-            f"{path} must have a header of different names, some rows, and at most "
-            f"{MAX_FILE:,} characters."
-        )
-    for number, row in enumerate(rows, 1):
-        if len(row) != len(header):
-            raise InputError(f"{path}, row {number}: {len(row)} cells for {len(header)} columns.")
-        for (name, column), cell in zip(columns.items(), row, strict=True):
-            column.append(column[-1] if column and not cell.strip() else _number(cell))
-            if not math.isfinite(column[-1]):
-                raise InputError(f"{path}, row {number}: {name} is {cell!r}, which is no number.")
-    return columns
-
-
-def _number(cell: str) -> float:
-    try:
-        return float(cell)
-    except ValueError:
-        return math.nan
