@@ -96,6 +96,32 @@ def test_a_closed_loop_with_an_unlogged_load_gives_the_plant(pole, gain, delay, 
     assert not found[..., 1].any()
 
 
+def servo(seed):
+    """Position a mass against dry and viscous friction, under PD with a dither."""
+    rng, x, v, rows = np.random.default_rng(seed), 0.0, 0.0, []
+    targets = np.cumsum(np.repeat(rng.uniform(-1, 1, 12), 100))
+    for target, dither in zip(targets, np.repeat(rng.normal(size=300), 4), strict=True):
+        u = 0.5 * (target - x) - 6 * v + 0.2 * dither
+        rows.append((u, x + 0.005 * rng.normal()))
+        v += (u - v - 0.2 * np.tanh(v / 0.05)) / 40
+        x += v
+    return np.hsplit(np.array(rows), 2)
+
+
+def test_an_integrator_runs_far_from_20_readings_and_is_tested_so(tmp_path):
+    u, y = servo(0)
+    y[10::37] = np.nan
+    table = {"y": y[:, 0], "u": u[:, 0]}
+    krl.identify(table, state="y", action="u", verbose=False).save(tmp_path / "servo.krl")
+    model, (u, y) = krl.load(tmp_path / "servo.krl"), servo(1)
+    assert model.info["criterion"] == "multiple shooting"
+    error, linear = (rms(each.predict(y[:20], u) - y) for each in (model, model.linear))
+    assert error < 0.03 * np.ptp(y) < linear
+    errors = model.info["held_out"]
+    assert errors["horizon"] == 1200 // 4 - 20
+    assert errors["model"]["y"] < errors["linear"]["y"] / 10
+
+
 def test_two_inputs_and_a_signal_with_gaps_holes_and_wild_readings():
     def plant(u):
         return np.hstack(

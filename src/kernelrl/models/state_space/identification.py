@@ -15,6 +15,7 @@ from kernelrl.models.state_space.model import StateSpaceModel
 from kernelrl.models.state_space.records import Records, without_spikes
 from kernelrl.models.state_space.scoring import rms
 from kernelrl.models.state_space.selection import extended, select
+from kernelrl.models.state_space.shooting import long_runners
 from kernelrl.models.state_space.validation import HeldOut, blurred, bootstrap, held_out_runs
 from kernelrl.models.state_space.verdict import summary
 
@@ -73,24 +74,31 @@ def identify_model(
     for fit in dict.fromkeys([*chosen.members, chosen.lead, chosen.linear]):
         final[fit] = predictor_of(Problem.of(whole, fit), fit)
         tested[fit] = fit if whole is records else carried(fit, whole, records, 1)
-    members = [tested[fit] for fit in chosen.members[:3]]
-    runs = held_out_runs(Problem.of(records, members[0]), members, tested[chosen.linear])
-    if chosen.members[0].model.rank and _loses_to_linear(runs, records):
-        chosen = chosen._replace(members=[chosen.linear], lead=chosen.linear)
-        runs = runs._replace(predicted=runs.linear)
+    members, straight = [final[fit] for fit in chosen.members], final[chosen.linear]
+    if shot := long_runners(records, chosen.starts, members) if chosen.starts else None:
+        members, straight, runs = shot
+    else:
+        best = [tested[fit] for fit in chosen.members[:3]]
+        runs = held_out_runs(Problem.of(records, best[0]), best, tested[chosen.linear])
+        if best[0].model.rank and _loses_to_linear(runs, records):
+            chosen = chosen._replace(members=[chosen.linear], lead=chosen.linear)
+            members, runs = [straight], runs._replace(predicted=runs.linear)
     parents = chosen.members if chosen.lead is chosen.members[0] else [chosen.lead]
     outward = columns.sensors.outward
     draws = bootstrap(Problem.of(records, chosen.lead), [tested[fit] for fit in parents], rng)
     model = StateSpaceModel(
         columns=columns,
-        members=[final[fit] for fit in chosen.members],
+        members=members,
         lead=final[chosen.lead],
         baseline=final[chosen.linear],
+        linear_member=straight,
         plausible=[blurred(draw, found.unexcited, rng) for draw in draws],
         records=sample,
         held_out=runs._replace(predicted=outward(runs.predicted), linear=outward(runs.linear)),
     )
     model.info.update(summary(model, found, chosen, everything))
+    if shot:
+        model.info["criterion"] = "multiple shooting"
     progress(1.0)
     return model
 

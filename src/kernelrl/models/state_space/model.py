@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 __all__ = ["StateSpaceModel"]
 
-_GROUPS = ("members", "lead", "baseline", "plausible")
+_GROUPS = ("members", "lead", "baseline", "linear_member", "plausible")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -32,6 +32,7 @@ class StateSpaceModel:
         members: the predictors whose runs `predict` averages.
         lead: the one behind `equations`, `residuals` and the environment.
         baseline: the best linear one.
+        linear_member: the one with which `linear` predicts. It differs if the plant integrates.
         plausible: those behind `draws`.
         records: the rows on which it was chosen, which are all of them unless the log is long.
         held_out: its free runs on those, in the log's units.
@@ -42,6 +43,7 @@ class StateSpaceModel:
     members: list[Predictor]
     lead: Predictor
     baseline: Predictor
+    linear_member: Predictor
     plausible: list[Predictor]
     records: Records
     held_out: HeldOut
@@ -69,7 +71,7 @@ class StateSpaceModel:
     @property
     def linear(self) -> Self:
         """The best linear model of the same log."""
-        return self._alone(self.baseline)
+        return replace(self, members=[self.linear_member], lead=self.baseline)
 
     @property
     def gain(self) -> Floats:
@@ -130,7 +132,7 @@ class StateSpaceModel:
 
     def contents(self) -> tuple[dict[str, Any], dict[str, Array]]:
         """Return the header and the arrays of its file."""
-        groups = self.members, [self.lead], [self.baseline], self.plausible
+        groups = self.members, [self.lead], [self.baseline], [self.linear_member], self.plausible
         header: dict[str, Any] = {"info": self.info, "columns": self.columns.to_json()}
         for name, group in zip(_GROUPS, groups, strict=True):
             header[name] = [predictor.to_json() for predictor in group]
@@ -142,7 +144,7 @@ class StateSpaceModel:
         """Undo `save`. Anything inconsistent raises ValueError."""
         columns, rows = Columns.from_json(header["columns"]), len(arrays["inputs"])
         p, m = len(columns.names), len(columns.input_names)
-        members, [lead], [baseline], plausible = (
+        members, [lead], [baseline], [straight], plausible = (
             [Predictor.from_json(saved, p, len(columns.used)) for saved in header[name]]
             for name in _GROUPS
         )
@@ -157,7 +159,8 @@ class StateSpaceModel:
         if not (members and plausible and inside and isinstance(header["info"]["problems"], list)):
             raise ValueError("the model's parts do not fit together")
         held_out = HeldOut(spans.reshape(-1, 3), predicted, linear)
-        return cls(columns, members, lead, baseline, plausible, records, held_out, header["info"])
+        predictors = members, lead, baseline, straight, plausible
+        return cls(columns, *predictors, records, held_out, header["info"])
 
     def _alone(self, predictor: Predictor) -> Self:
         return replace(self, members=[predictor], lead=predictor)

@@ -13,17 +13,19 @@ import numpy as np
 
 from kernelrl.compute.threads import parallel_map
 from kernelrl.errors import InputError
-from kernelrl.models.state_space.estimation import carried, predictor_of
+from kernelrl.models.state_space.estimation import Predictor, carried, predictor_of
 from kernelrl.models.state_space.fitting import Fit, Problem, correlation_time
 from kernelrl.models.state_space.moves import more_ridges, more_steps
 from kernelrl.models.state_space.records import Records
 from kernelrl.models.state_space.search import Search
 from kernelrl.models.state_space.structure import Prior
 from kernelrl.models.state_space.subspace import dead_times
+from kernelrl.models.state_space.validation import settles
 
 __all__ = ["Selection", "extended", "select"]
 
 _MOST_MEMBERS = 8
+_LONG = 200  # rows in a record that can tell an integrator from a lag
 # Losses are logs of mean squares, in units of each sensor's variance.
 _EXACT, _CLEARLY, _SLIGHTLY = 2 * np.log([0.04, 2.0, 1.2])
 _STRONG = 0.05  # a reaction that is feedback for certain
@@ -37,12 +39,14 @@ class Selection(NamedTuple):
         members: those that predict, best first.
         lead: the one to design a controller on.
         linear: the best without ridge functions, fitted as the members were.
+        starts: models to refit for long runs, if the plant integrates and has hardly any load.
     """
 
     members: list[Fit]
     lead: Fit
     linear: Fit
     closed_loop: bool
+    starts: list[Predictor]
 
 
 class _Effort(NamedTuple):
@@ -66,6 +70,7 @@ class _Track:
         self.search = search
         self.effort = effort = _FILTERED if search.filtered else _FREE
         self.budget = effort.least + effort.a_row * len(search.problem.records)
+        self.nonlinear: list[Fit] = []  # all that have been grown
         self._linear = cache(lambda: search.linear(guesses, self.budget / 4))
 
     @property
@@ -91,6 +96,7 @@ class _Track:
             parallel_map(lambda job: job[1].extend(job[0].grown(job[1][0], share)), jobs)
             best = search.ranked([*self.linear, *(fit for chain in chains for fit in chain)])[0]
             for chain in chains:
+                self.nonlinear += [f for f in chain if f.model.rank and f not in self.nonlinear]
                 chain[:] = search.distinct(chain)[:2]
             return best.model.rank > 0
 
@@ -121,12 +127,16 @@ def select(records: Records, reaction: float, linear: bool, rng: np.random.Gener
         """Return by how much a loss is below that of a filtered fit's free run."""
         return _free_run_loss(running.search.problem, fit) - loss if loss < np.inf else -np.inf
 
+    def integrates(fit: Fit) -> bool:
+        return fit.sound and records.lengths.max() >= _LONG and not settles(fit, records)
+
     fits, rivals = filtering.linear, [] if closed else running.linear
     if closed and not linear:
         fits = filtering.grown()
-        polished = running.search.polished(fits[0].model.unfiltered())
-        if polished.loss < _EXACT and advantage(polished.loss, fits[0]) > _CLEARLY:
-            rivals = running.grown(polished)
+        if not integrates(fits[0]):
+            polished = running.search.polished(fits[0].model.unfiltered())
+            if polished.loss < _EXACT and advantage(polished.loss, fits[0]) > _CLEARLY:
+                rivals = running.grown(polished)
     elif not linear:
         rivals = running.grown() if advantage(rivals[0].held_out, fits[0]) > -_CLEARLY else rivals
         fits = filtering.grown() if advantage(rivals[0].held_out, fits[0]) < _CLEARLY else fits
@@ -134,13 +144,21 @@ def select(records: Records, reaction: float, linear: bool, rng: np.random.Gener
     if not (fits[0].sound or held_out < np.inf):
         raise InputError("No model could be fitted. Check that the log's rows are in order.")
     best = filtering.search.tamed(fits[0]) if fits[0].sound else rivals[0]
-    gained = advantage(held_out, best)
+    gained, starts = advantage(held_out, best), []
+    if not linear and integrates(best):
+        free = rivals[0] if rivals else running.search.problem.fit(best.model.unfiltered(), 30)
+        if free.loss < _EXACT:
+            if fits is filtering.linear:
+                filtering.grown()
+            tried = [*filtering.linear, *filtering.nonlinear]
+            starts = [predictor_of(filtering.search.problem, fit) for fit in tried if fit.sound]
     # In closed loop, only a run with almost no error is sure not to take a load for the plant.
     if (gained > _CLEARLY and held_out < _EXACT) if closed else gained > 0 or best is rivals[0]:
         lead = best if closed or gained < _SLIGHTLY else rivals[0]
-        return Selection(_committee(running.search, rivals), lead, running.linear[0], closed)
+        members = _committee(running.search, rivals)
+        return Selection(members, lead, running.linear[0], closed, starts)
     baseline = filtering.search.tamed(filtering.linear[0]) if best.model.rank else best
-    return Selection([best], best, baseline, closed)
+    return Selection([best], best, baseline, closed, starts)
 
 
 def extended(
@@ -162,7 +180,7 @@ def extended(
         )
     members = _committee(search, search.distinct(members))[: 1 if search.filtered else None]
     lead = members[0] if chosen.lead is chosen.members[0] else refit[chosen.lead]
-    return Selection(members, lead, refit[chosen.linear], chosen.closed_loop)
+    return chosen._replace(members=members, lead=lead, linear=refit[chosen.linear])
 
 
 def _disagree(*tracks: _Track) -> bool:

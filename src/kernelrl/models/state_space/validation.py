@@ -12,7 +12,7 @@ from kernelrl.models.state_space.fitting import Fit, Problem
 from kernelrl.models.state_space.records import OPENING, Records
 from kernelrl.models.state_space.stability import poles
 
-__all__ = ["HeldOut", "blurred", "bootstrap", "held_out_runs"]
+__all__ = ["HeldOut", "blurred", "bootstrap", "held_out_runs", "settles"]
 
 FOLDS, DRAWS = 4, 16
 _CONTEXT = 50  # readings before a free run
@@ -33,13 +33,20 @@ class HeldOut(NamedTuple):
     linear: Floats
 
 
+def _largest_pole(fit: Fit) -> float:
+    return float(np.abs(poles(fit.model.dynamics, fit.run.mean_kernels, fit.model.order)).max())
+
+
+def settles(fit: Fit, records: Records) -> bool:
+    """Tell whether the plant forgets its first state well within a record."""
+    return bool(_largest_pole(fit) < 1 - 4 / records.lengths.max())
+
+
 def _horizon(fit: Fit, records: Records) -> int:
     """Return how long a free run can be meaningful: less than a record if its errors grow."""
-    longest, model = int(records.lengths.max()), fit.model
-    largest = np.abs(poles(model.dynamics, fit.run.mean_kernels, model.order)).max()
-    if not model.filtered or largest < 1 - 4 / longest:
-        return longest
-    return int(np.clip(2 / max(np.log(largest), 1e-9), 2, _DRIFTING))
+    if not fit.model.filtered or settles(fit, records):
+        return int(records.lengths.max())
+    return int(np.clip(2 / max(np.log(_largest_pole(fit)), 1e-9), 2, _DRIFTING))
 
 
 def held_out_runs(problem: Problem, members: list[Fit], linear: Fit) -> HeldOut:
