@@ -115,7 +115,8 @@ def loop(samples, folder):
     """The loop is given the readings of an earlier run of its own, so that only it is timed."""
     agent = controller(folder)
     steps = {"target": np.resize(np.repeat([45.0, 68.0, 55.0], 200), samples)}
-    readings = krl.simulate(agent.system, agent, duration=samples, signals=steps).readings[0]
+    run = krl.simulate(agent.system, agent, duration=samples, signals=steps)
+    readings = np.column_stack([run.readings[0, :samples], steps["target"]])
     return lambda: list(map(agent.start().step, readings))
 
 
