@@ -258,7 +258,10 @@ def _terminal_values(t: Tables, w: Work, count: int) -> None:
         nearness = np.exp(-((square / t.basin) ** 2)) if t.rests else 0.0
         value += square
         if len(t.values) and nearness < 1 - 1e-9 and not w.ending:
-            value = nearness * value + (1 - nearness) * _kernel_value(t, w, c)
+            far = _kernel_value(t, w, c)
+            if t.rests:  # The fit may dip too low beside the target, and plans would end there.
+                far = max(far, min(square, t.basin))
+            value = nearness * value + (1 - nearness) * far
         w.ends[c] = weight * w.going[c] * (w.final_cost[c] if w.ending else value)
         if c == 0:
             w.nearness = nearness
