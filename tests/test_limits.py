@@ -27,6 +27,22 @@ def test_learners_and_kernels(capped):
     """)
 
 
+def test_models_and_constraints(capped):
+    capped("""
+        def data(d=1, m=1):
+            rng = np.random.default_rng(0)
+            x, u = rng.random((3000 + 1, d)), rng.random((3000, m))
+            names = [f"x{i}" for i in range(d)]
+            return krl.Transitions(x[:-1], u, x[1:, 0], x[1:], names=names)
+
+        sensors, inputs, wide = data(11), data(1, 13), data(25)
+        refused(lambda: krl.identify(sensors), "10 sensors", "state=")
+        refused(lambda: krl.identify(inputs), "12 inputs", "action=")
+        refused(lambda: krl.fit(sensors, track="x0"), "10 sensors", "state=")
+        refused(lambda: krl.fit(wide, constraints="x0 < 2"), "24", "Keep")
+    """)
+
+
 def test_environments(capped):
     capped("""
         import gymnasium
@@ -41,6 +57,12 @@ def test_environments(capped):
 
         refused(lambda: krl.train(Task(Box(0, 1, (65,)))), "64", "deep RL")
         refused(lambda: krl.train(Task(Box(0, 1, (1,)), Discrete(257))), "256", "components")
+        line = Task(Box(0, 1, (1,)))
+        refused(lambda: krl.train(line, effort=17), "16")
+        refused(lambda: krl.train(lambda: line, workers=65), "64")
+        refused(lambda: krl.train(Task(Box(0, 1, (25,))), constraints="x0 < 1"), "24", "Keep")
+        many = [f"x < {i}" for i in range(65)]
+        refused(lambda: krl.train(line, names=["x"], constraints=many), "64", "min()")
         refused(lambda: krl.collect(Task(Discrete(10**9))), "10,000", "features")
         refused(lambda: krl.collect(Task(Box(0, 1, (9, 9)))), "image", "features")
     """)

@@ -25,6 +25,21 @@ def test_systems_and_controllers(capped):
             file.truncate(2**32)
         refused(lambda: krl.read_system("large.toml"), "1,000,000", "fit")
 
+        def many(count, table):
+            return dict.fromkeys([f"k{{i}}" for i in range(count)], table)
+
+        def actuator(**table):
+            return lambda: krl.System(dict(x=state), dict(u0=table), "x**2", sample_time=0.1)
+
+        state = dict(range=[-1, 1], rate="u0")
+        refused(lambda: system(signals=many(10**5, (0, 1))), "16")
+        refused(lambda: system(unknowns=many(10**5, (0, 1))), "12")
+        refused(lambda: system(sensors=many(10**5, dict(reading="x0"))), "32")
+        refused(lambda: system(horizon=1e12), "100,000", "sample_time")
+        refused(actuator(range=[0, 1], delay=1e12), "250", "sample_time")
+        refused(actuator(values=[0, 1], dwell=1e12), "10,000", "sample_time")
+        refused(actuator(values=list(range(17))), "16")
+
         refused(lambda: krl.SafetyFilter(system(states=7), 0.1), "6", "tighten")
         refused(lambda: krl.solve("{DOCKING}", effort=17), "16")
         refused(lambda: krl.simulate(system(), abs, [0], duration=1e9), "shorter duration")

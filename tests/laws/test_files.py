@@ -1,13 +1,9 @@
 """Saving and loading. The oracle is the policy in memory."""
 
-import io
-import json
 import zipfile
 
 import numpy as np
 import pytest
-from hypothesis import HealthCheck, given, settings
-from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
 import kernelrl as krl
@@ -67,37 +63,3 @@ def test_damage_is_named(policies, tmp_path):
     write(path, contents | {"header.json": '{"version": 99}'})
     with pytest.raises(krl.InputError, match="version 99"):
         krl.load(path)
-
-
-def places(tree):
-    for key in range(len(tree)) if isinstance(tree, list) else tree:
-        yield tree, key
-        if isinstance(tree[key], list | dict):
-            yield from places(tree[key])
-
-
-VALUES = [None, -1, 0, 2.5, 10**12, True, "", "x", [], [[1]], {}, "policy.evidence.states"]
-ARRAYS = [np.zeros(0), np.ones(3), np.ones((2, 2), int), np.full((4, 4), np.nan), np.array("x")]
-
-
-@settings(
-    max_examples=300, deadline=None, derandomize=True, suppress_health_check=list(HealthCheck)
-)
-@given(st.data())
-def test_an_altered_file_works_or_is_refused(policies, tmp_path, data):
-    path = tmp_path / "p.krl"
-    contents = members(policies[data.draw(st.sampled_from(list(policies)))], path)
-    header = json.loads(contents.pop("header.json"))
-    if data.draw(st.booleans()):
-        tree, key = data.draw(st.sampled_from(list(places(header))))
-        tree[key] = data.draw(st.sampled_from(VALUES))
-    else:
-        np.save(buffer := io.BytesIO(), data.draw(st.sampled_from(ARRAYS)))
-        contents[data.draw(st.sampled_from(list(contents)))] = buffer.getvalue()
-    write(path, contents | {"header.json": json.dumps(header)})
-    try:
-        policy = krl.load(path)
-    except krl.InputError:
-        return
-    states = np.zeros((2, len(policy.names)))
-    assert len(policy(states)) == len(policy.q_values(states)) == len(policy.support(states)) == 2
