@@ -67,3 +67,31 @@ def test_a_record_runs_on_through_missing_and_wild_readings_but_not_through_a_ga
     assert_array_equal(first.readings[:, 0], temp[:70])
     assert_array_equal(first.inputs[:-1], np.column_stack([valve, aim])[:69])
     assert_array_equal(second.readings[:, 0], temp[70:])
+
+
+def every(rows, values):
+    return np.where(np.arange(len(values)) % rows, np.nan, values)
+
+
+@pytest.mark.parametrize("rows", [2, 5])
+def test_a_slow_sensor_is_held_in_the_transitions_and_blank_in_the_record(rows):
+    temp, valve = every(rows, np.sin(np.arange(61.0)).round()), np.cos(np.arange(61.0))
+    data = krl.read_transitions({"temp": temp, "valve": valve, "temp_sp": 0 * valve}, **ROLES)
+    assert data.reading["slow"] == {"temp": rows}
+    assert_array_equal(data.states[:, 0], temp[:60:rows].repeat(rows))
+    assert_array_equal(records_of(data)[0].readings[:, 0], temp)  # with the equal readings too
+
+
+def test_a_slow_column_is_held_neither_through_an_outage_nor_across_a_gap():
+    index = np.arange(60.0)
+    log = {"time": index + 9 * (index > 41), "temp": every(5, index), "valve": every(3, index)}
+    log["temp"][[15, 20]] = np.nan
+    data = krl.read_transitions(log | {"temp_sp": every(10, index)}, **ROLES)
+    assert data.rows.tolist() == [*range(16), *range(25, 41), *range(50, 59)]
+    assert_array_equal(data.actions, data.rows // 3 * 3)
+    assert_array_equal(data.signals[:, 0], data.rows // 10 * 10)
+
+
+def test_episodes_of_one_step_are_not_taken_for_a_slow_action():
+    log = {"temp": np.arange(20), "valve": every(2, np.ones(20)), "temp_sp": np.ones(20)}
+    assert krl.read_transitions(log, **ROLES).rows.tolist() == list(range(0, 20, 2))

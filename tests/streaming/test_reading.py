@@ -68,6 +68,7 @@ LAYOUTS = {
     "streams": (pick(interleaved(LOG), "env_id", "done", "next_obs"), {}),
     "left out": (pick(LOG, "episode", "step"), {"terminated": "next(obs) > 1.2"}),
     "gaps": (pick(paused(LOG), "time"), {"lags": {"action": 3}}),
+    "slow": (pick(paused(LOG.assign(obs=LOG.obs[::9])), "time"), {}),
     "newest first": (pick(paused(LOG), "time")[::-1], {}),
     "blanks": (pick(LOG.assign(obs=LOG.obs.mask(LOG.index % 13 == 5)), "episode"), {"lags": 1}),
     "same-step resets": (pick(same_step(LOG), "next_obs", *FLAGS), {}),

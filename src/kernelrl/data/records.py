@@ -18,7 +18,7 @@ class Record(NamedTuple):
     """Rows that follow one another at a fixed step. A row's input moves the next row.
 
     Attributes:
-        readings: (n, p), with NaN where one is missing or wild. The first row has them all.
+        readings: (n, p), with NaN where one is missing, held or wild. The first row has them all.
         inputs: (n, m), the actions and then the signals. One that is missing or wild is held from
             the row before, and so are the last row's.
     """
@@ -47,7 +47,16 @@ def records_of(data: Transitions) -> list[Record]:
         known = holes.states, holes.next_states, holes.inputs
         steps = [np.vstack(pair) for pair in zip(steps, known, strict=True)]
     records = (_record(*(each[run] for each in steps)) for run in runs)
-    return [record for record in records if len(record.readings) > 1]
+    paces = [data.reading.get("slow", {}).get(name, 1) for name in data.names]
+    return [_as_sampled(record, paces) for record in records if len(record.readings) > 1]
+
+
+def _as_sampled(record: Record, paces: list[int]) -> Record:
+    """Blank the values that the reader held over, for sensors logged every so many rows."""
+    index = np.arange(len(record.readings))[:, None]
+    changed = np.diff(record.readings, axis=0, prepend=np.nan) != 0
+    age = index - np.maximum.accumulate(index * changed, axis=0)
+    return record._replace(readings=np.where(age % paces, np.nan, record.readings))
 
 
 def _within(values: Floats, sound: Floats) -> Floats:

@@ -54,7 +54,6 @@ class Stream:
         head.periods = meaning.periods(head, layout)
         jumps = [f"In the first {len(rows):,} rows: {n}" for n in meaning.jump_notes(head, layout)]
         self.head, self._notes = head[np.arange(min(len(head), _HEAD))], [*first.notes, *jumps]
-        self._time_step = chain.time_step
 
     def survey(self, progress: Progress, new_rules: bool) -> Survey:
         """Take the first pass, and complete `head`."""
@@ -64,8 +63,7 @@ class Stream:
         notes = self._notes + [f"In one chunk: {note}" for note in tally.notes]
         notes += [f"In a sample of {len(pilot):,} transitions: {note}" for note in on_rules]
         limit = layout.options.get("time_limit", layout.findings.get("time_limit", 0))
-        limit, step = limit if tally.longest else 0, self._time_step
-        account = Account(tally.unused, tally.gaps, limit, notes, step)
+        account = Account(tally.unused, tally.gaps, limit if tally.longest else 0, notes)
         self.head.reading |= summarise(pilot, layout, account, self._columns) | survey.counts
         self.head.reading["rows"] = tally.transitions + sum(tally.unused.values())
         return survey

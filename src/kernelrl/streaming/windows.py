@@ -76,13 +76,14 @@ class Reach(NamedTuple):
 
     @classmethod
     def of(cls, rows: Rows, chain: Chain, ends: Endings, layout: Layout) -> "Reach":
-        reordered = chain.rows is not rows
+        reordered = chain.rows.row is not rows.row
         at = np.searchsorted(rows.row, chain.rows.row) if reordered else np.arange(len(rows))
 
         def furthest(others: Array, marked: Array) -> int:
             return int(np.abs(at - others).max(initial=0, where=marked))
 
         steps = _STEPS_SEEN + max((lag for _, lag in layout.lags.values()), default=0)
+        steps += max((hold for _, hold in layout.findings.get("slow", {}).values()), default=0)
         needed = [steps * furthest(ahead(at, 0), ends.linked) if _uses_neighbours(layout) else 0]
         if ends.left_out.any():
             needed.append(furthest(at[first_rows(ahead(ends.left_out))], ends.left_out))

@@ -11,11 +11,13 @@ from kernelrl.data.logs.names import find, key
 from kernelrl.data.logs.rows import Field, Rows
 from kernelrl.data.logs.tables import Table
 
-__all__ = ["DAY", "GAP", "clock_fields", "pace", "time_sql", "times_of"]
+__all__ = ["DAY", "EVEN", "GAP", "clock_fields", "pace", "time_sql", "times_of"]
 
 DAY = 86_400
 #: A pause of more than this many usual steps is a gap: halfway to one lost sample.
 GAP = 1.5
+#: A clock has a pace if this share of its steps are near the usual one.
+EVEN = 0.7
 
 _CLOCK = r"(\d+:\d\d?(?::\d\d?)?)(?:[.,:](\d+))? *(?:([AP])\.?M\.?)? *"
 _STAMP = rf"^([^:]*?)(?:[ ,T_]*{_CLOCK}([A-Z]*) *([-+]\d\d?)?:?(\d\d)?)?$"

@@ -10,7 +10,7 @@ import numpy as np
 from kernelrl.checks import Array
 from kernelrl.data.logs.arrays import ArrayTable
 from kernelrl.data.logs.cells import decimal_mark, factorise
-from kernelrl.data.logs.clocks import GAP, clock_fields, pace, times_of
+from kernelrl.data.logs.clocks import EVEN, GAP, clock_fields, pace, times_of
 from kernelrl.data.logs.layout import Layout
 from kernelrl.data.logs.names import find, key, listed
 from kernelrl.data.logs.options import FLAGS, Options, option
@@ -136,7 +136,7 @@ class Tags(ArrayTable):
             cause = "several readings for a time, as of several runs" if len(last) else "no reading"
             raise InputError(f"{self.name}: {tag!r} has {cause}, so it cannot be put on a clock.")
         usual, even = pace(steps := np.diff(times))
-        step = usual if len(steps) > 2 and even.mean() >= 0.7 else 0.0
+        step = usual if len(steps) > 2 and even.mean() >= EVEN else 0.0
         remark = f"{len(times):,} readings " + (f"every {step:.6g}" if step else "at no set pace")
         remark += f", {twice.sum():,} left out where the clock ran back" * twice.any().item()
         jitter = min(np.ptp(steps[even]), step / 4) if step else 0.0

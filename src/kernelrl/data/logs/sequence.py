@@ -1,16 +1,16 @@
 """Put rows in the order in which they happened, and find which follow on from each other."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
 
 from kernelrl.checks import Array
 from kernelrl.data.logs.cells import factorise
-from kernelrl.data.logs.clocks import GAP, pace, times_of
+from kernelrl.data.logs.clocks import EVEN, GAP, pace, times_of
 from kernelrl.data.logs.layout import Layout
 from kernelrl.data.logs.options import option
-from kernelrl.data.logs.rows import Rows
+from kernelrl.data.logs.rows import Field, Rows
 
 __all__ = ["Chain", "ahead", "arrange", "behind", "count_along", "first_rows"]
 
@@ -28,7 +28,6 @@ class Chain:
     run: Array
     linked: Array
     gaps: int = 0
-    time_step: float | None = None  # The clock's usual step, if there is one.
     sorted: bool = False  # By a clock, so the order is no longer the log's.
     shuffled: bool = False  # The rows hold their next states, and mostly do not follow on.
     notes: list[str] = field(default_factory=list)
@@ -84,7 +83,35 @@ def arrange(rows: Rows, layout: Layout) -> Chain:
         seam &= ~(cut & ~np.isin(group, group[_has_first_id(rows, layout)][:1]))
     chain.run &= ~seam
     chain.linked &= chain.run
+    if not layout.next_state:
+        _hold_slow_columns(chain, layout)
     return chain
+
+
+def _hold_slow_columns(chain: Chain, layout: Layout) -> None:
+    """Let each reading of a column that is logged only every few rows stand until the next."""
+    columns = layout.state | layout.signals | layout.action
+    if "slow" not in layout.findings:
+        # A blank action in every second row may close an episode of one step.
+        paces = {n: _slow_pace(chain, f, 2 + (n in layout.action)) for n, f in columns.items()}
+        layout.findings["slow"] = {name: found for name, found in paces.items() if found}
+    for name, (_, longest) in layout.findings["slow"].items():
+        rows, column, index = chain.rows, columns[name], np.arange(len(chain.rows))
+        latest = first_rows(chain.linked & ahead(rows.missing([column])))
+        held = rows[column][np.where(index - latest < longest, latest, index)]
+        chain.rows = replace(rows, values={**rows.values, column: held})
+
+
+def _slow_pace(chain: Chain, column: Field, least: int) -> tuple[int, int] | None:
+    """Return the usual rows between readings and the longest hold, if nearly all are `least`."""
+    if not (blank := chain.rows.missing([column])).any():
+        return None
+    at = np.flatnonzero(~blank)
+    pauses = np.diff(at)[np.diff(first_rows(chain.linked)[at]) == 0]
+    if len(pauses) < 3 or (pauses >= least).mean() < 0.9:
+        return None
+    usual, even = pace(pauses)
+    return int(usual), int(GAP * (usual if even.mean() >= EVEN else pauses.max()))
 
 
 def _has_first_id(rows: Rows, layout: Layout) -> Array:
@@ -146,7 +173,7 @@ def _follow_clock(chain: Chain, layout: Layout, role: str) -> bool:
     usual, regular = pace(steps)
     even = np.count_nonzero(regular)
     restarts = np.count_nonzero((steps < 0) & (ahead(times, np.nan) == np.fmin.reduce(times)))
-    ticks = even and even + restarts >= 0.7 * np.isfinite(steps).sum()
+    ticks = even and even + restarts >= EVEN * np.isfinite(steps).sum()
     usual, ticks, fine = layout.settle(role, (usual, ticks, even > np.count_nonzero(steps == 0)))
     if not stated and not ticks:
         if not layout.next_state:
@@ -165,7 +192,7 @@ def _follow_clock(chain: Chain, layout: Layout, role: str) -> bool:
             f"{Path(chain.rows.place(unknown.argmax())).name}; a gap there would not be seen."
         )
     if role == "time" and ticks and fine:
-        chain.time_step = float(usual)
+        layout.findings["time step"] = float(usual)
     chain.run &= ~(steps < 0)
     gaps = steps > (GAP * usual if limit is None else limit)
     if role == "step" or fine:  # Else the clock is just coarse.

@@ -29,7 +29,6 @@ class Account:
     gaps: int
     time_limit: int
     notes: list[str]
-    time_step: float | None = None
 
 
 def to_transitions(rows: Rows, layout: Layout) -> tuple[Transitions, Account]:
@@ -69,7 +68,7 @@ def pair(chain: Chain, ends: Endings, layout: Layout) -> tuple[Transitions | Non
         "before_lags": complete & early,
     }
     counts = {cause: int(rows.owned(marked).sum()) for cause, marked in unused.items()}
-    account = Account(counts, chain.gaps, ends.time_limit, chain.notes, chain.time_step)
+    account = Account(counts, chain.gaps, ends.time_limit, chain.notes)
     _check_cells(chain, ends, keep, follows, layout)
     rewards = _rewards(chain, ends, keep, layout)
     if not keep.any():
@@ -81,14 +80,8 @@ def pair(chain: Chain, ends: Endings, layout: Layout) -> tuple[Transitions | Non
     signals, next_signals = (_table(rows, layout.signals.values(), i) for i in (at, onward))
     next_signals = np.where(np.isfinite(next_signals), next_signals, signals)
     if rows.span is not None:  # A fault in the context stops the window that owns it.
-        for array in (
-            states,
-            next_states,
-            rewards := rewards.copy(),
-            actions,
-            signals,
-            next_signals,
-        ):
+        rewards = rewards.copy()
+        for array in states, next_states, rewards, actions, signals, next_signals:
             if array.dtype.kind == "f":
                 array[~np.isfinite(array)] = 0.0
     data = Transitions(

@@ -44,6 +44,12 @@ def summarise(
             f"Episodes that are done after {account.time_limit:,} steps are time-outs, not "
             f"endings; {option('time_limit')} sets another limit, or 0 for none."
         )
+    if slow := {name: rows for name, (rows, _) in layout.findings.get("slow", {}).items()}:
+        notes.append(
+            f"Logged less often: {listed([f'{name} every {n} rows' for name, n in slow.items()])}. "
+            "The latest value stands in between, where a policy with an observer should be given "
+            f"NaN for a sensor. A step is one row; {option('resample')} sets a longer one."
+        )
     ignored = [column for column in columns if column not in used]
     marked = layout.next_state or layout.marks["episode"] or layout.marks["stream"]
     if not marked and (ids := [column for column in ignored if _LIKE_AN_ID.search(column)]):
@@ -72,7 +78,8 @@ def summarise(
         "unused_rows": account.unused,
         "gaps": account.gaps,
         "time_limit": account.time_limit,
-        "time_step": account.time_step,
+        "time_step": layout.findings.get("time step"),
+        "slow": slow,
         "notes": notes,
     }
 
