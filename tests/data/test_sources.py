@@ -229,6 +229,12 @@ def test_sheets(read, log, tmp_path):
     assert data.rows[0] == 2
 
 
+def test_a_sheet_may_keep_decimal_commas_as_text_beside_whole_numbers(read, tmp_path):
+    frame = pd.DataFrame({"state": ["1,5", "2,25", 3], "action": [0, 1, 0]})
+    frame.to_excel(tmp_path / "log.xlsx", index=False)
+    assert read(tmp_path / "log.xlsx").next_states.tolist() == [[2.25], [3]]
+
+
 @pytest.mark.parametrize(
     "suffix", ["csv", "parquet", "jsonl", "xlsx", "npz", "mat", "pkl", "csv.gz"]
 )

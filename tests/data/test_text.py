@@ -88,6 +88,15 @@ def test_thousands_or_decimals_are_not_guessed(read, write):
 def test_total_row(read, write):
     with pytest.raises(krl.InputError, match="line 4: 'Total' is not a step"):
         read(write("day,state,action,reward\nMon,1,0,1\nTue,4,1,1\nTotal,5,1,2\n"))
+    with pytest.raises(krl.InputError, match="line 5: 'Mean' is not a step"):
+        read(write("day,state,action,reward\nMon,1,0,1\nTue,,1,1\nWed,4,1,1\nMean,2.5,1,1\n"))
+
+
+@pytest.mark.parametrize("day", ["14.03.2024", "14 Mar 2024"])
+def test_spaces_in_dates_do_not_split_a_file_with_one_column_of_numbers(read, write, day):
+    rows = [f"{day} 08:0{i},{tag},{i + 0.5}" for i in range(3) for tag in ("temp", "valve")]
+    data = read(write("\n".join(["time stamp,tag,value", *rows])), state="temp", action="valve")
+    assert data.next_states.tolist() == [[1.5], [2.5]]
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ from kernelrl.data.logs.sql import SqlTable, connect
 from kernelrl.data.logs.tables import SAMPLE, Table
 from kernelrl.errors import InputError
 
-__all__ = ["ArrayTable", "flatten"]
+__all__ = ["ArrayTable", "as_text", "flatten"]
 
 
 class ArrayTable(Table):
@@ -32,11 +32,11 @@ class ArrayTable(Table):
         self._loaded: dict[int, Array] = {}
 
     def sample(self, column: str) -> list[str]:
-        return [_text(value) for value in self._array(column)[:SAMPLE]]
+        return [as_text(value) for value in self._array(column)[:SAMPLE]]
 
     def cell(self, column: str, record: int) -> str:
         array = self._array(column)
-        return _text(array[record]) if record < len(array) else ""
+        return as_text(array[record]) if record < len(array) else ""
 
     def width(self, column: str, decimal: str) -> int:
         array = self._array(column)
@@ -69,7 +69,7 @@ class ArrayTable(Table):
         array = self._array(fields[0].column)
         if array.dtype.kind not in "biuf" and any(field.kind != "label" for field in fields):
             database = connect()
-            database.register("cells", {"text": np.array([_text(v) for v in array], dtype=object)})
+            database.register("cells", {"text": np.array([*map(as_text, array)], dtype=object)})
             parser = SqlTable(self.name, "cells", database)
             parsed = parser.read([f._replace(column="text") for f in fields], decimal).values
             yield from zip(fields, parsed.values(), strict=True)
@@ -83,7 +83,7 @@ class ArrayTable(Table):
                 )
             values = columns[:, field.at]
             if field.kind == "label" and values.dtype == object:
-                values = np.frompyfunc(_text, 1, 1)(values)  # pandas' NA cannot be compared.
+                values = np.frompyfunc(as_text, 1, 1)(values)  # pandas' NA cannot be compared.
             yield field, as_labels(values) if field.kind == "label" else values.astype(np.float64)
 
     def _array(self, column: str) -> Array:
@@ -121,7 +121,10 @@ def _plain(values: Any) -> Array:
     return array.astype(str) if array.dtype.kind == "S" else array
 
 
-def _text(value: Any) -> str:
+def as_text(value: Any) -> str:
+    """Return a cell as a spreadsheet shows it: nothing for None, and 12 for 12.0."""
+    if isinstance(value, float):
+        return str(value).removesuffix(".0")
     return "" if value is None else str(value.tolist() if isinstance(value, np.ndarray) else value)
 
 

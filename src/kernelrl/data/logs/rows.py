@@ -125,16 +125,17 @@ class Rows:
 
 def refusing_totals(blocks: Iterable[Rows], fields: Collection[Field]) -> Iterator[Rows]:
     """Pass on a table's rows, but refuse a last one that sums up the others, as in spreadsheets."""
-    sums, count = np.zeros(len(fields)), 0
+    sums, counts = np.zeros((2, len(fields)))
     for rows in filter(len, blocks):
         with np.errstate(all="ignore"):
-            sums, count = sums + [rows[field].sum() for field in fields], count + len(rows)
+            sums += [np.nansum(rows[field]) for field in fields]
+        counts += [np.count_nonzero(~np.isnan(rows[field])) for field in fields]
         yield rows
-    if count < 2:
+    if counts.min() < 2:
         return
     last = np.array([rows[field][-1] for field in fields])
     with np.errstate(all="ignore"):
-        alike = np.isclose(last, [sums - last, (sums - last) / (count - 1)], 0.01, 0.01)
+        alike = np.isclose(last, [sums - last, (sums - last) / (counts - 1)], 0.01, 0.01)
     table, record = rows.tables[0], int(rows.record[-1])
     for column in dict.fromkeys(table.columns[:3]) if alike.any(axis=0).all() else ():
         if _TOTAL.match(text := table.cell(column, record).strip()):

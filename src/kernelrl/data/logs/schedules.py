@@ -26,12 +26,9 @@ def read_schedule(source: Any) -> dict[str, Floats]:
             "'time'."
         )
     table = open_table(path, {}, connect())
-    mark = decimal_mark(cell for name in table.columns for cell in table.sample(name))
-    rows, columns = table.read([Field(name) for name in table.columns], mark), {}
-    for field, values in rows.values.items():
-        latest = np.maximum.accumulate(np.where(np.isnan(values), 0, np.arange(len(values))))
-        columns[field.column] = values[latest]
-        for record in rows.record[~np.isfinite(values[latest])][:1]:
-            cell = table.cell(field.column, record)
-            raise InputError(f"{table.place(record)}: {field.column} is {cell!r}, not a number.")
-    return columns
+    fields = [Field(name) for name in table.columns]
+    rows = table.read(fields, decimal_mark(c for f in fields for c in table.sample(f.column)))
+    index, remedy = np.arange(len(rows)), "A schedule has only numbers, and a full first row."
+    rows.require(fields, index == 0, remedy)
+    rows.require(fields, index > 0, remedy, blanks=True)
+    return {f.column: rows[f][np.maximum.accumulate(index * ~rows.missing([f]))] for f in fields}

@@ -97,7 +97,7 @@ def _hold_slow_columns(chain: Chain, layout: Layout) -> None:
         layout.findings["slow"] = {name: found for name, found in paces.items() if found}
     for name, (_, longest) in layout.findings["slow"].items():
         rows, column, index = chain.rows, columns[name], np.arange(len(chain.rows))
-        latest = first_rows(chain.linked & ahead(rows.missing([column])))
+        latest = first_rows(chain.linked & ahead(rows.missing([column]) & ~rows.short))
         held = rows[column][np.where(index - latest < longest, latest, index)]
         chain.rows = replace(rows, values={**rows.values, column: held})
 

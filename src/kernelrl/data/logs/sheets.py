@@ -1,11 +1,10 @@
 """Excel and OpenDocument workbooks."""
 
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from kernelrl.data.logs.arrays import ArrayTable
+from kernelrl.data.logs.arrays import ArrayTable, as_text
 from kernelrl.data.logs.headers import HEAD_ROWS, find_header
 from kernelrl.data.logs.names import key, listed
 from kernelrl.data.logs.options import option
@@ -26,12 +25,8 @@ def sheet_table(path: Path, wanted: str | None, columns: list[str] | None) -> Ar
             grids = {n: sheet.to_python(skip_empty_area=False) for n, sheet in sheets.items()}
     except (CalamineError, OSError) as error:
         raise InputError(f"{path} cannot be read as a workbook: {error}") from None
-    heads = {
-        name: [list(map(_cell, row)) for row in grid[:HEAD_ROWS]] for name, grid in grids.items()
-    }
-    headers = {
-        name: header for name, head in heads.items() if (header := find_header(head, columns))
-    }
+    heads = {n: [[*map(as_text, row)] for row in grid[:HEAD_ROWS]] for n, grid in grids.items()}
+    headers = {n: header for n, head in heads.items() if (header := find_header(head, columns))}
     best = max((header.score for header in headers.values()), default=0)
     headers = {name: header for name, header in headers.items() if header.score >= min(best, 2)}
     if len(headers) != 1:
@@ -49,7 +44,3 @@ def sheet_table(path: Path, wanted: str | None, columns: list[str] | None) -> Ar
     )
     table.columns, table.notes = header.names, header.notes
     return table
-
-
-def _cell(value: Any) -> str:
-    return str(int(value) if isinstance(value, float) and value.is_integer() else value)

@@ -187,7 +187,9 @@ class _DelimitedTable(_TextTable):
                 f"{name} {cause}. It starts {''.join(lines)[:100]!r}. Name every column of a file "
                 f"without a header with {option('columns')}, as in --columns time,heater,temp."
             )
-        self.delimiter = max(headers, key=lambda d: headers[d].score if d != " " else 1.5)
+        # Spaces split dates too, so a mark that splits the header and the rows alike beats them.
+        even = {d: 1 < len(h.names) == lines[-1].count(d) + 1 for d, h in headers.items()}
+        self.delimiter = max(headers, key=lambda d: headers[d].score + even[d] if d != " " else 1.5)
         header, reader = headers[self.delimiter], readers[self.delimiter]()
         self.above = max((reader.line_num for _ in islice(reader, header.body)), default=0)
         spaces = {line.count(" ") for line in lines[header.at :] if line.strip()}
