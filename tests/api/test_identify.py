@@ -13,6 +13,8 @@ from typer.testing import CliRunner
 import kernelrl as krl
 from kernelrl.cli import app
 from kernelrl.models.state_space import identification
+from kernelrl.models.state_space.records import Records
+from kernelrl.models.state_space.validation import period_of
 from kernelrl.models.symbolic.program import Program
 
 
@@ -118,8 +120,36 @@ def test_an_integrator_runs_far_from_20_readings_and_is_tested_so(tmp_path):
     error, linear = (rms(each.predict(y[:20], u) - y) for each in (model, model.linear))
     assert error < 0.03 * np.ptp(y) < linear
     errors = model.info["held_out"]
-    assert errors["horizon"] == 1200 // 4 - 20
+    assert errors["horizon"] == 1200 - 20
+    assert error < 10 * errors["model"]["y"]  # New records' errors differ tenfold among themselves.
     assert errors["model"]["y"] < errors["linear"]["y"] / 10
+
+
+def test_a_motion_that_repeats_is_held_out_in_every_period():
+    motion = steps(300, 0)
+    repeated, varied = (
+        Records(u, u, np.array([0, 1200])) for u in (np.tile(motion, (4, 1)), steps(1200, 0))
+    )
+    assert (period_of(repeated), period_of(varied)) == (300, 1200)
+
+
+def test_a_step_at_the_first_row_does_not_turn_a_dead_time_into_states():
+    u = 2 + steps(400, 0)
+    model = krl.identify(log(u, noisy(lfilter([0] * 5 + [0.5], [1, -0.5], u, axis=0), 0.002)))
+    assert (model.info["delays"], model.info["order"]) == ({"action": 4}, 1)
+    assert not model.info["problems"]
+
+
+def test_an_on_off_loop_is_closed_and_its_load_is_not_taken_for_the_plant():
+    rng, x, load, u, y = np.random.default_rng(0), 0.0, 0.0, [0.0] * 4, []
+    for _ in range(800):
+        y.append(x + 0.003 * rng.normal())
+        u.append(1.0 if y[-1] < 0.45 else 0.0 if y[-1] > 0.55 else u[-1])
+        load = 0.99 * load + 0.01 * rng.normal()
+        x += 0.03 * (u[-5] + load - x)
+    model = krl.identify(log(np.array(u[4:]), np.array(y)))
+    assert model.info["closed_loop"] and model.info["delays"] == {"action": 4}
+    assert_allclose(model.step_response(36)[-1], 1 - 0.97**31, rtol=0.1)
 
 
 def test_two_inputs_and_a_signal_with_gaps_holes_and_wild_readings():

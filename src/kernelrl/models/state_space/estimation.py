@@ -16,7 +16,6 @@ from kernelrl.models.state_space.subspace import MAX_DELAY
 __all__ = ["Predictor", "carried", "predictor_of", "restart_excess", "together"]
 
 _NUDGE, _MOST_STEPS = 1e-6, 20
-_SHOWN = 0.15  # of the impulse response's early peak, which ends a dead time
 _SETTLED = 200  # readings after which the first state no longer matters
 
 
@@ -113,13 +112,6 @@ class Predictor:
                 moved = J[:, :n] @ moved[:n] + J[:, n:]
                 response[t + 1 + np.array(self.model.delays), :, np.arange(m)] = moved[n:].T
         return response[:steps]
-
-    def dead_times(self) -> list[int]:
-        """Return the rows that each input waits, beyond the next one, before a sensor shows it."""
-        response = self.step_response(max(self.model.delays) + 8)
-        impulse = np.abs(np.diff(response, axis=0)).max(axis=1)
-        shown = impulse >= _SHOWN * impulse.max(axis=0)
-        return np.maximum(shown.argmax(axis=0), self.model.delays).tolist()
 
     def run(self, records: Records) -> Run:
         """Run along records from their likeliest first states; freely where none is read."""

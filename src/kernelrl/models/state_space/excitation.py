@@ -4,6 +4,7 @@ Only the independent part tells how the plant responds. Each test here is a line
 past, in standardised units.
 """
 
+from itertools import product
 from typing import NamedTuple
 
 import numpy as np
@@ -17,6 +18,7 @@ __all__ = ["Excitation", "examine"]
 
 _NONE_LEFT = 0.01  # the share of an action's surprises that feedback may leave unexplained
 _COLLINEAR = 0.002  # the share of an action's variance that the other inputs may leave
+_LEAST_SPELLS, _AGREEING = 4, 0.6  # pairs of spells that must show a threshold, and their share
 _SIGNIFICANT = 30.0  # a deviance that chance does not reach
 
 
@@ -25,7 +27,8 @@ class Excitation(NamedTuple):
 
     Attributes:
         reaction: the share of the actions' surprises that follow from the readings'. It is 0 if it
-            could be chance, and 1 if there is a set-point.
+            could be chance, and 1 if there is a set-point or an on/off controller.
+        feedback: (actions, sensors), the sign with which an action clearly follows a reading, or 0.
         used: the inputs of the plant: every action, and the signals that move a sensor.
         setpoints: the signals that a controller made a sensor follow.
         still, bound, collinear: the actions that never move, that feedback alone explains, and
@@ -33,6 +36,7 @@ class Excitation(NamedTuple):
     """
 
     reaction: float
+    feedback: Floats
     used: list[int]
     setpoints: list[int]
     still: list[int]
@@ -92,8 +96,12 @@ def examine(records: Records, columns: Columns) -> Excitation:
     surprises = _variance(tests.left(u, own))
     free = _variance(tests.left(u, own, seen, *others(*ignored)))
     varied = [j for j in moving if j < actions]
+    relay = any(_is_relay(u[:, j], reading, records) for j in varied for reading in y.T)
+    following = _correlations(tests, u, y, [own, *others()])
+    share, chance = float((following**2).sum(axis=0).max()), _SIGNIFICANT / len(tests.rows)
     return Excitation(
-        reaction=1.0 if setpoints else _reaction(tests, u, y, [own, *others()]),
+        reaction=1.0 if setpoints or relay else share * (share > chance),
+        feedback=np.sign(following[0]) * (following[0] ** 2 > chance / 2),
         used=used,
         setpoints=setpoints,
         still=[j for j in range(actions) if j not in moving],
@@ -120,8 +128,8 @@ def _is_followed(signal: Floats, readings: Floats, records: Records, any_units: 
     return False
 
 
-def _reaction(tests: _Regressions, u: Floats, y: Floats, known: list[Floats]) -> float:
-    """Return how far the actions' surprises follow the readings' (Granger causality).
+def _correlations(tests: _Regressions, u: Floats, y: Floats, known: list[Floats]) -> Floats:
+    """Return how the actions' surprises follow the readings' by 0 to 2 rows (Granger causality).
 
     Both are clipped, since the steps of a set-point that was not logged would drown the rest. An
     action that is held is no surprise.
@@ -131,9 +139,27 @@ def _reaction(tests: _Regressions, u: Floats, y: Floats, known: list[Floats]) ->
     moves = _clipped(np.where(moved, tests.left(u, *known, past[records.earlier(2)]), 0))
     news = _clipped(tests.left(y, *known, past))
     count = len(news)
-    products = np.array([moves[lag:].T @ news[: count - lag] for lag in range(3)])
-    share = float(((products / count) ** 2).sum(axis=0).max())
-    return share if share * count > _SIGNIFICANT else 0.0
+    return np.array([moves[lag:].T @ news[: count - lag] for lag in range(3)]) / count
+
+
+def _is_relay(action: Floats, reading: Floats, records: Records) -> bool:
+    """Return whether the action leaves some value when the reading first crosses a threshold.
+
+    Two spells at that value then end at the same reading, though their lengths differ. Each is
+    compared only with the next, since a set-point that was not logged may move the threshold.
+    """
+    changes = np.flatnonzero((np.diff(action, prepend=np.nan) != 0) | (records.ages == 0))
+    spells = np.column_stack([changes[:-1], changes[1:]])[records.ages[changes[1:]] > 0]
+    values, counts = np.unique(action[spells[:, 0]], return_counts=True)
+    for value, sign in product(values[np.argsort(-counts)[:2]], (1, -1)):
+        own = spells[action[spells[:, 0]] == value]
+        before = np.maximum.reduceat(sign * reading, own.ravel())[::2]
+        last = sign * reading[own[:, 1]]
+        agree = np.maximum(before[1:], before[:-1]) < np.minimum(last[1:], last[:-1])
+        agree = agree[np.abs(np.diff(own[:, 1] - own[:, 0])) > 1]
+        if agree.sum() >= max(_LEAST_SPELLS, _AGREEING * len(agree)):
+            return True
+    return False
 
 
 def _clipped(values: Floats) -> Floats:

@@ -116,7 +116,7 @@ class Problem:
     @classmethod
     def of(cls, records: Records, fit: Fit) -> "Problem":
         """Return the problem on which to fit a chosen model further."""
-        scored = records.past(max(fit.model.delays) + 1).astype(float)
+        scored = records.scored(max(fit.model.delays))
         problem = cls(records.jittered if fit.model.filtered else records, scored)
         problem.correlation = problem.correlation_of(fit)
         return problem

@@ -20,7 +20,7 @@ from kernelrl.compute.simd import LANES, load, splat, store
 
 __all__ = ["Dynamics", "Run", "laguerre", "sensitivities", "simulate"]
 
-_TINY = 1e-100  # Sensitivities that die away stop here, short of the slow subnormal numbers.
+_TINY = 1e-100  # What dies away stops here, short of the slow subnormal numbers.
 
 
 class Dynamics(NamedTuple):
@@ -78,7 +78,7 @@ def simulate(
                     sums[j] += root * root * root
                 v[t, n + m + 1 + k] = value
             for i in range(n + p):
-                value = 0.0
+                value = _TINY
                 for j in range(G.shape[1]):
                     value += G[i, j] * v[t, j]
                 state[i] = value

@@ -85,6 +85,14 @@ class Records:
         """Return which rows lie past so many of their record, or past its first quarter."""
         return self.ages >= np.minimum(rows, np.repeat(self.lengths, self.lengths) // 4)
 
+    def scored(self, delay: int) -> Floats:
+        """Return 1 for the rows whose errors count under this dead time, and else 0.
+
+        The inputs before a record are unknown. A slow plant's first state makes up for them, but a
+        fast one forgets that state while they arrive, and would trade its dead time for states.
+        """
+        return self.past(1 + delay + min(2 * delay, OPENING)).astype(float)
+
     def earlier(self, rows: int) -> Array:
         """Return the row that lies so many before each one, or else its record's first."""
         return np.arange(len(self)) - np.minimum(self.ages, rows)

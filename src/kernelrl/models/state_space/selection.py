@@ -27,7 +27,7 @@ __all__ = ["Selection", "extended", "select"]
 _MOST_MEMBERS = 8
 _LONG = 200  # rows in a record that can tell an integrator from a lag
 # Losses are logs of mean squares, in units of each sensor's variance.
-_EXACT, _CLEARLY, _SLIGHTLY = 2 * np.log([0.04, 2.0, 1.2])
+_EXACT, _LOADED, _CLEARLY, _SLIGHTLY = 2 * np.log([0.04, 0.15, 2.0, 1.2])
 _STRONG = 0.05  # a reaction that is feedback for certain
 _DISAGREE = 0.3  # the relative difference of two step responses that shows a bias
 
@@ -114,7 +114,7 @@ def select(records: Records, reaction: float, linear: bool, rng: np.random.Gener
     `reaction` is how strongly the actions react to the readings; see `Excitation`.
     """
     guesses = [dead_times(records, 1), dead_times(records, 2), (0,) * records.inputs.shape[1]]
-    scored = records.past(max(map(max, guesses)) + 1).astype(float)
+    scored = records.scored(max(map(max, guesses)))
     filtering, running = (
         _Track(Search(Problem(each, scored), each is not records, own), guesses)
         for each, own in zip((records.jittered, records), rng.spawn(2), strict=True)
@@ -152,8 +152,10 @@ def select(records: Records, reaction: float, linear: bool, rng: np.random.Gener
                 filtering.grown()
             tried = [*filtering.linear, *filtering.nonlinear]
             starts = [predictor_of(filtering.search.problem, fit) for fit in tried if fit.sound]
-    # In closed loop, only a run with almost no error is sure not to take a load for the plant.
-    if (gained > _CLEARLY and held_out < _EXACT) if closed else gained > 0 or best is rivals[0]:
+    # A free run may take a load for the plant: in closed loop unless it has almost no error, and
+    # in open loop if its error is large. Cross-validation sees too few swings of a load to tell.
+    margin = _CLEARLY if closed or held_out > _LOADED else 0.0
+    if best in rivals or (gained > margin and (held_out < _EXACT or not closed)):
         lead = best if closed or gained < _SLIGHTLY else rivals[0]
         members = _committee(running.search, rivals)
         return Selection(members, lead, running.linear[0], closed, starts)

@@ -15,7 +15,7 @@ from kernelrl.compute.threads import parallel_map
 from kernelrl.models.state_space.estimation import Predictor, predictor_of, together
 from kernelrl.models.state_space.fitting import Problem
 from kernelrl.models.state_space.records import OPENING, Records
-from kernelrl.models.state_space.validation import FOLDS, HeldOut
+from kernelrl.models.state_space.validation import FOLDS, HeldOut, period_of, quarters_of
 
 __all__ = ["LongRunners", "long_runners"]
 
@@ -110,23 +110,38 @@ class _Shooting:
 def _held_out(
     records: Records, members: list[Predictor], linear: Predictor, noise: Floats
 ) -> HeldOut:
-    """Cut each quarter of the rows out in turn, refit on the rest, and run through the quarter."""
-    cuts = np.union1d(records.starts, np.arange(FOLDS) * len(records) // FOLDS)
-    pieces = np.column_stack([cuts[:-1], cuts[1:]])[np.diff(cuts) > 4]
-    folds = pieces.sum(axis=1) * FOLDS // (2 * len(records))
-    predicted = np.full((2, *records.readings.shape), np.nan)
+    """Cut each quarter of the rows out in turn, refit on the rest, and run through the records.
 
-    def test(fold: int) -> Array:
-        own = pieces[folds == fold]
-        shooting, held = _Shooting(records.select(pieces[folds != fold])), records.select(own)
+    An integrator keeps its errors, so the result is one run of each record: a quarter comes from
+    the refit that did not see it, and inherits the error with which the one before ended.
+    """
+    quarters = quarters_of(records, period := period_of(records))
+    cuts = np.union1d(records.starts, np.flatnonzero(np.diff(quarters)) + 1)
+    pieces, folds = np.column_stack([cuts[:-1], cuts[1:]]), quarters[cuts[:-1]]
+
+    def test(fold: int) -> list[Floats]:
+        shooting = _Shooting(records.select(pieces[(folds != fold) & (np.diff(cuts) > 4)]))
         refits = {each: shooting.refitted(each, noise, 10) for each in {*members, linear}}
-        rows, free = np.concatenate([np.arange(*piece) for piece in own]), held.past(OPENING)
-        for run, group in zip(predicted, (members, [linear]), strict=True):
-            run[rows[free]] = _free_runs([refits[each] for each in group], held)[free]
-        openings = np.add.reduceat(~free, held.starts[:-1])
-        return np.column_stack([own[:, 0], own[:, 0] + openings, own[:, 1]])
+        groups = [refits[each] for each in members], [refits[linear]]
+        return [_free_runs(group, records) for group in groups]
 
-    return HeldOut(np.vstack(parallel_map(test, np.unique(folds).tolist())), *predicted)
+    runs = np.array(parallel_map(test, range(FOLDS)))
+    joined = np.empty_like(runs[0])
+    kept = np.array([_persistence(each, period // FOLDS) for each in (members[0], linear)])[:, None]
+    for (first, end), fold in zip(pieces, folds, strict=True):
+        joined[:, first:end] = runs[fold, :, first:end]
+        if records.ages[first]:
+            joined[:, first:end] += kept * (joined[:, [first - 1]] - runs[fold][:, [first - 1]])
+    joined[:, ~records.past(OPENING)] = np.nan
+    firsts, openings = records.starts[:-1], np.minimum(OPENING, records.lengths // 4)
+    return HeldOut(np.column_stack([firsts, firsts + openings, records.starts[1:]]), *joined)
+
+
+def _persistence(predictor: Predictor, rows: int) -> Floats:
+    """Return the share of an error in each sensor that is left after so many rows."""
+    response = predictor.step_response(2 * rows + 1)
+    early, late = np.linalg.norm(np.diff(response[::rows], axis=0), axis=2)
+    return np.minimum(late / (early + 1e-300), 1)
 
 
 def _to_the_ends(records: Records, count: int) -> Array:

@@ -12,11 +12,20 @@ from kernelrl.models.state_space.fitting import Fit, Problem
 from kernelrl.models.state_space.records import OPENING, Records
 from kernelrl.models.state_space.stability import poles
 
-__all__ = ["HeldOut", "blurred", "bootstrap", "held_out_runs", "settles"]
+__all__ = [
+    "HeldOut",
+    "blurred",
+    "bootstrap",
+    "held_out_runs",
+    "period_of",
+    "quarters_of",
+    "settles",
+]
 
 FOLDS, DRAWS = 4, 16
 _CONTEXT = 50  # readings before a free run
 _RUNS = 6  # in a fold, at most
+_UNLIKE, _ALIKE = 0.4, 0.9  # correlations of the inputs with themselves, within a period and after
 _DRIFTING = 100  # rows for which an integrating plant with a load is run free
 
 
@@ -49,11 +58,28 @@ def _horizon(fit: Fit, records: Records) -> int:
     return int(np.clip(2 / max(np.log(_largest_pole(fit)), 1e-9), 2, _DRIFTING))
 
 
+def period_of(records: Records) -> int:
+    """Return the rows after which standardised inputs repeat, or else the number of rows."""
+    inputs, rows = records.inputs, len(records)
+    products = np.fft.irfft(np.abs(np.fft.rfft(inputs, 2 * rows, axis=0)) ** 2, axis=0).sum(axis=1)
+    squares, lags = np.cumsum(np.append(0, (inputs**2).sum(axis=1))), np.arange(3 * rows // 4)
+    likeness = 2 * products[lags] / (squares[rows - lags] + squares[-1] - squares[lags] + 1e-9)
+    possible = (np.minimum.accumulate(likeness) < _UNLIKE) & (lags >= 2 * FOLDS * OPENING)
+    first = int(np.argmax(possible & (likeness > _ALIKE)))
+    return first + int(likeness[first : 3 * first // 2].argmax()) if first else rows
+
+
+def quarters_of(records: Records, period: int) -> Array:
+    """Return each row's fold. A motion that repeats is held out in every period, or it is seen."""
+    return np.arange(len(records)) % period * FOLDS // period
+
+
 def held_out_runs(problem: Problem, members: list[Fit], linear: Fit) -> HeldOut:
     """Refit the models without each quarter of the rows in turn, and run them free on it."""
     records, horizon = problem.records, _horizon(members[0], problem.records)
     context = _CONTEXT + max(members[0].model.delays)
-    folds = np.where(records.past(OPENING), np.arange(len(records)) * FOLDS // len(records), -1)
+    period = len(records) if settles(members[0], records) else period_of(records)
+    folds = np.where(records.past(OPENING), quarters_of(records, period), -1)
     folds[records.ages == 0] = -1
     predicted = np.full((2, *records.readings.shape), np.nan)
 

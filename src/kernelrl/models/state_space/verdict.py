@@ -14,6 +14,7 @@ from kernelrl.models.state_space.selection import Selection
 __all__ = ["summary"]
 
 _VAGUE = 0.5  # the relative spread of a step response at which it is not known
+_SHOWN, _SIGMAS = 0.15, 2.0  # what ends a dead time: of the impulse response's peak, and its error
 _USELESS = 0.9  # of a sensor's spread
 
 
@@ -43,7 +44,7 @@ def summary(
         "unexcited": [names[j] for j in found.unexcited],
         "criterion": "prediction error" if chosen.members[0].model.filtered else "free-run error",
         "order": lead.model.order,
-        "delays": dict(zip(used, lead.dead_times(), strict=True)),
+        "delays": dict(zip(used, _dead_times(model), strict=True)),
         "rank": lead.model.rank,
         "members": len(model.members),
         "noise": by_sensor(columns.sensors.spread * np.sqrt(lead.noise.diagonal())),
@@ -52,6 +53,28 @@ def summary(
         "uncertainty": dict(zip(used, _uncertainty(model, steps).tolist(), strict=True)),
     }
     return {"problems": _problems(model, found, info)} | info
+
+
+def _dead_times(model: StateSpaceModel) -> list[int]:
+    """Return the rows that each input waits, beyond the next one, before a sensor clearly shows it.
+
+    The model's own delays may be shorter, if its states or a weight near 0 stand in for the rest.
+    """
+    delays = model.lead.model.delays
+    rows = max(delays) + model.lead.model.order + 6
+    lead, *draws = (each.step_response(rows) for each in (model.lead, *model.plausible))
+    impulse = np.abs(np.diff(lead, axis=0))
+    large = impulse >= _SHOWN * impulse.max(axis=(0, 1))
+    errors = np.quantile(np.abs(np.nan_to_num(draws) - lead), 0.68, axis=0)
+    shown = (large & (np.abs(lead) > _SIGMAS * errors)[1:]).any(axis=1)
+    return np.maximum(shown.argmax(axis=0), delays).tolist()
+
+
+def _pushes_the_wrong_way(model: StateSpaceModel, found: Excitation, action: int) -> bool:
+    """Tell whether, on every draw, all the logged feedback to an action is positive feedback."""
+    signs, rows = found.feedback[action], 3 * _response_time(model)
+    effects = np.array([draw.step_response(rows)[..., action].sum(0) for draw in model.plausible])
+    return bool(signs.any() and (effects * signs > 0)[:, signs != 0].all())
 
 
 def _response_time(model: StateSpaceModel) -> int:
@@ -78,6 +101,7 @@ def _problems(model: StateSpaceModel, found: Excitation, info: dict[str, Any]) -
         + ("about the plant's response time" if unknown else f"about {hold} rows")
         + ", for at least 20 steps"
     )
+    suspects = [j for j in range(len(names)) if j not in unknown and not found.setpoints]
     causes = [
         (found.still, "{} never moves, so the log cannot show what it does. Move it {}."),
         (
@@ -90,6 +114,12 @@ def _problems(model: StateSpaceModel, found: Excitation, info: dict[str, Any]) -
             found.collinear,
             "{} moves together with other inputs, so the log cannot tell their effects apart. "
             "Move each on its own, {}.",
+        ),
+        (
+            [j for j in suspects if _pushes_the_wrong_way(model, found, j)],
+            "By this model, the log's feedback on {} pushes the wrong way. If the operator also "
+            "offset a load that is not logged, the model has taken that load for the action's "
+            "effect. Log it as a signal, or add to the action, {}.",
         ),
     ]
     problems = [text.format(names[j], test) for actions, text in causes for j in actions]
