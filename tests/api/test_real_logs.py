@@ -102,16 +102,30 @@ def test_noisy_sensors_do_not_cost_a_clear_gain():
     assert plant.value(krl.fit(plant.log(8), DISCOUNT)) > 0.5 * plant.value()
 
 
-def test_an_operator_who_sees_a_hidden_load_is_not_believed():
+def operated(rows, memory, offset, effect=1.0):
+    """The operator follows the reading and a slow quantity, which has this effect on the plant."""
+    rng, y, load, table = np.random.default_rng(1), 0.0, 0.0, []
+    for _ in range(rows):
+        u = -y - offset * load + rng.normal(0, 0.05)
+        after = 0.95 * y + 0.2 * (u + effect * load) + rng.normal(0, 0.15)
+        table.append((y, u, -(after**2), after))
+        y, load = after, memory * load + rng.normal(0, 0.15)
+    return krl.Transitions(*np.transpose(table))
+
+
+@pytest.mark.parametrize("how", [(2000, 0.95, 0.3), (1200, 0.95, 0.3), (1200, 0.6, 0.6)])
+def test_an_operator_who_sees_a_hidden_load_is_not_believed(how):
     """In this log, opening the valve seems to lower the reading that it raises."""
-    rng, y, load, rows = np.random.default_rng(1), 0.0, 0.0, []
-    for _ in range(2000):
-        u = -y - 0.3 * load + rng.normal(0, 0.05)
-        after = 0.95 * y + 0.2 * (u + load) + rng.normal(0, 0.15)
-        rows.append((y, u, -(after**2), after))
-        y, load = after, 0.95 * load + rng.normal(0, 0.15)
-    policy = krl.fit(krl.Transitions(*np.transpose(rows)), DISCOUNT)
+    policy = krl.fit(operated(*how), DISCOUNT)
     assert mentions(policy, "something slow that is not in the log") and policy([1.0]) < 0
+
+
+def test_a_wandering_dither_is_not_taken_for_a_hidden_load():
+    assert krl.fit(operated(1200, 0.95, 0.6, effect=0), DISCOUNT).info["improves_on_log"]
+
+
+def test_a_model_by_which_the_feedback_is_positive_is_reported():
+    assert mentions(krl.identify(operated(1200, 0.95, 0.3)), "pushes the wrong way")
 
 
 @pytest.mark.parametrize("shuffled", [False, True], ids=["interleaved", "shuffled"])
@@ -153,6 +167,19 @@ def test_costly_surges_are_not_passed_off_as_faults_of_a_sensor():
         policy = krl.fit(data, 0.9)
     assert mentions(policy, "may be real") and policy([10.0]) < 0.55
     assert krl.estimate(policy, data).value is None
+
+
+def test_a_policy_without_memory_learns_set_points_that_the_log_never_held():
+    readings, actions, _ = tank(0.5).run(8, 100)
+    episodes = np.arange(readings.size) // 101
+    table = {"y": readings.ravel(), "u": actions.ravel(), "target": 0 * episodes, "run": episodes}
+    roles = {"state": "y", "action": "u", "signal": "target", "episode": "run"}
+    data = krl.read_transitions(table, reward="-(next(y) - target)**2", verbose=False, **roles)
+    policy = krl.fit(data.changed(periods=[100.0]), 0.9)  # An angle rules a model out.
+    y, targets = np.zeros(2), np.array([-0.2, 0.2])
+    for _ in range(30):
+        y = 0.95 * y + 0.1 * policy(np.column_stack([y, targets]))
+    assert_allclose(y, targets, atol=0.04)
 
 
 def test_drift_is_reported():

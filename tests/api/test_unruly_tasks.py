@@ -83,6 +83,13 @@ def test_a_goal_that_was_seldom_reached_gets_no_estimate():
         assert krl.estimate(krl.fit(data, 0.9), data).value is None
 
 
+def test_a_goal_that_the_policy_reaches_where_the_log_did_is_no_problem():
+    task, log = "kernelrl/PuddleWorld-v0", krl.collect("kernelrl/PuddleWorld-v0", steps=1500)
+    policy = krl.fit(log, 0.95)
+    assert 0 < log.terminated.sum() < 8 and not policy.info["problems"]
+    assert krl.evaluate(policy, task, episodes=10).mean > 4  # The goal pays 5.
+
+
 def test_an_interruption_before_any_plan_keeps_the_steps():
     def interrupt(done):
         if done > 0.1:

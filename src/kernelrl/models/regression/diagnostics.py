@@ -12,6 +12,7 @@ from scipy.linalg import cho_factor, cho_solve, eigh
 
 from kernelrl.checks import Array, Floats
 from kernelrl.laws.actions import ActionSet
+from kernelrl.models.regression.confounding import futile_feedback
 from kernelrl.models.regression.expansion import Expansion, products
 from kernelrl.models.regression.lags import DEPTHS, ages, with_lags
 from kernelrl.models.regression.samples import Samples
@@ -28,6 +29,7 @@ _TRACE = 0.2
 _BY_CHANCE = 8.0  # over the number of rows
 _LEAST_EXCITATION = 10.0  # rows' worth of actions that are independent of what went before
 _LEAST_NOISE = 1e-3  # of the increments' variance: a model's own error, on a plant without noise
+_PERSISTS = 0.02  # of what the state leaves of an action, which earlier rows must explain
 _LIMIT_HITS = 3
 _CENTRES = 64
 
@@ -40,6 +42,7 @@ class Diagnosis(NamedTuple):
         drifts: the plant changes over the log.
         unexcited: the positions of the action's components whose effect is not identified.
         remembers: the log's own actions depend on earlier rows, as a PI controller's do.
+        confounded: the positions of those that seem to offset a load that is not logged.
         surging: a state whose spikes were set aside, though they may be real.
     """
 
@@ -47,15 +50,23 @@ class Diagnosis(NamedTuple):
     drifts: bool = False
     unexcited: tuple[int, ...] = ()
     remembers: bool = False
+    confounded: tuple[int, ...] = ()
     surging: str | None = None
 
     def findings(self, action_names: Sequence[str]) -> list[str]:
         """Say why no model of this log can be relied on. Each sentence begins in lower case."""
-        names = " and ".join(action_names[i] for i in self.unexcited)
+        names, suspects = (
+            " and ".join(action_names[i] for i in each)
+            for each in (self.unexcited, self.confounded)
+        )
         given = "the state and earlier rows" if self.remembers else "the state"
         found = {
             f"the log does not show the effect of {names}, which follows from {given}. Log again "
             "with a small random signal added to it.": self.unexcited,
+            f"the log has feedback on {suspects}, which by the log itself does no good, and the "
+            "action also follows something slow that is not in the log. If the operator offset a "
+            "hidden load, the log misleads about what the action does. Log the load as a signal, "
+            "or add random steps of about a tenth of the range to the action.": self.confounded,
             "earlier rows predict a step better than the state alone does, so the state is "
             "incomplete (a hidden state, dead time or sensor noise). Add what is missing, such as "
             "an earlier reading or the action before.": self.depth,
@@ -112,8 +123,18 @@ def diagnose(
     d = chosen.increments.shape[1]
     noise = np.trace(errors[best, :d, :d]) / (chosen.increments.var(axis=0).sum() + 1e-30)
     excitation = count * past / np.clip(noise, _LEAST_NOISE, 1)
-    unexcited = tuple(np.flatnonzero(excitation < _LEAST_EXCITATION).tolist())
-    return Diagnosis(depths[best], drifts, unexcited, remembers)
+    unexcited = excitation < _LEAST_EXCITATION
+    # A hidden load leaves noise in the steps, and something slow in the actions.
+    slow = present > past * (1 + _PERSISTS + _BY_CHANCE / count)
+    suspect = ~unexcited & slow & (noise > _LEAST_NOISE)
+    if suspect.any():
+        futile = futile_feedback(chosen, depths[best], rng) & action_set.ranged
+        suspect &= futile[action_set.table[:, 0]]
+    return Diagnosis(depths[best], drifts, _positions(unexcited), remembers, _positions(suspect))
+
+
+def _positions(flags: Array) -> tuple[int, ...]:
+    return tuple(np.flatnonzero(flags).tolist())
 
 
 def held_out_errors(columns: Array, targets: Array, counts: Sequence[int] | Array) -> Floats:

@@ -104,7 +104,8 @@ def estimate_on(
         return declined(findings[0])
     if in_sample and (reason := _untried(policy, evaluator.data)):
         return declined(reason)
-    if 0 < evaluator.goals < _LEAST_GOALS and not evaluator.table:
+    seldom = 0 < evaluator.goals < _LEAST_GOALS and not evaluator.table
+    if seldom and not evaluator.ends_as_logged(policy):
         return declined(f"too few episodes reach a goal to tell its shape: {evaluator.goals}.")
     drawn = evaluator.evaluate(policy, in_sample)
     coverage = 1 - drawn.lost

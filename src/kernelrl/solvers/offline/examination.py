@@ -11,7 +11,9 @@ from kernelrl.data.outliers import Fence, Outliers, cleaned, find_outliers
 from kernelrl.data.transitions import Transitions
 from kernelrl.models.regression.correction import corrected_models
 from kernelrl.solvers.offline.behaviour_cloning import actions_for
+from kernelrl.solvers.offline.objective import with_setpoints_as_signals
 from kernelrl.solvers.offline.off_policy_evaluation import Evaluator
+from kernelrl.solvers.offline.relabelling import relabelled
 from kernelrl.solvers.offline.safe_improvement import Choice, cautious_policy
 from kernelrl.streaming.log import Log
 from kernelrl.streaming.summaries import Progress, Summarise, portion
@@ -19,6 +21,7 @@ from kernelrl.streaming.survey import PILOT
 
 __all__ = ["Examination", "examine", "plan_on_states"]
 
+_SPARED = 0.25  # of a plan's gain over the log
 _PLANNING = 5e6  # It takes about as long as a pass over this many transitions.
 
 
@@ -89,7 +92,21 @@ def plan_on_states(
     logged, rng = logged_value(found.episodes, evaluator.discount), np.random.default_rng(seed)
     planning = portion(progress, summed, 1)
     choice = cautious_policy(found.sample, evaluator, logged, rng, planning, learn, found.weights)
+    if not (choice.imitates or evaluator.table):
+        choice = _for_any_setpoint(found, choice, logged, rng)
     return choice, max(aside)
+
+
+def _for_any_setpoint(
+    found: Examination, choice: Choice, logged: float, rng: np.random.Generator
+) -> Choice:
+    """Return a plan for other set-points too, unless it gives up much at the logged ones."""
+    evaluator, signals = found.evaluator, with_setpoints_as_signals(found.log.head).signal_names
+    if (wider := relabelled(found.episodes, signals, rng)) is None:
+        return choice
+    rival = cautious_policy(wider, evaluator, logged, rng, lambda _: None)
+    theirs, ours = (evaluator.evaluate(each.policy, True).values.mean() for each in (rival, choice))
+    return rival if not rival.imitates and theirs > ours - _SPARED * abs(ours - logged) else choice
 
 
 def _summarise_within(

@@ -73,7 +73,7 @@ class Chooser:
     def choose(self, progress: Progress) -> Remembering | None:
         """Return the law, or None if the policy without memory is to be taken."""
         diagnosis, signals = self.found.evaluator.diagnosis, self.found.log.head.signal_names
-        if diagnosis.surging and not self.must_track:
+        if (diagnosis.surging or diagnosis.confounded) and not self.must_track:
             return None
         pid = None
         try:
@@ -98,6 +98,8 @@ class Chooser:
     def _on_model(self, task: Task, pid: PidLaw | None, progress: Progress) -> Remembering | None:
         info, evaluator = task.model.info, self.found.evaluator
         misleading = feedback_problems(task.model, evaluator.diagnosis.remembers and not pid)
+        confounded = Diagnosis(confounded=evaluator.diagnosis.confounded)
+        misleading = misleading or confounded.findings(task.model.action_names)
         self.problems, doubtful = info["problems"] + misleading, info["unexcited"] or misleading
         if doubtful and (pid or not self.must_track):
             return self._result(pid, task, None) if pid else None

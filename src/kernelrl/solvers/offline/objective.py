@@ -4,7 +4,7 @@ A formula is an expression in the names of the sensors, the actions and the sign
 `Transitions.reward_formula` is.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,7 +17,7 @@ from kernelrl.data.transitions import Transitions
 from kernelrl.errors import InputError, suggestion
 from kernelrl.expressions import Expression
 
-__all__ = ["values_of", "with_setpoints_as_signals", "with_tracking"]
+__all__ = ["rewards_of", "values_of", "with_setpoints_as_signals", "with_tracking"]
 
 _MOVE_PRICE = 0.05  # Moving an action across its range costs this much of an error of the span.
 _RARE, _LEAP = 0.03, 0.1  # of the rows, and of the range
@@ -63,7 +63,8 @@ def with_tracking(data: Transitions, track: Any) -> Transitions:
         added = np.full((len(holes.rows), len(signals) - len(data.signal_names)), np.nan)
         result.holes = holes._replace(inputs=np.hstack([holes.inputs, added]))
     result = in_sequence(result)
-    result.rewards, result.rewarded = _rewards(result, str(result.reward_formula)), True
+    result.rewards = rewards_of(str(result.reward_formula), values_of(result))
+    result.rewarded = True
     return result
 
 
@@ -98,11 +99,11 @@ def with_setpoints_as_signals(data: Transitions) -> Transitions:
     return result
 
 
-def _rewards(data: Transitions, formula: str) -> Floats:
-    """Return what a formula pays for transitions that are in sequence."""
-    now, following, earlier = values_of(data)
-    values = Expression(formula, "reward").evaluate(now, following, previous_values=earlier)
-    return np.array(np.broadcast_to(values, len(data)))
+def rewards_of(formula: str, values: Sequence[Mapping[str, Floats]]) -> Floats:
+    """Return what a formula pays in each row, given `values_of` the rows."""
+    now, following, earlier = values
+    paid = Expression(formula, "reward").evaluate(now, following, previous_values=earlier)
+    return np.array(np.broadcast_arrays(paid, *now.values())[0])
 
 
 def values_of(data: Transitions) -> tuple[Mapping[str, Floats], ...]:

@@ -10,6 +10,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
+from scipy.spatial.distance import cdist
 
 from kernelrl.checks import Array, Floats
 from kernelrl.compute.neighbors import Neighbors
@@ -39,6 +40,7 @@ __all__ = ["MEMBERS", "PESSIMISM", "Evaluator", "Trial", "ValueDraws"]
 PESSIMISM = Pessimism(0.02, harmless_variance=0.02)
 _LEAST_GAIN = 0.01  # of a typical reward, each step
 _WITNESSES, _LOOKS = 24, 12  # logged steps near a state, and steps of a run that are checked
+_NEAR, _ARRIVING = 3.0, 0.8  # typical steps from a logged goal, and the share of runs that end so
 MEMBERS, _DRAWS = 4, 4
 _MODELS = MEMBERS * _DRAWS
 _MOST_ROWS = 10_000  # for the increments of one member
@@ -151,6 +153,22 @@ class Evaluator:
             )
         )
         return Trial(float(value.mean()), trusting, float(wary.mean()) - self._unwitnessed(actor))
+
+    def ends_as_logged(self, policy: KernelLaw) -> bool:
+        """Tell whether nearly all its runs end within a few steps of a goal that the log reached.
+
+        Then its value does not rest on the shape that the models give to that goal.
+        """
+        ensemble, samples = self._ensemble, self._samples
+        actor = self._actor_of(policy.scores, policy.forbid, policy.names)
+        ends = (samples.points + samples.increments)[samples.terminated & ~losses(samples)]
+        rollouts, arrived = Rollouts(ensemble, np.split(ensemble.trials, 2)[0], seed=0), 0.0
+        going = rollouts.weight[0]
+        while rollouts.step < ensemble.horizon and going.mean() > 0.01:
+            left = rollouts.run(actor, 1).weight[0] / max(self.discount**rollouts.step, 1e-30)
+            near = cdist(rollouts.states[0], ends).min(axis=1) < _NEAR * ensemble.pace
+            arrived, going = arrived + ((going - left) * near).mean(), left
+        return arrived > _ARRIVING
 
     def _unwitnessed(self, actor: Actor) -> float:
         """Return how much of an actor's value is pay beyond any that the log saw in such states.

@@ -69,7 +69,7 @@ def cautious_policy(
     def judge(actor: Expansion) -> Trial:
         return evaluator.trial(as_scores(actor, planner.whitening), planner.forbid)
 
-    if not (diagnosis.unexcited or diagnosis.surging):
+    if not (diagnosis.unexcited or diagnosis.confounded or diagnosis.surging):
         plans = _plans(planner, copy, judge, evaluator.diverges, logged, progress)
         if plan := _winner(planner, plans, copy, judge, evaluator, logged):
             return Choice(planner.policy(plan), False)
