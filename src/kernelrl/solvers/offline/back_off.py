@@ -2,8 +2,8 @@
 
 Its own filter allows for the observer's error, but takes the model as true. So it is replayed on
 the model's draws, under the log's disturbances and with set-points that step far past the limits.
-The draws share some of their error, so their gains are off by their own spread besides. Each barrier
-then gets a back-off half as large again as its deepest breach.
+The draws share some of their error, so their gains are off by their own spread besides. Each
+barrier then gets a back-off half as large again as its deepest breach.
 """
 
 from dataclasses import replace

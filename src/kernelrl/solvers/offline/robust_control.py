@@ -31,7 +31,7 @@ _PLANTS, _STEPS = len(_GAINS), (150, 500)
 _PRICES = 0.0, *(0.003 * 3.0 ** np.arange(9))  # of a move, in costs of the response to it
 _SPEEDS = 0.1, 0.3, 1.0, 3.0, 10.0, 30.0, 100.0  # a load's drift, in one-step errors a response
 _FIRST_LOAD = 10.0  # its deviation at the start, likewise
-_CLEARLY = 0.9  # of the linear model's held-out error
+_CLEARLY, _REFUTED = 0.9, 0.15  # of the linear model's held-out error
 _LIKE_COST = 1.5  # times that of the linear model's controller, on that model
 _WORTH_IT = 0.01  # the share of the cost for which a setting is made bolder
 _LONGEST, _STAGES = 150, 12  # of the look-ahead
@@ -56,15 +56,17 @@ def robust_law(task: Task, rng: np.random.Generator, progress: Progress) -> Pred
 
     In open loop its free runs on held-out rows must be clearly better. Under feedback those show
     mostly the loads, so its one-step errors have decided. And since it may bend wrongly where the
-    log never rested, its controller must still serve the linear plant.
+    log never rested, its controller must still serve the linear plant, unless the log refutes that.
     """
     model, errors = task.model, task.model.info["held_out"]
     replay = trials(task, rng)
     if not model.lead.model.rank:
         return _Tuning(task, replay, progress).law()
+    ratios = [errors["model"][y] / (errors["linear"][y] + 1e-300) for y in model.names]
+    if max(ratios) < _REFUTED:
+        return _Tuning(task, replay, progress).law()
     linear = _Tuning(replace(task, model=model.linear), replay, progress)
-    better = any(errors["model"][y] < _CLEARLY * errors["linear"][y] for y in model.names)
-    if better or model.info["closed_loop"]:
+    if min(ratios) < _CLEARLY or model.info["closed_loop"]:
         tuning = _Tuning(task, replay, progress)
         if _serves_linear_plant(task, tuning.law(), linear.law(tuning.best)):
             return tuning.law()
