@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
 from importlib.metadata import version
-from typing import Any, ClassVar
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -21,7 +21,7 @@ from kernelrl.export.source import (
     uses_double,
 )
 
-__all__ = ["Answers", "Interface", "Module", "Status", "identifier"]
+__all__ = ["Answers", "Interface", "Module", "Status", "Vectors", "identifier"]
 
 _VECTORS = 48
 _TOLERANCE = {False: 1e-6, True: 2e-3}  # of an action's range, in double and in single precision
@@ -46,6 +46,15 @@ class Status(IntEnum):
 Answers = Callable[[Floats], tuple[Floats, Array]]
 
 
+class Vectors(NamedTuple):
+    """The self-test's tables. It makes the last two states invalid as it runs."""
+
+    states: Floats
+    actions: Floats
+    statuses: Array
+    tolerances: Floats
+
+
 def identifier(text: str) -> str:
     """Return the ASCII letters and digits of some text, with an underscore for each gap."""
     return "_".join(re.findall("[A-Za-z0-9]+", text))[:_LONGEST_NAME].rstrip("_")
@@ -64,6 +73,11 @@ class Interface:
         number = "float" if self.single else "double"
         return {"p": self.prefix, "P": self.prefix.upper(), "number": number}
 
+    @property
+    def dtype(self) -> type:
+        """The type of states and actions."""
+        return np.float32 if self.single else float
+
     def places(self, kind: str, names: Sequence[str]) -> list[str]:
         """Return a different constant for each of the user's names."""
         constants: list[str] = []
@@ -80,10 +94,15 @@ class Module:
     Attributes:
         public: the functions that the header declares. `source` has all that they need.
         samples, answers: typical states, from which test vectors are drawn, and what C must give.
+        replay: in their place, gives the `Vectors` of one run of a loop.
         spans: the range of each of an action's numbers, or 0 where it must be exact.
         definitions, declarations: further text for the header.
+        acts, bridges: whether one reading settles an action, and whether a reading may be NaN.
+        invalid: what the header calls an input that is refused.
+        loop_header: the template that declares `update_applied`, if there is that function.
         memory, update: an agent's first memory, and the statements that turn `reading` and
-            `memory->values` into `action` and return a status. Without memory both are empty.
+            `memory->values` into `action` and return a status. Both are empty without memory, and
+            `update` may be with a `loop_header`.
     """
 
     kind: str
@@ -95,12 +114,15 @@ class Module:
     spans: Floats
     samples: Floats = field(default_factory=lambda: np.empty((0, 0)))
     answers: Answers | None = None
+    replay: Callable[[], Vectors] | None = None
     definitions: str = ""
     declarations: str = ""
+    acts: bool = True
+    bridges: bool = False
+    invalid: str = "NaN or infinite"
+    loop_header: str = ""
     memory: Sequence[float] = ()
     update: Sequence[str] = ()
-
-    _SELF_TEST: ClassVar[str] = "self_test.c"
 
     @property
     def size(self) -> int:
@@ -109,10 +131,14 @@ class Module:
 
     def header(self) -> str:
         """Return the text of the .h file."""
+        words = self._words
         return filled(
             "file.h",
-            **self._words,
-            **self._header_words,
+            **words,
+            statuses=filled("predictive_statuses.h", **words).rstrip() * self.bridges,
+            invalid=self.invalid,
+            act=filled("act.h", **words) * self.acts,
+            with_memory=self.loop_header and filled(self.loop_header, **words),
             bytes=self.size,
             remembered=len(self.memory) or 1,
             states=self._enumerated("state", self.state_names),
@@ -123,9 +149,8 @@ class Module:
 
     def code(self, header_name: str) -> str:
         """Return the text of the .c file."""
-        vectors, body = self._vectors(), self.source.text(self._functions)
-        tests = {f"test_{name}": initialiser(values) for name, values in vectors.items()}
-        count = len(vectors["states"])
+        vectors = self.replay() if self.replay else self._vectors()
+        body, count = self.source.text(self._functions), len(vectors.states)
         wide = not self.source.single or uses_double(body)
         return filled(
             "file.c",
@@ -134,7 +159,7 @@ class Module:
             widths=_NEEDS_DOUBLE if wide else "",
             body=body,
             vectors=count,
-            self_test=filled(self._SELF_TEST, **self._words, **tests, vectors=count),
+            self_test=self._self_test(vectors),
         )
 
     @property
@@ -142,10 +167,19 @@ class Module:
         real, made_by = "float" if self.source.single else "double", version("kernelrl")
         return {**self.interface.words, "kind": self.kind, "version": made_by, "real": real}
 
-    @property
-    def _header_words(self) -> dict[str, Any]:
-        act = filled("act.h", **self._words)
-        return {"statuses": "", "invalid": "NaN or infinite", "act": act, "with_memory": ""}
+    def _self_test(self, vectors: Vectors) -> str:
+        tables = {
+            f"test_{name}": initialiser(t if name == "statuses" else t.astype(self.interface.dtype))
+            for name, t in vectors._asdict().items()
+        }
+        p, start = self.interface.prefix, ""
+        call = f"{p}_act(state, action)"
+        if self.replay:
+            start = f"    {p}_memory memory;\n    {p}_start(&memory);\n"
+            applied = f"i ? test_actions + (i - 1) * {p.upper()}_ACTIONS : 0"
+            call = f"{p}_update_applied(&memory, state,\n            {applied}, action, 0)"
+        words = {"vectors": len(vectors.states), "start": start, "call": call}
+        return filled("self_test.c", **self._words, **tables, **words)
 
     @property
     def _start(self) -> str:
@@ -156,7 +190,10 @@ class Module:
 
     @property
     def _functions(self) -> str:
-        direct = "(void)memory;", f"return {self.interface.prefix}_act(reading, action);"
+        p = self.interface.prefix
+        direct = ["(void)memory;", f"return {p}_act(reading, action);"]
+        if self.loop_header:
+            direct = [f"return {p}_update_applied(memory, reading, 0, action, 0);"]
         loop = filled(
             "loop.c", **self.interface.words, start=self._start, update=block(self.update or direct)
         )
@@ -166,11 +203,11 @@ class Module:
         pairs = zip(self.interface.places(kind, names), names, strict=True)
         return block(f"{constant}, /* {quoted(name)} */" for constant, name in pairs)
 
-    def _vectors(self) -> dict[str, Array]:
+    def _vectors(self) -> Vectors:
         """Return typical and remote states whose answers do not hang on rounding."""
         assert self.answers is not None
         rng, single = np.random.default_rng(0), self.interface.single
-        dtype, tolerances = np.float32 if single else float, _TOLERANCE[single] * self.spans
+        dtype, tolerances = self.interface.dtype, _TOLERANCE[single] * self.spans
         drawn = rng.choice(self.samples, 2 * _VECTORS)
         reach = np.resize([0.02, 0.1, 0.5, 10.0], len(drawn))[:, None] * self.samples.std(axis=0)
         states = (drawn + reach * rng.standard_normal(drawn.shape)).astype(dtype).astype(float)
@@ -182,10 +219,9 @@ class Module:
                 firm &= (np.abs(shaken - actions) <= tolerances / 4).all(axis=1)
                 firm &= verdicts == statuses
         kept = np.flatnonzero(firm)[:_VECTORS]
-        # The self-test makes the last two invalid as it runs.
-        return {
-            "states": np.vstack([states[kept], states[:2]]).astype(dtype),
-            "actions": np.vstack([actions[kept], np.zeros((2, len(self.spans)))]).astype(dtype),
-            "statuses": np.append(statuses[kept], [Status.NOT_FINITE] * 2),
-            "tolerances": tolerances.astype(dtype),
-        }
+        return Vectors(
+            np.vstack([states[kept], states[:2]]),
+            np.vstack([actions[kept], np.zeros((2, len(self.spans)))]),
+            np.append(statuses[kept], [Status.NOT_FINITE] * 2),
+            tolerances,
+        )

@@ -1,7 +1,6 @@
 """Print a plain controller's loop as C: its disturbance observer, before its law and filter."""
 
-from dataclasses import fields
-from typing import Any
+from dataclasses import replace
 
 from kernelrl.export.controllers import action_limits, controller_module
 from kernelrl.export.formulas import program_function
@@ -11,18 +10,6 @@ from kernelrl.solvers.optimal_control.filtered import FilteredLaw
 from kernelrl.solvers.optimal_control.offsets import CONDITIONS, OffsetObserver
 
 __all__ = ["offset_free_module"]
-
-
-class _ObservedModule(Module):
-    """A module whose loop takes NaN for a missing reading."""
-
-    @property
-    def _header_words(self) -> dict[str, Any]:
-        return super()._header_words | {
-            "statuses": filled("predictive_statuses.h", **self._words).rstrip(),
-            "invalid": "infinite, or NaN with nothing to bridge it from",
-            "with_memory": filled("predictive.h", **self._words),
-        }
 
 
 def offset_free_module(law: FilteredLaw, observer: OffsetObserver, interface: Interface) -> Module:
@@ -39,10 +26,12 @@ def offset_free_module(law: FilteredLaw, observer: OffsetObserver, interface: In
         conditions=", ".join(f"{P}_{name.upper()}" for name in CONDITIONS),
     )
     sizes = f"#define {P}_BRIDGE_SAMPLES {observer.bridge}\n#define {P}_ESTIMATES {P}_STATES\n"
-    changes = {
-        "public": f"{module.public}\n\n{loop}",
-        "definitions": module.definitions + sizes,
-        "memory": memory.tolist(),
-        "update": [f"return {interface.prefix}_update_applied(memory, reading, 0, action, 0);"],
-    }
-    return _ObservedModule(**{f.name: getattr(module, f.name) for f in fields(module)} | changes)
+    return replace(
+        module,
+        public=f"{module.public}\n\n{loop}",
+        definitions=module.definitions + sizes,
+        bridges=True,
+        invalid="infinite, or NaN with nothing to bridge it from",
+        loop_header="predictive.h",
+        memory=memory.tolist(),
+    )

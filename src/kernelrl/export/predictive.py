@@ -5,16 +5,15 @@ The arithmetic is always in double precision, since derivatives are finite diffe
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 
-from kernelrl.checks import Array, Floats
+from kernelrl.checks import Array
 from kernelrl.export.controllers import action_limits
 from kernelrl.export.formulas import program_function
-from kernelrl.export.interface import Interface, Module
+from kernelrl.export.interface import Interface, Module, Vectors
 from kernelrl.export.operands import Scalar, View, as_scalar
 from kernelrl.export.records import constants, workspace
 from kernelrl.export.source import Source, block, filled, literal, quoted
@@ -39,36 +38,6 @@ _ROLES = {
     "curvature": "A factor of the Hessian of the cost.",
     "final_curvature": "A factor of the Hessian of the final cost.",
 }
-
-
-@dataclass(frozen=True, kw_only=True)
-class _LoopModule(Module):
-    """A module whose readings may be NaN, and whose self-test replays a run."""
-
-    law: PredictiveLaw
-    acts: bool  # whether one reading settles an action
-
-    _SELF_TEST: ClassVar[str] = "self_test_loop.c"
-
-    @property
-    def _header_words(self) -> dict[str, Any]:
-        return {
-            "statuses": filled("predictive_statuses.h", **self._words).rstrip(),
-            "invalid": "infinite",
-            "act": super()._header_words["act"] * self.acts,
-            "with_memory": filled("predictive.h", **self._words),
-        }
-
-    def _vectors(self) -> dict[str, Array]:
-        dtype = np.float32 if self.interface.single else float
-        readings, actions, statuses = _replay(self.law, dtype)
-        tolerances = (_TOLERANCE * self.spans).astype(dtype)
-        return {
-            "states": readings,
-            "actions": actions,
-            "statuses": statuses,
-            "tolerances": tolerances,
-        }
 
 
 def predictive_module(law: PredictiveLaw, interface: Interface, needs_memory: bool) -> Module:
@@ -101,7 +70,7 @@ def predictive_module(law: PredictiveLaw, interface: Interface, needs_memory: bo
         estimates=block(f"{constant}, /* {quoted(name)} */" for constant, name in pairs),
         ranges=block(_ranges(system)),
     )
-    return _LoopModule(
+    return Module(
         kind="controller",
         interface=interface,
         source=source,
@@ -110,9 +79,11 @@ def predictive_module(law: PredictiveLaw, interface: Interface, needs_memory: bo
         action_names=system.control_names,
         spans=system.control_span,
         definitions=definitions,
-        update=[f"return {interface.prefix}_update_applied(memory, reading, 0, action, 0);"],
-        law=law,
+        replay=partial(_replay, law, interface.dtype),
         acts=not needs_memory,
+        bridges=True,
+        invalid="infinite",
+        loop_header="predictive.h",
     )
 
 
@@ -164,8 +135,8 @@ def _ranges(system: System) -> list[str]:
     return lines + [f"constraint {quoted(label)}" for label in dict.fromkeys(e.labels)]
 
 
-def _replay(law: PredictiveLaw, dtype: type) -> tuple[Floats, Floats, Array]:
-    """Return the readings, actions and statuses of a short run from near the target."""
+def _replay(law: PredictiveLaw, dtype: type) -> Vectors:
+    """Return a short run from near the target."""
     system, e, memory = law.system, law.system.equations, law.memories(1)
     start = 0.9 * law.tables.first_target[: len(e.x)] + 0.1 * system.sample(1)
     signals, unknowns = (
@@ -183,4 +154,4 @@ def _replay(law: PredictiveLaw, dtype: type) -> tuple[Floats, Floats, Array]:
         answers = law.step(memory, given, actions[[i - 1]] if i else None)
         actions[i], statuses[i] = answers.controls[0] * (i < _REPLAYED - 1), answers.statuses[0]
         rig.apply(actions[[i]].astype(float))
-    return readings, actions, statuses
+    return Vectors(readings, actions, statuses, _TOLERANCE * system.control_span)

@@ -84,7 +84,7 @@ def export(
 
 def _module(agent: Any, interface: Interface) -> Module:
     module = replace(agent.to_c(interface), memory=agent.initial_memory.tolist())
-    if module.memory and not module.update:
+    if module.memory and not (module.update or module.loop_header):
         raise InputError(f"This {agent.kind} has memory, and there is no C for it.")
     return module
 
