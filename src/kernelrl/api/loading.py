@@ -1,11 +1,32 @@
 """Open any file that kernelrl saved."""
 
+from pkgutil import resolve_name
 from typing import Any
 
 from kernelrl.archive import PathLike, read_archive
 from kernelrl.checks import Array
 
 __all__ = ["load"]
+
+# By a header's kind, and then by its law or one of its keys; the first match counts. Only the class
+# that a file needs is imported.
+_CLASSES = {
+    "policy": {
+        "pid": "agents.fitted:PidPolicy",
+        "origin": "agents.fitted:PredictivePolicy",
+        "shield": "agents.shielded:ShieldedPolicy",
+        "kind": "agents.policy:Policy",
+    },
+    "controller": {
+        "predictive": "agents.predictive:PredictiveController",
+        "observer": "agents.offset_free:OffsetFreeController",
+        "kind": "agents.controller:Controller",
+    },
+    "model": {
+        "grey_box": "models.grey_box.model:GreyBoxModel",
+        "kind": "models.state_space.model:StateSpaceModel",
+    },
+}
 
 
 def load(path: PathLike) -> Any:
@@ -14,36 +35,7 @@ def load(path: PathLike) -> Any:
 
 
 def _restore(header: dict[str, Any], arrays: dict[str, Array]) -> Any:
-    if header["kind"] == "policy" and "origin" in header:
-        from kernelrl.agents.fitted import PidPolicy, PredictivePolicy
-
-        return (PidPolicy if header["law"] == "pid" else PredictivePolicy).restore(header, arrays)
-    if header["kind"] == "policy" and "shield" in header:
-        from kernelrl.agents.shielded import ShieldedPolicy
-
-        return ShieldedPolicy.restore(header, arrays)
-    if header["kind"] == "policy":
-        from kernelrl.agents.policy import Policy
-
-        return Policy.restore(header, arrays)
-    if header["kind"] == "controller" and header.get("law") == "predictive":
-        from kernelrl.agents.predictive import PredictiveController
-
-        return PredictiveController.restore(header, arrays)
-    if header["kind"] == "controller" and "observer" in header:
-        from kernelrl.agents.offset_free import OffsetFreeController
-
-        return OffsetFreeController.restore(header, arrays)
-    if header["kind"] == "controller":
-        from kernelrl.agents.controller import Controller
-
-        return Controller.restore(header, arrays)
-    if header["kind"] == "model" and "grey_box" in header:
-        from kernelrl.models.grey_box.model import GreyBoxModel
-
-        return GreyBoxModel.restore(header, arrays)
-    if header["kind"] == "model":
-        from kernelrl.models.state_space.model import StateSpaceModel
-
-        return StateSpaceModel.restore(header, arrays)
+    for mark, name in _CLASSES.get(header["kind"], {}).items():
+        if mark in header or mark == header.get("law"):
+            return resolve_name(f"kernelrl.{name}").restore(header, arrays)
     raise ValueError(f"it holds a {header['kind']!r}, which is unknown")

@@ -34,7 +34,7 @@ def refuse_model(source: Any) -> Any:
     """Return anything but a model, of which say how to get an agent."""
     if not is_model(source):
         return source
-    how = "solve it (kernelrl solve MODEL)" if hasattr(source, "system") else _fit_instead(source)
+    how = "solve it (kernelrl solve MODEL)" if source.has_cost else _fit_instead(source)
     raise InputError(f"This is a model of a plant, and an agent is needed. To get one, {how}.")
 
 
@@ -46,7 +46,7 @@ def system_to_solve(source: Any) -> tuple[Any, list[str]]:
         source = saved
     if not is_model(source):
         return source, []
-    if not hasattr(source, "system"):
+    if not source.has_cost:
         raise InputError(
             f"This model has no cost and no limits, so there is nothing to solve. Either "
             f"{_fit_instead(source)}; or identify it with a system file (system=, --system)."

@@ -19,13 +19,21 @@ from kernelrl.models.grey_box.verdict import summary
 from kernelrl.models.grey_box.wiring import Wiring, time_step_of
 from kernelrl.models.state_space.identification import identify_model
 from kernelrl.models.state_space.scoring import rms
-from kernelrl.models.state_space.validation import DRAWS, FOLDS, HeldOut
+from kernelrl.models.state_space.validation import (
+    DRAWS,
+    FOLDS,
+    HeldOut,
+    block_weights,
+    horizon_of,
+    period_of,
+    quarters_of,
+    settles,
+)
 from kernelrl.models.symbolic.system import System
 
 __all__ = ["identify_system"]
 
 _CLEARLY = 0.05  # the share of the held-out error by which a free-run fit must win
-_DRIFTING = 100  # rows for which an integrating plant is run free
 
 
 def identify_system(
@@ -45,7 +53,7 @@ def identify_system(
     found = search(structure, records, wandering, feedback, rng, lambda x: progress(0.2 + 0.7 * x))
     progress(0.9)
     leads = [Predictor.of(each.fit) for each in found]
-    horizon = _horizon(found[0].fit)
+    horizon = horizon_of(largest_pole(found[0].fit), found[0].fit.records)
     runs = [
         _held_out(a.fit, b, linear.held_out, horizon) for a, b in zip(found, leads, strict=True)
     ]
@@ -67,14 +75,6 @@ def _with_periods(data: Transitions, structure: Structure) -> Transitions:
     return data
 
 
-def _horizon(fit: Fit) -> int:
-    """Return how long a free run can be meaningful: less than a record if its errors grow."""
-    longest, largest = int(fit.records.lengths.max()), largest_pole(fit)
-    if largest < 1 - 4 / longest:
-        return longest
-    return int(np.clip(2 / max(np.log(largest), 1e-9), 2, _DRIFTING))
-
-
 def _refitted(fit: Fit, lead: Predictor, weights: Floats, mean: Floats | None = None) -> Floats:
     """Return the predictor's point, moved as far as these weights on the rows move the fit's."""
     moved = fit.reweighted(weights).improved(3, mean).point
@@ -86,7 +86,8 @@ def _held_out(fit: Fit, lead: Predictor, linear: HeldOut, horizon: int) -> HeldO
     """Refit without each quarter of the rows in turn, and run free where the linear model did."""
     records, spans = fit.records, linear.spans.copy()
     spans[:, 2] = np.minimum(spans[:, 2], spans[:, 1] + horizon)
-    folds = np.arange(len(records)) * FOLDS // len(records)
+    period = len(records) if settles(largest_pole(fit), records) else period_of(records)
+    folds = quarters_of(records, period)
     runs = np.full((2, *records.readings.shape), np.nan)
 
     def test(fold: int) -> None:
@@ -95,9 +96,7 @@ def _held_out(fit: Fit, lead: Predictor, linear: HeldOut, horizon: int) -> HeldO
             kept[free:end] = 0
         refit = replace(lead, point=_refitted(fit, lead, kept))
         for first, free, end in own:
-            record = records.select(np.array([[first, end]]))
-            record.readings[free - first :] = np.nan
-            predicted = refit.run(record).predictions[free - first :]
+            predicted = refit.run(records.free_run(first, free, end)).predictions[free - first :]
             runs[:, free:end] = np.nan_to_num(predicted, nan=1e150), linear.linear[free:end]
 
     parallel_map(test, range(FOLDS))
@@ -110,10 +109,9 @@ def _plausible(fit: Fit, lead: Predictor, rng: np.random.Generator) -> Floats:
     So what the log leaves open varies from draw to draw, along the ridge on which it fits.
     """
     rows, k = len(fit.records), fit.structure.count
-    blocks = int(np.clip(rows / (8 * fit.correlation), 12, 50))
 
     def draw(own: np.random.Generator) -> Floats:
-        weights = own.gamma(1.0, size=blocks)[np.arange(rows) * blocks // rows]
+        weights = block_weights(rows, fit.correlation, 50, own)
         mean = np.append(own.uniform(size=k), own.normal(size=len(fit.point) - k))
         return _refitted(fit, lead, weights, mean)
 

@@ -2,23 +2,20 @@
 
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from kernelrl.archive import PathLike, write_archive
 from kernelrl.checks import Array, Floats, as_count, as_floats
 from kernelrl.models.grey_box.predictor import Predictor
-from kernelrl.models.state_space.columns import Columns
+from kernelrl.models.grey_box.process import FittedProcess
+from kernelrl.models.state_space.base import IdentifiedModel
 from kernelrl.models.state_space.model import StateSpaceModel
 from kernelrl.models.state_space.records import Records
 from kernelrl.models.state_space.validation import HeldOut
 from kernelrl.models.symbolic.definition import MAX_DELAY, Equations
 from kernelrl.models.symbolic.system import System
-
-if TYPE_CHECKING:
-    from kernelrl.models.state_space.environment import ModelEnv, Reward
 
 __all__ = ["GreyBoxModel"]
 
@@ -26,56 +23,31 @@ _NOISIER = 1.5  # times the declared noise, from which a sensor's noise is taken
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class GreyBoxModel:
+class GreyBoxModel(IdentifiedModel):
     """A system whose unknowns and missing terms were fitted to a log.
 
-    It has the methods of a `StateSpaceModel`, in the log's own columns, and `solve` takes it.
+    `info["unknowns"]` has each one's value, standard error, kind and narrowed range.
 
     Attributes:
-        info: what was found, as plain JSON. `info["problems"]` lists reasons not to trust it, and
-            `info["unknowns"]` has each one's value, standard error, kind and narrowed range.
         lead: the fitted equations with their filter.
         linear: the best linear model of the same log, which knows nothing of the equations.
         plausible: (draws, parameters), the points behind `draws`.
-        held_out: its free runs on `records`.
     """
 
-    kind: ClassVar[str] = "model"
+    has_cost: ClassVar[bool] = True
     lead: Predictor
     linear: StateSpaceModel
     plausible: Floats
     held_out: HeldOut
     info: dict[str, Any] = field(default_factory=dict)
 
+    def __post_init__(self) -> None:
+        vars(self).update(columns=self.linear.columns, records=self.linear.records)
+
     def __repr__(self) -> str:
         values = ", ".join(f"{name} = {value:.4g}" for name, value in self.unknowns.items())
         count = len(self.lead.structure.kernels)
         return f"<GreyBoxModel with {values or 'no unknowns'} and {count} correction(s)>"
-
-    @property
-    def columns(self) -> Columns:
-        """The log's names and ranges."""
-        return self.linear.columns
-
-    @property
-    def records(self) -> Records:
-        """The rows that it was fitted to, which are all of them unless the log is long."""
-        return self.linear.records
-
-    @property
-    def names(self) -> tuple[str, ...]:
-        """The log's sensors."""
-        return self.columns.names
-
-    @property
-    def action_names(self) -> tuple[str, ...]:
-        """The first inputs."""
-        return self.columns.action_names
-
-    @property
-    def signal_names(self) -> tuple[str, ...]:
-        """The other inputs."""
-        return self.columns.signal_names
 
     @property
     def unknowns(self) -> dict[str, float]:
@@ -125,44 +97,32 @@ class GreyBoxModel:
         """
         return self.lead.step_response(as_count(steps, "steps"), self.columns.inputs.spread)
 
-    def draws(self, count: int, seed: int = 0) -> list[Self]:
-        """Return models that the log makes plausible. They repeat after the first 16."""
-        order = np.random.default_rng(as_count(seed, "seed", 0)).permutation(len(self.plausible))
-        points = self.plausible[np.resize(order, as_count(count, "count"))]
-        return [replace(self, lead=replace(self.lead, point=point)) for point in points]
-
-    def env(self, reward: "Reward" = None, steps: int = 200, noise: bool = True) -> "ModelEnv":
-        """Return a Gymnasium environment; see `ModelEnv`. The reward is by default the log's."""
-        from kernelrl.models.grey_box.process import FittedProcess
-        from kernelrl.models.state_space.environment import ModelEnv
-
-        paid = self.info.get("reward") if reward is None else reward
-        return ModelEnv(FittedProcess(self.lead), self.columns, self.records, paid, steps, noise)
-
-    def save(self, path: PathLike, force: bool = False) -> None:
-        """Write a file that `kernelrl.load` reads. It holds the system and `records` too."""
-        linear, arrays = self.linear.contents()
+    def stored(self) -> tuple[dict[str, Any], dict[str, Array]]:
+        linear, arrays = self.linear.stored()
         header = {"info": self.info, "grey_box": self.lead.to_json(), "linear": linear}
         own = {f"grey_box_{name}": array for name, array in self.held_out._asdict().items()}
-        write_archive(path, self.kind, header, arrays | own | {"plausible": self.plausible}, force)
+        return header, arrays | own | {"plausible": self.plausible}
 
     @classmethod
     def restore(cls, header: dict[str, Any], arrays: dict[str, Array]) -> Self:
         """Undo `save`. Anything inconsistent raises ValueError."""
         linear = StateSpaceModel.restore(header["linear"], arrays)
-        shape, inputs = linear.records.readings.shape, len(linear.columns.input_names)
-        lead = Predictor.from_json(header["grey_box"], shape[1], inputs)
+        sizes = len(linear.names), len(linear.columns.input_names)
+        lead = Predictor.from_json(header["grey_box"], *sizes)
         points = as_floats(arrays["plausible"], "plausible")
-        spans, *runs = (arrays[f"grey_box_{name}"] for name in HeldOut._fields)
-        spans = spans.astype(int).reshape(-1, 3)
-        held_out = HeldOut(spans, *(run.astype(float).reshape(shape) for run in runs))
+        held_out = HeldOut.restore(arrays, linear.records, "grey_box_")
         model = cls(lead, linear, points, held_out, header["info"])
         sound = [
             len(points) and points.shape[1:] == lead.point.shape,
-            ((spans >= 0) & (spans <= shape[0])).all(),
             (np.diff(model.equations().unknown_ranges) > 0).all(),
             isinstance(model.info["problems"], list),
         ]
         if not all(sound):
             raise ValueError("the model's parts do not fit together")
         return model
+
+    def _drawn(self, draw: Floats) -> Self:
+        return replace(self, lead=replace(self.lead, point=draw))
+
+    def _process(self) -> FittedProcess:
+        return FittedProcess(self.lead)

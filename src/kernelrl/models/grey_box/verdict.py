@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from kernelrl.checks import Floats
 from kernelrl.models.grey_box.correction import sizes
 from kernelrl.models.grey_box.fitting import Fit
 from kernelrl.models.grey_box.kernel import arguments_of
@@ -13,7 +12,7 @@ from kernelrl.models.grey_box.model import GreyBoxModel
 from kernelrl.models.grey_box.search import largest_pole
 from kernelrl.models.grey_box.unknowns import Unknowns
 from kernelrl.models.grey_box.wiring import Wiring
-from kernelrl.models.state_space.scoring import rms
+from kernelrl.models.state_space.scoring import FreeRuns, relative_spread, response_time, rms
 
 __all__ = ["summary"]
 
@@ -26,21 +25,14 @@ def summary(
     model: GreyBoxModel, fit: Fit, unknowns: Unknowns, declared: Wiring, notes: list[str]
 ) -> dict[str, Any]:
     """Return the `info` of a model that came from this fit."""
-    structure, runs, readings = fit.structure, model.held_out, model.records.readings
+    structure, readings = fit.structure, model.records.readings
     wiring, names = structure.wiring, [v.value for v in arguments_of(structure.system.equations)]
-
-    def by_sensor(values: Floats) -> dict[str, float]:
-        return dict(zip(model.names, values.tolist(), strict=True))
-
-    errors = {
-        "model": by_sensor(rms(readings - runs.predicted)),
-        "linear": by_sensor(rms(readings - runs.linear)),
-        "spread": model.linear.info["held_out"]["spread"],
-    }
+    runs = FreeRuns(model.names, model.records, model.held_out)
+    errors = runs.figures() | {"spread": model.linear.info["held_out"]["spread"]}
     settled = model.records.past(20 + wiring.lag)
-    steps = [by_sensor(rms(each.residuals()[settled])) for each in (model, model.linear)]
+    steps = [runs.by_sensor(rms(each.residuals()[settled])) for each in (model, model.linear)]
     misfits = list(_misfits(model, errors, *steps))
-    response_time = _response_time(fit)
+    response = wiring.lag + response_time(largest_pole(fit), fit.records, 10)
     return {
         "problems": [*misfits, *unknowns.problems()],
         "notes": [*notes, *_departures(model, declared), *unknowns.notes()],
@@ -67,31 +59,23 @@ def summary(
             for column, delay in zip(wiring.inputs, wiring.delays, strict=False)
         },
         "noise": steps[0],
-        "held_out": errors | {"horizon": int(np.diff(runs.spans[:, 1:]).max(initial=0))},
-        "response_time": response_time,
-        "uncertainty": _uncertainty(model, response_time),
+        "held_out": errors,
+        "response_time": response,
+        "uncertainty": _uncertainty(model, response),
     }
-
-
-def _response_time(fit: Fit) -> int:
-    """Return the rows that the slowest pole takes to settle or to grow, after the dead time."""
-    longest = min(fit.records.lengths.max(), max(20, len(fit.records) / 10))
-    rows = 2 / (abs(np.log(largest_pole(fit) + 1e-9)) + 1e-9)
-    return fit.structure.wiring.lag + int(np.clip(rows, 5, longest))
 
 
 @np.errstate(all="ignore")
 def _uncertainty(model: GreyBoxModel, steps: int) -> dict[str, float]:
     """Return how far the draws' step responses are from the model's, over its size."""
-    response = model.step_response(steps) / model.columns.sensors.spread[:, None]
-    draws = [each.step_response(steps) for each in model.draws(len(model.plausible))]
-    misses = ((draws / model.columns.sensors.spread[:, None] - response) ** 2).sum(axis=(1, 2))
-    typical = np.quantile(np.nan_to_num(misses, nan=1e300), 0.68, axis=0)
-    sizes = (response**2).sum(axis=(0, 1))
-    found = zip(
-        model.columns.input_names, np.fmin(np.sqrt(typical / sizes), 1e3), sizes, strict=True
-    )
-    return {name: float(x) for name, x, size in found if size or name in model.action_names}
+    every, spread = [model, *model.draws(len(model.plausible))], model.columns.sensors.spread
+    response, *draws = (each.step_response(steps) / spread[:, None] for each in every)
+    shares = relative_spread(response, np.array(draws))
+    return {
+        name: float(shares[j])
+        for j, name in enumerate(model.columns.input_names)
+        if response[..., j].any() or name in model.action_names
+    }
 
 
 def _misfits(

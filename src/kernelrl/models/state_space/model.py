@@ -1,21 +1,21 @@
 """The model that `identify` returns."""
 
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from kernelrl.archive import PathLike, write_archive
 from kernelrl.checks import Array, Floats, as_count, as_floats, as_rows, by_name
 from kernelrl.errors import InputError
+from kernelrl.models.state_space.base import IdentifiedModel
 from kernelrl.models.state_space.columns import Columns
 from kernelrl.models.state_space.estimation import Predictor, together
 from kernelrl.models.state_space.records import Records
 from kernelrl.models.state_space.validation import HeldOut
 
 if TYPE_CHECKING:
-    from kernelrl.models.state_space.environment import ModelEnv, Reward
+    from kernelrl.models.state_space.environment import Process
     from kernelrl.models.symbolic.definition import Equations
 
 __all__ = ["StateSpaceModel"]
@@ -24,21 +24,16 @@ _GROUPS = ("members", "lead", "baseline", "linear_member", "plausible")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class StateSpaceModel:
-    """A stochastic state-space model of a plant, in the log's own units.
+class StateSpaceModel(IdentifiedModel):
+    """A stochastic state-space model of a plant.
 
     Attributes:
-        info: what was found, as plain JSON. `info["problems"]` lists reasons not to trust it.
         members: the predictors whose runs `predict` averages.
         lead: the one behind `equations`, `residuals` and the environment.
         baseline: the best linear one.
         linear_member: the one with which `linear` predicts. It differs if the plant integrates.
-        plausible: those behind `draws`.
-        records: the rows on which it was chosen, which are all of them unless the log is long.
-        held_out: its free runs on those, in the log's units.
     """
 
-    kind: ClassVar[str] = "model"
     columns: Columns
     members: list[Predictor]
     lead: Predictor
@@ -52,21 +47,6 @@ class StateSpaceModel:
     def __repr__(self) -> str:
         inputs, sensors = ", ".join(self.columns.input_names), ", ".join(self.names)
         return f"<StateSpaceModel of order {self.lead.model.order}: from {inputs} to {sensors}>"
-
-    @property
-    def names(self) -> tuple[str, ...]:
-        """The sensors."""
-        return self.columns.names
-
-    @property
-    def action_names(self) -> tuple[str, ...]:
-        """The first inputs."""
-        return self.columns.action_names
-
-    @property
-    def signal_names(self) -> tuple[str, ...]:
-        """The other inputs."""
-        return self.columns.signal_names
 
     @property
     def linear(self) -> Self:
@@ -107,31 +87,13 @@ class StateSpaceModel:
         response[..., columns.used] = change
         return response * columns.sensors.spread[:, None] / columns.inputs.spread
 
-    def draws(self, count: int, seed: int = 0) -> list[Self]:
-        """Return models that the log makes plausible. They repeat after the first 16."""
-        order = np.random.default_rng(as_count(seed, "seed", 0)).permutation(len(self.plausible))
-        return [self._alone(self.plausible[i]) for i in np.resize(order, as_count(count, "count"))]
-
     def equations(self) -> "Equations":
         """Return the model as discrete-time equations with a sample time of 1 and no cost."""
         from kernelrl.models.state_space.equations import as_equations
 
         return as_equations(self.lead, self.columns)
 
-    def env(self, reward: "Reward" = None, steps: int = 200, noise: bool = True) -> "ModelEnv":
-        """Return a Gymnasium environment; see `ModelEnv`. The reward is by default the log's."""
-        from kernelrl.models.state_space.environment import InnovationForm, ModelEnv
-
-        paid = self.info.get("reward") if reward is None else reward
-        process = InnovationForm(self.lead, self.columns)
-        return ModelEnv(process, self.columns, self.records, paid, steps, noise)
-
-    def save(self, path: PathLike, force: bool = False) -> None:
-        """Write a file that `kernelrl.load` reads. It holds `records` too."""
-        write_archive(path, self.kind, *self.contents(), force)
-
-    def contents(self) -> tuple[dict[str, Any], dict[str, Array]]:
-        """Return the header and the arrays of its file."""
+    def stored(self) -> tuple[dict[str, Any], dict[str, Array]]:
         groups = self.members, [self.lead], [self.baseline], [self.linear_member], self.plausible
         header: dict[str, Any] = {"info": self.info, "columns": self.columns.to_json()}
         for name, group in zip(_GROUPS, groups, strict=True):
@@ -148,22 +110,24 @@ class StateSpaceModel:
             [Predictor.from_json(saved, p, len(columns.used)) for saved in header[name]]
             for name in _GROUPS
         )
-        readings, predicted, linear = (
-            arrays[name].astype(float).reshape(rows, p)
-            for name in ("readings", "predicted", "linear")
-        )
-        starts, spans = arrays["starts"].astype(int).ravel(), arrays["spans"].astype(int)
-        records = Records(readings, as_floats(arrays["inputs"], "inputs").reshape(rows, m), starts)
+        readings, starts = arrays["readings"].astype(float), arrays["starts"].astype(int).ravel()
+        inputs = as_floats(arrays["inputs"], "inputs").reshape(rows, m)
+        records = Records(readings.reshape(rows, p), inputs, starts)
         inside = starts[0] == 0 < records.lengths.min() and starts[-1] == rows
-        inside &= ((spans >= 0) & (spans <= rows)).all() and not np.isinf(readings).any()
+        inside &= not np.isinf(readings).any()
         if not (members and plausible and inside and isinstance(header["info"]["problems"], list)):
             raise ValueError("the model's parts do not fit together")
-        held_out = HeldOut(spans.reshape(-1, 3), predicted, linear)
+        held_out = HeldOut.restore(arrays, records)
         predictors = members, lead, baseline, straight, plausible
         return cls(columns, *predictors, records, held_out, header["info"])
 
-    def _alone(self, predictor: Predictor) -> Self:
-        return replace(self, members=[predictor], lead=predictor)
+    def _drawn(self, draw: Predictor) -> Self:
+        return replace(self, members=[draw], lead=draw)
+
+    def _process(self) -> "Process":
+        from kernelrl.models.state_space.environment import InnovationForm
+
+        return InnovationForm(self.lead, self.columns)
 
     def record(self, readings: Any, inputs: Any) -> Records:
         """Return the arguments of `predict` as one record, once they have been checked."""

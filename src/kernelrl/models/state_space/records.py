@@ -108,6 +108,12 @@ class Records:
         starts = np.append(0, np.cumsum(np.diff(spans)))
         return type(self)(self.readings[rows], self.inputs[rows], starts)
 
+    def free_run(self, first: int, free: int, end: int) -> Self:
+        """Return these rows as a record, without the readings from the row `free` on."""
+        record = self.select(np.array([[first, end]]))
+        record.readings[free - first :] = np.nan
+        return record
+
     def spans(self, longest: int) -> Array:
         """Return pairs (first row, end) that cut each record evenly into parts no longer."""
         cuts = [

@@ -12,7 +12,16 @@ from kernelrl.errors import InputError
 from kernelrl.models.state_space.records import Records, without_spikes
 from kernelrl.models.state_space.validation import HeldOut
 
-__all__ = ["Correlation", "FreeRuns", "correlation", "free_runs", "records_for", "rms"]
+__all__ = [
+    "Correlation",
+    "FreeRuns",
+    "correlation",
+    "free_runs",
+    "records_for",
+    "relative_spread",
+    "response_time",
+    "rms",
+]
 
 _CONTEXT = 50  # readings before a free run, besides the dead time
 _MOST_RUNS = 400
@@ -23,6 +32,19 @@ def rms(errors: Floats) -> Floats:
     """Return each column's root mean square, without the missing rows."""
     counts = np.maximum(1, (~np.isnan(errors)).sum(axis=0))
     return np.sqrt(np.nansum(errors.clip(-1e150, 1e150) ** 2, axis=0) / counts)
+
+
+def response_time(pole: float, records: Records, responses: int) -> int:
+    """Return the rows that a pole takes to settle or to grow, if the records hold so many such."""
+    longest = min(records.lengths.max(), max(20, len(records) / responses))
+    return int(np.clip(2 / (abs(np.log(pole + 1e-9)) + 1e-9), 5, longest))
+
+
+def relative_spread(response: Floats, draws: Floats) -> Floats:
+    """Return how far step responses (draws, steps, p, m) are from one, as a share of its size."""
+    misses = np.nan_to_num(((draws - response) ** 2).sum(axis=(1, 2)), nan=1e300)
+    sizes = np.sqrt((response**2).sum(axis=(0, 1)) + 1e-20)
+    return np.minimum(np.sqrt(np.quantile(misses, 0.68, axis=0)) / sizes, 1e3)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -36,17 +58,17 @@ class FreeRuns:
     @property
     def errors(self) -> dict[str, float]:
         """Each sensor's root-mean-square error."""
-        return self._by_sensor(rms(self.records.readings - self.runs.predicted))
+        return self.by_sensor(rms(self.records.readings - self.runs.predicted))
 
     @property
     def linear(self) -> dict[str, float]:
         """The same for the linear model."""
-        return self._by_sensor(rms(self.records.readings - self.runs.linear))
+        return self.by_sensor(rms(self.records.readings - self.runs.linear))
 
     @property
     def spread(self) -> dict[str, float]:
         """Each sensor's standard deviation."""
-        return self._by_sensor(np.nanstd(self.records.readings, axis=0))
+        return self.by_sensor(np.nanstd(self.records.readings, axis=0))
 
     @property
     def horizon(self) -> int:
@@ -67,7 +89,8 @@ class FreeRuns:
         head = f"Root-mean-square error of {len(self.runs.spans):,} free run(s)"
         return "\n".join([f"{head}, up to {self.horizon:,} rows long:", *lines])
 
-    def _by_sensor(self, values: Floats) -> dict[str, float]:
+    def by_sensor(self, values: Floats) -> dict[str, float]:
+        """Return a number for each sensor, under its name."""
         return dict(zip(self.names, values.tolist(), strict=True))
 
 

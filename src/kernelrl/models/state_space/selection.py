@@ -20,7 +20,7 @@ from kernelrl.models.state_space.records import Records
 from kernelrl.models.state_space.search import Search
 from kernelrl.models.state_space.structure import Prior
 from kernelrl.models.state_space.subspace import dead_times
-from kernelrl.models.state_space.validation import settles
+from kernelrl.models.state_space.validation import largest_pole, settles
 
 __all__ = ["Selection", "extended", "select"]
 
@@ -128,7 +128,9 @@ def select(records: Records, reaction: float, linear: bool, rng: np.random.Gener
         return _free_run_loss(running.search.problem, fit) - loss if loss < np.inf else -np.inf
 
     def integrates(fit: Fit) -> bool:
-        return fit.sound and records.lengths.max() >= _LONG and not settles(fit, records)
+        return (
+            fit.sound and records.lengths.max() >= _LONG and not settles(largest_pole(fit), records)
+        )
 
     fits, rivals = filtering.linear, [] if closed else running.linear
     if closed and not linear:

@@ -9,14 +9,17 @@ from kernelrl.checks import Array, Floats
 from kernelrl.compute.threads import parallel_map
 from kernelrl.models.state_space.estimation import Predictor, predictor_of, together
 from kernelrl.models.state_space.fitting import Fit, Problem
-from kernelrl.models.state_space.records import OPENING, Records
+from kernelrl.models.state_space.records import OPENING, Records, Scaling
 from kernelrl.models.state_space.stability import poles
 
 __all__ = [
     "HeldOut",
+    "block_weights",
     "blurred",
     "bootstrap",
     "held_out_runs",
+    "horizon_of",
+    "largest_pole",
     "period_of",
     "quarters_of",
     "settles",
@@ -41,26 +44,36 @@ class HeldOut(NamedTuple):
     predicted: Floats
     linear: Floats
 
+    @classmethod
+    def restore(cls, arrays: dict[str, Array], records: Records, prefix: str = "") -> "HeldOut":
+        """Read the fields from a file's arrays. If they do not fit, raise ValueError."""
+        spans, *runs = (arrays[prefix + name] for name in cls._fields)
+        spans = spans.astype(int).reshape(-1, 3)
+        if not ((spans >= 0) & (spans <= len(records))).all():
+            raise ValueError("the model's parts do not fit together")
+        return cls(spans, *(run.astype(float).reshape(records.readings.shape) for run in runs))
 
-def _largest_pole(fit: Fit) -> float:
+
+def largest_pole(fit: Fit) -> float:
+    """Return the size of the plant's largest pole."""
     return float(np.abs(poles(fit.model.dynamics, fit.run.mean_kernels, fit.model.order)).max())
 
 
-def settles(fit: Fit, records: Records) -> bool:
-    """Tell whether the plant forgets its first state well within a record."""
-    return bool(_largest_pole(fit) < 1 - 4 / records.lengths.max())
+def settles(pole: float, records: Records) -> bool:
+    """Tell whether a plant with this largest pole forgets its first state well within a record."""
+    return bool(pole < 1 - 4 / records.lengths.max())
 
 
-def _horizon(fit: Fit, records: Records) -> int:
+def horizon_of(pole: float, records: Records) -> int:
     """Return how long a free run can be meaningful: less than a record if its errors grow."""
-    if not fit.model.filtered or settles(fit, records):
+    if settles(pole, records):
         return int(records.lengths.max())
-    return int(np.clip(2 / max(np.log(_largest_pole(fit)), 1e-9), 2, _DRIFTING))
+    return int(np.clip(2 / max(np.log(pole), 1e-9), 2, _DRIFTING))
 
 
 def period_of(records: Records) -> int:
-    """Return the rows after which standardised inputs repeat, or else the number of rows."""
-    inputs, rows = records.inputs, len(records)
+    """Return the rows after which the inputs repeat, or else the number of rows."""
+    inputs, rows = Scaling.of(records.inputs).inward(records.inputs), len(records)
     products = np.fft.irfft(np.abs(np.fft.rfft(inputs, 2 * rows, axis=0)) ** 2, axis=0).sum(axis=1)
     squares, lags = np.cumsum(np.append(0, (inputs**2).sum(axis=1))), np.arange(3 * rows // 4)
     likeness = 2 * products[lags] / (squares[rows - lags] + squares[-1] - squares[lags] + 1e-9)
@@ -76,22 +89,20 @@ def quarters_of(records: Records, period: int) -> Array:
 
 def held_out_runs(problem: Problem, members: list[Fit], linear: Fit) -> HeldOut:
     """Refit the models without each quarter of the rows in turn, and run them free on it."""
-    records, horizon = problem.records, _horizon(members[0], problem.records)
+    records, pole = problem.records, largest_pole(members[0])
+    horizon = horizon_of(pole, records) if members[0].model.filtered else int(records.lengths.max())
     context = _CONTEXT + max(members[0].model.delays)
-    period = len(records) if settles(members[0], records) else period_of(records)
+    period = len(records) if settles(pole, records) else period_of(records)
     folds = np.where(records.past(OPENING), quarters_of(records, period), -1)
     folds[records.ages == 0] = -1
     predicted = np.full((2, *records.readings.shape), np.nan)
 
     def test(fold: int) -> Array:
-        spans, others = (
-            _spans(records, folds == fold, context, horizon),
-            problem.weighted(folds != fold),
-        )
+        spans = _spans(records, folds == fold, context, horizon)
+        others = problem.weighted(folds != fold)
         refits = {fit: _refitted(others, fit, 12) for fit in dict.fromkeys([*members, linear])}
         for first, free, end in spans:
-            record = records.select(np.array([[first, end]]))
-            record.readings[free - first :] = np.nan
+            record = records.free_run(first, free, end)
             runs = {
                 fit: each.run(record).predictions[free - first :] for fit, each in refits.items()
             }
@@ -117,19 +128,19 @@ def _refitted(problem: Problem, fit: Fit, iterations: int) -> Predictor:
 
 
 def bootstrap(problem: Problem, fits: list[Fit], rng: np.random.Generator) -> list[Predictor]:
-    """Return plausible models: refits of each in turn, with random weights on blocks of rows.
-
-    This is the Bayesian bootstrap, in blocks because errors are correlated.
-    """
-    rows = len(problem.records)
-    blocks = int(np.clip(rows / (8 * problem.correlation), 12, 100))
+    """Return plausible models: refits of each in turn, under `block_weights`."""
 
     def draw(job: tuple[int, np.random.Generator]) -> Predictor:
-        fit, own = fits[job[0] % len(fits)], job[1]
-        weights = own.gamma(1.0, size=blocks)[np.arange(rows) * blocks // rows]
-        return _refitted(problem.weighted(weights), fit, 5)
+        weights = block_weights(len(problem.records), problem.correlation, 100, job[1])
+        return _refitted(problem.weighted(weights), fits[job[0] % len(fits)], 5)
 
     return parallel_map(draw, enumerate(rng.spawn(DRAWS)))
+
+
+def block_weights(rows: int, correlation: float, most: int, rng: np.random.Generator) -> Floats:
+    """Draw the Bayesian bootstrap's weights, in at most so many blocks as errors are correlated."""
+    blocks = int(np.clip(rows / (8 * correlation), 12, most))
+    return rng.gamma(1.0, size=blocks)[np.arange(rows) * blocks // rows]
 
 
 def blurred(predictor: Predictor, inputs: list[int], rng: np.random.Generator) -> Predictor:

@@ -4,11 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from kernelrl.checks import Floats
 from kernelrl.models.state_space.excitation import Excitation
 from kernelrl.models.state_space.model import StateSpaceModel
 from kernelrl.models.state_space.records import Records
-from kernelrl.models.state_space.scoring import rms
+from kernelrl.models.state_space.scoring import FreeRuns, relative_spread, response_time
 from kernelrl.models.state_space.selection import Selection
 
 __all__ = ["summary"]
@@ -23,17 +22,11 @@ def summary(
 ) -> dict[str, Any]:
     """Return the `info` of a model that was fitted to these records."""
     columns, lead = model.columns, model.lead
-    runs, readings = model.held_out, model.records.readings
     names, steps = columns.input_names, _response_time(model)
-
-    def by_sensor(values: Floats) -> dict[str, float]:
-        return dict(zip(columns.names, np.nan_to_num(values).tolist(), strict=True))
-
-    errors = {
-        "model": by_sensor(rms(readings - runs.predicted)),
-        "linear": by_sensor(rms(readings - runs.linear)),
-        "spread": by_sensor(np.nanstd(everything.readings, axis=0)),
-    }
+    runs = FreeRuns(model.names, model.records, model.held_out)
+    spread = runs.by_sensor(np.nan_to_num(np.nanstd(everything.readings, axis=0)))
+    draws = np.array([draw.step_response(steps) for draw in model.plausible])
+    uncertainty = relative_spread(lead.step_response(steps), draws)
     used = [names[j] for j in columns.used]
     info = {
         "rows": len(everything),
@@ -47,10 +40,10 @@ def summary(
         "delays": dict(zip(used, _dead_times(model), strict=True)),
         "rank": lead.model.rank,
         "members": len(model.members),
-        "noise": by_sensor(columns.sensors.spread * np.sqrt(lead.noise.diagonal())),
-        "held_out": errors | {"horizon": int(np.diff(runs.spans[:, 1:]).max(initial=0))},
+        "noise": runs.by_sensor(columns.sensors.spread * np.sqrt(lead.noise.diagonal())),
+        "held_out": runs.figures() | {"spread": spread},
         "response_time": steps,
-        "uncertainty": dict(zip(used, _uncertainty(model, steps).tolist(), strict=True)),
+        "uncertainty": dict(zip(used, uncertainty.tolist(), strict=True)),
     }
     return {"problems": _problems(model, found, info)} | info
 
@@ -79,18 +72,8 @@ def _pushes_the_wrong_way(model: StateSpaceModel, found: Excitation, action: int
 
 def _response_time(model: StateSpaceModel) -> int:
     """Return the rows that the slowest pole takes to settle or to grow, after the dead time."""
-    lead = model.lead
-    slowest = np.log(np.abs(lead.poles()).max() + 1e-9)
-    longest = min(model.records.lengths.max(), max(20, len(model.records) / 30))
-    return max(lead.model.delays) + int(np.clip(2 / (abs(slowest) + 1e-9), 5, longest))
-
-
-def _uncertainty(model: StateSpaceModel, steps: int) -> Floats:
-    """Return the relative spread of the draws' step responses to each input."""
-    response = model.lead.step_response(steps)
-    misses = [((draw.step_response(steps) - response) ** 2).sum((0, 1)) for draw in model.plausible]
-    typical = np.quantile(np.nan_to_num(misses, nan=1e300), 0.68, axis=0)
-    return np.minimum(np.sqrt(typical) / np.sqrt((response**2).sum((0, 1)) + 1e-20), 1e3)
+    slowest = np.abs(model.lead.poles()).max()
+    return max(model.lead.model.delays) + response_time(slowest, model.records, 30)
 
 
 def _problems(model: StateSpaceModel, found: Excitation, info: dict[str, Any]) -> list[str]:
