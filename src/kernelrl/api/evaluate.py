@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import ArrayLike
-from scipy.special import stdtrit
 
 from kernelrl.api.acting import chooser
 from kernelrl.api.models import evaluate_model, is_model
 from kernelrl.checks import Array, Floats, as_count
+from kernelrl.compute.student import half_width
 from kernelrl.data.simulator import Simulator, opened
 from kernelrl.errors import InputError
 
@@ -45,8 +45,7 @@ class EpisodeReturns:
     @property
     def interval(self) -> tuple[float, float]:
         """Student's 90% interval for the mean. One episode gives just its own return."""
-        n = len(self.returns)
-        half = stdtrit(n - 1, 0.95) * self.returns.std(ddof=1) / n**0.5 if n > 1 else 0.0
+        half = half_width(self.returns) / len(self.returns) ** 0.5
         return float(self.mean - half), float(self.mean + half)
 
     def __repr__(self) -> str:

@@ -4,9 +4,9 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import stdtrit
 
 from kernelrl.checks import Floats
+from kernelrl.compute.student import half_width
 from kernelrl.data.episodes import logged_value
 from kernelrl.data.transitions import Transitions
 from kernelrl.models.state_space.model import StateSpaceModel
@@ -88,7 +88,7 @@ class Counterfactual:
         ratio = (self.best - outcome.value) / max(self.best - self.logged.value, 1e-300)
         value = outcome.value + min(max(ratio, 0.0), 1.0) * (logged - self.logged.value)
         by_window, by_draw = outcome.values.mean(axis=1), outcome.values.mean(axis=0)
-        errors = [_half_width(by_draw), _half_width(by_window) / len(by_window) ** 0.5]
+        errors = [half_width(by_draw), half_width(by_window) / len(by_window) ** 0.5]
         half = float(np.linalg.norm([*errors, _MODEL_ERROR * abs(self.best - value)]))
         at_risk = (1 - coverage) * max(value - logged, 0.0)
         interval = value - half - at_risk, min(value + half, max(self.best, value))
@@ -101,8 +101,3 @@ class Counterfactual:
             low, high = seen.min(axis=0), seen.max(axis=0)
             covered &= (np.abs(met - met.clip(low, high)) <= _REACH * (high - low)).all(axis=2)
         return Outcome(values.reshape(-1, self._draws), float(covered.mean()))
-
-
-def _half_width(values: Floats) -> float:
-    """Return Student's 90% half-width for one more such value."""
-    return float(stdtrit(len(values) - 1, 0.95) * values.std(ddof=1)) if len(values) > 1 else 0.0

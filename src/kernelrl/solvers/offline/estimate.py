@@ -4,9 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.special import stdtrit
 
 from kernelrl.checks import Array
+from kernelrl.compute.student import half_width
 from kernelrl.compute.threads import serial_blas
 from kernelrl.data.episodes import logged_value, value_range
 from kernelrl.data.fingerprints import overlaps
@@ -124,10 +124,9 @@ def _interval(drawn: ValueDraws, scale: float) -> tuple[float, float, float]:
     behaviour could lose is added to that.
     """
     values, starts = drawn.values, drawn.by_start
-    value, n = float(values.mean()), len(starts)
+    value = float(values.mean())
     at_risk = max(value - drawn.floor, 0.0)
-    of_models = stdtrit(len(values) - 1, 0.95) * values.std(ddof=1)
-    of_starts = stdtrit(n - 1, 0.95) * starts.std(ddof=1) / n**0.5 if n > 1 else 0.0
+    of_models, of_starts = half_width(values), half_width(starts) / len(starts) ** 0.5
     half = float(np.linalg.norm([of_models, of_starts, _MODEL_ERROR * max(scale, abs(value))]))
     return value - half - at_risk, value, value + half + at_risk / 2
 
