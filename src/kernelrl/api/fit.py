@@ -20,10 +20,11 @@ from kernelrl.data.transitions import Transitions
 from kernelrl.errors import InputError, warn_of
 from kernelrl.laws.kernel_law import KernelLaw
 from kernelrl.laws.pid import PidLaw
+from kernelrl.safety.learnt.actions import tabulated
 from kernelrl.safety.learnt.constraints import Constraints
 from kernelrl.safety.learnt.verdict import tally
 from kernelrl.solvers.offline.examination import Examination, examine, plan_on_states
-from kernelrl.solvers.offline.objective import with_tracking
+from kernelrl.solvers.offline.objective import with_setpoints_as_signals, with_tracking
 from kernelrl.solvers.offline.verdict import WORSE, verdict_on_states
 from kernelrl.streaming.log import Log
 from kernelrl.streaming.summaries import Progress, monotone, portion
@@ -83,13 +84,18 @@ def fit(
         log = open_log(data, progress=portion(progress, 0, opened), **how, **options)
         progress = portion(progress, opened, 1)
     if track:
+        from kernelrl.models.state_space.identification import check_size
+
         log = Log.in_memory(with_tracking(log.episodes(), track))
+        check_size(with_setpoints_as_signals(log.head))
     log.head.require_rewards()
     if not isinstance(chosen, int):
         chosen = as_rows(chosen, "representatives", log.head.with_signals_as_states().shape[1])
     limits = constraints_for(log.head, constraints)
     with serial_blas():
         found = examine(log, discount, seed)
+        if limits and (method or not found.may_need_memory):
+            tabulated(found.evaluator.action_set)  # It refuses what the filter cannot take.
         if method is None:
             policy = _by_default(found, limits, bool(track), seed, chosen, progress)
         else:

@@ -1,22 +1,25 @@
 """Identify a plant from its log."""
 
-from collections.abc import Sequence
-from typing import Any, Unpack
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Unpack
 
 import numpy as np
 
-from kernelrl.api.models import log_options_for
 from kernelrl.checks import as_count
 from kernelrl.compute.threads import serial_blas
+from kernelrl.data.logs.names import listed
 from kernelrl.data.logs.options import LogOptions
-from kernelrl.data.logs.reading import read_transitions
+from kernelrl.data.logs.reading import open_tables, read_transitions
 from kernelrl.data.transitions import Transitions
 from kernelrl.errors import InputError, warn_of
 from kernelrl.models.state_space.identification import identify_model
 from kernelrl.streaming.log import Log
 from kernelrl.streaming.summaries import Progress
 
-__all__ = ["identify"]
+if TYPE_CHECKING:
+    from kernelrl.models.symbolic.system import System
+
+__all__ = ["identify", "log_options_for"]
 
 
 def identify(
@@ -66,6 +69,27 @@ def identify(
     model.info.update(seed=seed, reward=log.reward_formula, reading=log.reading)
     warn_of(model.info["problems"])
     return model
+
+
+def log_options_for(system: "System", source: Any, options: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the options, completed by the columns that bear the system's names."""
+    from kernelrl.models.grey_box.wiring import roles_for
+
+    if isinstance(source, Transitions | Log):
+        return dict(options)
+    table = next(open_tables(source, None, options))
+    roles = {
+        role: found for role, found in roles_for(system.equations, table.columns).items() if found
+    }
+    chosen = roles | {name: value for name, value in options.items() if value is not None}
+    wanted = {"state": system.sensor_names or system.state_names, "action": system.control_names}
+    for role in (role for role in wanted if role not in chosen and not options.get("names")):
+        raise InputError(
+            f"{table.name} has no column for the system's {listed(wanted[role])}; it has "
+            f"{listed(table.columns)}. Columns are matched by name, so rename them in the log "
+            "or in the system."
+        )
+    return chosen
 
 
 def _transitions(data: Any, verbose: bool, options: Any) -> Transitions:

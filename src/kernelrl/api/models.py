@@ -1,6 +1,5 @@
-"""Identified models in the other calls: a system's log, a model's system, and its score."""
+"""Identified models in the other calls: a model's system, and its score on a log."""
 
-from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from zipfile import is_zipfile
@@ -12,13 +11,11 @@ from kernelrl.errors import InputError
 
 if TYPE_CHECKING:
     from kernelrl.models.state_space.scoring import FreeRuns
-    from kernelrl.models.symbolic.system import System
 
 __all__ = [
     "check_log",
     "evaluate_model",
     "is_model",
-    "log_options_for",
     "reading_for",
     "refuse_model",
     "system_to_solve",
@@ -57,30 +54,6 @@ def system_to_solve(source: Any) -> tuple[Any, list[str]]:
 def _fit_instead(model: Any) -> str:
     name = model.names[0]
     return f"give its log to fit, with a reward or with track={[name]} (--track {name})"
-
-
-def log_options_for(system: "System", source: Any, options: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the options, completed by the columns that bear the system's names."""
-    from kernelrl.data.logs.names import listed
-    from kernelrl.data.logs.reading import open_tables
-    from kernelrl.models.grey_box.wiring import roles_for
-    from kernelrl.streaming.log import Log
-
-    if isinstance(source, Transitions | Log):
-        return dict(options)
-    table = next(open_tables(source, None, options))
-    roles = {
-        role: found for role, found in roles_for(system.equations, table.columns).items() if found
-    }
-    chosen = roles | {name: value for name, value in options.items() if value is not None}
-    wanted = {"state": system.sensor_names or system.state_names, "action": system.control_names}
-    for role in (role for role in wanted if role not in chosen and not options.get("names")):
-        raise InputError(
-            f"{table.name} has no column for the system's {listed(wanted[role])}; it has "
-            f"{listed(table.columns)}. Columns are matched by name, so rename them in the log "
-            "or in the system."
-        )
-    return chosen
 
 
 def reading_for(model: Any) -> dict[str, Any]:

@@ -36,7 +36,7 @@ def identify(
     solve takes the model.
     """
     import kernelrl as krl
-    from kernelrl.api.models import log_options_for
+    from kernelrl.api.identify import log_options_for
     from kernelrl.data.logs.sources import expand
     from kernelrl.data.logs.summary import describe
     from kernelrl.outputs import check_output

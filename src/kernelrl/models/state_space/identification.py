@@ -19,13 +19,23 @@ from kernelrl.models.state_space.shooting import long_runners
 from kernelrl.models.state_space.validation import HeldOut, blurred, bootstrap, held_out_runs
 from kernelrl.models.state_space.verdict import summary
 
-__all__ = ["identify_model", "prepared"]
+__all__ = ["check_size", "identify_model", "prepared"]
 
 MAX_SENSORS, MAX_INPUTS = 10, 12
 FEWEST_ROWS, SHORTEST = 50, 8  # in all, and in a record that counts
 _SEARCHED, _MOST_RECORDS = (10_000, 25_000), 200
 _WORSE = 1.3  # times the linear model's held-out error, at which a nonlinear one is dropped
 _LONGEST = 25_000  # rows in one record of the last fit, which threads share out
+
+
+def check_size(data: Transitions) -> None:
+    """Refuse a log with more columns than a model may have."""
+    sensors, inputs = len(data.names), len(data.action_names + data.signal_names)
+    if sensors > MAX_SENSORS or inputs > MAX_INPUTS:
+        raise InputError(
+            f"A model has at most {MAX_SENSORS} sensors and {MAX_INPUTS} inputs, and this log has "
+            f"{sensors} and {inputs}. Name those that matter with state=, action= and signal=."
+        )
 
 
 def prepared(data: Transitions) -> tuple[Records, Columns]:
@@ -49,13 +59,8 @@ def identify_model(
     linear: bool = False,
 ) -> StateSpaceModel:
     """Return the model of a log, with its `info`. A `linear` one has no ridge functions."""
+    check_size(data)
     everything, columns = prepared(data)
-    if len(columns.names) > MAX_SENSORS or len(columns.input_names) > MAX_INPUTS:
-        raise InputError(
-            f"A model has at most {MAX_SENSORS} sensors and {MAX_INPUTS} inputs, and this log has "
-            f"{len(columns.names)} and {len(columns.input_names)}. Name those that matter with "
-            "state=, action= and signal=."
-        )
     memory = correlation_time(columns.sensors.inward(everything.readings[: _SEARCHED[1]]))
     sample = everything.sample(int(np.clip(500 * memory, *_SEARCHED)), _MOST_RECORDS)
     found = examine(columns.standardised(sample), columns)

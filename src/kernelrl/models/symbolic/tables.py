@@ -1,6 +1,7 @@
 """Check the shape of the tables in a system's description, and read their plain entries."""
 
 import math
+import reprlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -118,7 +119,8 @@ def _samples(duration: float, place: str, sample_time: float, most: int) -> floa
 def _values(scope: Scope, entries: Any, place: str) -> tuple[float, ...]:
     if not _is_list(entries) or not 2 <= len(entries) <= MAX_VALUES:
         raise InputError(
-            f"{place} must be a list of 2 to {MAX_VALUES} numbers, such as [0, 1], not {entries!r}."
+            f"{place} must be a list of 2 to {MAX_VALUES} numbers, such as [0, 1], not "
+            f"{reprlib.repr(entries)}."
         )
     values = sorted(scope.number(entry, place) for entry in entries)
     if len(set(values)) < len(values) or values[-1] - values[0] == math.inf:
