@@ -13,24 +13,32 @@ from kernelrl.reporting import curves
 from kernelrl.reporting.coordinates import thinned
 from kernelrl.reporting.planes import as_runs
 from kernelrl.reporting.subject import Subject
-from kernelrl.reporting.verdict import Findings, Grade, Judgement, disagree, ranges, region, share
+from kernelrl.reporting.verdict import (
+    FAILURES,
+    RUNS,
+    Findings,
+    Grade,
+    Judgement,
+    disagree,
+    ranges,
+    region,
+    run_figures,
+    share,
+)
 from kernelrl.safety.selection import allowed_states
 from kernelrl.solvers.optimal_control.equilibrium import destination
 
 __all__ = ["on_system"]
 
-_RUNS = 32
 _DURATION = 10.0  # if the controller does not say how long it needs
-_ROUNDING = 1e-9
 _CHECKED = 1024
-_FAILURES = 0.1  # the share of runs that may miss the goal in a fair controller
 
 
 def on_system(
     subject: Subject, system: System, count: int | None, duration: float | None, seed: int
 ) -> Findings:
     """Run from random allowed states: from those that the filter certifies, if there are enough."""
-    controller, count = subject.source, count or _RUNS
+    controller, count = subject.source, count or RUNS
     if system.state_names != controller.system.state_names:
         raise InputError(f"The controller is for {controller.system!r}, not for {system!r}.")
     states = allowed_states(controller.system, max(_CHECKED, 8 * count), seed)
@@ -63,10 +71,11 @@ def on_system(
 
 def _graded(runs: Simulation, system: System, solved: dict[str, Any] | None) -> Judgement:
     """`solved` is what the solve found, if that was about this system."""
-    count, broke = len(runs.costs), int((runs.violations > _ROUNDING).sum())
+    figures = run_figures(runs)
+    count, broke = figures["runs"], figures["violating_runs"]
     diverged = divergences(system, runs)
     seeks_goal = system.has_goal and destination(system).seeks_goal
-    missed, excused = int((~runs.reached).sum()) * seeks_goal, _FAILURES * count
+    missed, excused = int((~runs.reached).sum()) * seeks_goal, FAILURES * count
     faults = [  # how many runs did what, and how many may
         (broke, f"{broke} of {count} runs broke a constraint.", excused * system.noisy),
         (missed, f"{missed} of {count} runs did not reach the goal in time.", excused),
@@ -91,7 +100,7 @@ def _graded(runs: Simulation, system: System, solved: dict[str, Any] | None) -> 
     else:
         held = kept or " and stayed bounded"
         grade, headline = "good", f"It passed the solve's checks{held} in {count} new runs."
-    cost = None if diverged else runs.cost
+    cost = figures["cost"] = None if diverged else runs.cost
     good = []
     if cost is not None:
         good.append(f"Its mean cost over {shown(runs.times[-1])} time units is {shown(cost)}.")
@@ -100,8 +109,6 @@ def _graded(runs: Simulation, system: System, solved: dict[str, Any] | None) -> 
         good.append(f"The solve's runs came within {gap:.1%} of the best paths found{calm}.")
     if broke:
         good.append(f"The worst run went {shown(runs.violation)} beyond a constraint.")
-    figures = {"runs": count, "duration": float(runs.times[-1]), "cost": cost}
-    figures |= {"violating_runs": broke, "infeasible_runs": int((runs.infeasible > 0).sum())}
     good = good or ["It has no finite cost."]
     return Judgement(grade, headline, good, figures=figures, problems=problems)
 

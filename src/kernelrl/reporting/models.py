@@ -127,8 +127,8 @@ def _confidence(tests: ModelTests) -> Iterator[str]:
     yield f"That is from {len(runs.runs.spans):,} run(s) of up to {runs.horizon:,} rows, {how}."
     if tests.own:
         yield "The model's form was chosen on all rows, so a new log is a harder test."
-    for name, doubt in info["uncertainty"].items():
-        yield f"The response to {name} is uncertain by {share(min(doubt, 9.99))} of its size."
+    for name, spread in info["uncertainty"].items():
+        yield f"The response to {name} is uncertain by {share(min(spread, 9.99))} of its size."
 
 
 def _cautions(tests: ModelTests, loose: bool) -> Iterator[str]:

@@ -16,13 +16,18 @@ from kernelrl.models.symbolic.trials import FIXED_RUNS
 from kernelrl.reporting.markup import WIDE, document, figure, table, tag
 from kernelrl.reporting.page import answer_grid, verdict_section
 from kernelrl.reporting.traces import Trace, draw, traces
-from kernelrl.reporting.verdict import Grade, Judgement, between
+from kernelrl.reporting.verdict import (
+    FAILURES,
+    ROUNDING,
+    RUNS,
+    Grade,
+    Judgement,
+    between,
+    run_figures,
+)
 
 __all__ = ["judge_loop", "loop_page"]
 
-_RUNS = 32
-_ROUNDING = 1e-9
-_FAILURES = 0.1  # the share of runs that may miss the goal or, under noise, break a constraint
 _OFFSET = 0.02  # of the set-point's range; a larger one is remarked on
 _TALL, _LOW = 2.6, 2.0  # heights in inches
 _MOST_TRACES, _MOST_ROWS = 24, 24
@@ -42,7 +47,7 @@ def judge_loop(
     progress: Callable[[float], None] | None,
 ) -> tuple[Judgement, Simulation]:
     """Return the verdict and the runs behind it. `conditions` are arguments of `evaluate`."""
-    runs = evaluate(agent, system, count or _RUNS, seed, progress=progress, **conditions)
+    runs = evaluate(agent, system, count or RUNS, seed, progress=progress, **conditions)
     made_for = getattr(agent, "system", None)
     own = made_for is not None and made_for.to_json() == system.to_json()
     verdict = _graded(runs, own)
@@ -56,7 +61,8 @@ def judge_loop(
 
 def _graded(runs: Simulation, own: bool) -> Judgement:
     system, count = runs.system, len(runs.costs)
-    broke, excused = int((runs.violations > _ROUNDING).sum()), _FAILURES * count
+    figures = run_figures(runs)
+    broke, excused = figures["violating_runs"], FAILURES * count
     missed = int((~runs.reached).sum()) * (system.has_goal and system.horizon == np.inf)
     problems = divergences(system, runs)
     slips: list[str] = []
@@ -70,9 +76,9 @@ def _graded(runs: Simulation, own: bool) -> Judgement:
         transients = response.transients
         restless = sum(np.isinf(transient.settling_time) for transient in transients)
         off = sum(abs(transient.offset) > _OFFSET * response.span for transient in transients)
-        if restless > _FAILURES * len(transients):
+        if restless > FAILURES * len(transients):
             slips.append(f"{name} did not settle in {restless} of {len(transients)} transients.")
-        if off > _FAILURES * len(transients):
+        if off > FAILURES * len(transients):
             slips.append(f"{name} stayed up to {shown(response.offset)} from its set-point.")
     kept = " and kept the constraints" * bool(system.constraints)
     feats = {
@@ -83,14 +89,7 @@ def _graded(runs: Simulation, own: bool) -> Judgement:
     did = next((text for text, true in feats.items() if true), "stayed bounded")
     clean = f"It {did}{kept} in {count} simulated run{'s' * (count > 1)}."
     grade: Grade = "poor" if problems else "fair" if slips else "good" if own else "unrated"
-    figures = {
-        "runs": count,
-        "duration": float(runs.times[-1]),
-        "cost": runs.cost if np.isfinite(runs.cost) else None,
-        "violating_runs": broke,
-        "infeasible_runs": int((runs.infeasible > 0).sum()),
-        "responses": {name: response.figures() for name, response in runs.responses.items()},
-    }
+    figures["responses"] = {name: each.figures() for name, each in runs.responses.items()}
     headline = " ".join(problems or slips or [clean])
     return Judgement(grade, headline, slips if problems else [], figures=figures, problems=problems)
 
@@ -160,7 +159,7 @@ def _first_runs(runs: Simulation) -> dict[str, int]:
 def _worst_run(runs: Simulation) -> dict[str, int]:
     """Return the run that did worst, if it diverged or broke a limit and has not been shown."""
     worst = int(np.lexsort([runs.violations, np.isinf(runs.costs)])[-1])
-    faulty = runs.violations[worst] > _ROUNDING or np.isinf(runs.costs[worst])
+    faulty = runs.violations[worst] > ROUNDING or np.isinf(runs.costs[worst])
     return {f"run {worst + 1}": worst} if faulty and worst >= FIXED_RUNS else {}
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import product
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -13,8 +13,14 @@ from kernelrl.laws.explanation import shown
 from kernelrl.reporting.planes import Run
 from kernelrl.reporting.subject import Subject
 
+if TYPE_CHECKING:
+    from kernelrl.models.symbolic.simulation import Simulation
+
 __all__ = [
+    "FAILURES",
     "MISJUDGED",
+    "ROUNDING",
+    "RUNS",
     "Findings",
     "Grade",
     "Judgement",
@@ -23,6 +29,7 @@ __all__ = [
     "disagree",
     "ranges",
     "region",
+    "run_figures",
     "share",
 ]
 
@@ -31,6 +38,8 @@ Plots = dict[str, Callable[[Axes], None]]  # by title
 
 _CUTS = 16
 MISJUDGED = 0.25  # an error in a value, as a share of its size, that deserves a caution
+RUNS, ROUNDING = 32, 1e-9  # simulated runs, and the breach of a constraint that counts as none
+FAILURES = 0.1  # the share of runs that may miss the goal or, under noise, break a constraint
 _PURITY = 0.8  # the share of a named region that must be affected
 _REACH = 0.15  # the share of the affected states that it must hold
 
@@ -118,6 +127,17 @@ def ranges(subject: Subject) -> str:
         f"{c.name} from {between((c.low, c.high))}" for c in subject.coordinates if not c.periodic
     ]
     return f" ({', '.join(texts)})" if 0 < len(texts) <= 3 else ""
+
+
+def run_figures(runs: "Simulation") -> dict[str, Any]:
+    """Return the figures that every verdict on simulated runs has."""
+    return {
+        "runs": len(runs.costs),
+        "duration": float(runs.times[-1]),
+        "cost": runs.cost if np.isfinite(runs.cost) else None,
+        "violating_runs": int((runs.violations > ROUNDING).sum()),
+        "infeasible_runs": int((runs.infeasible > 0).sum()),
+    }
 
 
 def share(fraction: Any) -> str:
