@@ -39,7 +39,7 @@ def solve(
         disturbance: bounds that the `SafetyFilter` must withstand.
         progress: called with the fraction done.
     """
-    system, doubts = system_to_solve(system)
+    system, inherited = system_to_solve(system)
     system, rng = as_system(system), np.random.default_rng(as_count(seed, "seed", 0))
     effort = as_effort(effort)
     if method := as_method(method, "solve"):
@@ -52,7 +52,7 @@ def solve(
     else:
         controller = _predictive(system, disturbance, effort, rng, report)
     controller.info["seed"] = int(seed)
-    controller.info["problems"] += doubts
+    controller.info["problems"] += inherited
     warn_of(controller.info["problems"])
     return controller
 

@@ -1,4 +1,4 @@
-"""Judge controls: hold each for one sample, then roll a backup out from where it leads.
+"""The backup control barrier function: hold a control for one sample, then roll a backup out.
 
 WIDTH controls cost as much to judge as one, so a control comes with the neighbours that give its
 barriers' derivatives. These functions serve the loops of `search`.
@@ -52,7 +52,7 @@ class Tables(NamedTuple):
     code: Array  # for each backup: three programs' addresses, its horizon, and whether it can end
     barriers: Floats  # rows SIZE and CLEARANCE, then from ROOMS on one for each backup
     limits: Floats  # (2, m)
-    pushes: Floats  # (scenarios, d): the corners of the disturbance, or one row of zeros
+    vertices: Floats  # (scenarios, d): the corners of the disturbance, or one row of zeros
     region: Floats  # (2, d): the states from which rollouts can be trusted to rank lost controls
 
 
@@ -71,12 +71,12 @@ def judge(tables: Tables, b: int, work: Work) -> None:
     The last row is the time to spare. It is -1 if the time ran out, and from -2 down to -3 if the
     rollout was lost, late or early. The record's rows are the fields of `rollouts.Record`.
     """
-    code, barriers, limits, pushes, _ = tables
+    code, barriers, limits, vertices, _ = tables
     inputs, record, margins = work
-    count, m, d = barriers.shape[1], limits.shape[1], pushes.shape[1]
+    count, m, d = barriers.shape[1], limits.shape[1], vertices.shape[1]
     lowest, clocks = 2 * d + m, 2 * d + m + 2 * count
     push, room = clocks + CLOCKS, clocks + CLOCKS + d
-    for scenario in range(len(pushes)):
+    for scenario in range(len(vertices)):
         for j in range(d + m):
             for lane in range(WIDTH):
                 record[j, lane] = inputs[j, lane]
@@ -84,7 +84,7 @@ def judge(tables: Tables, b: int, work: Work) -> None:
             for lane in range(WIDTH):
                 record[j, lane] = 0.0
         for j in range(d + count):
-            value = pushes[scenario, j] if j < d else barriers[ROOMS + b, j - d]
+            value = vertices[scenario, j] if j < d else barriers[ROOMS + b, j - d]
             for lane in range(WIDTH):
                 record[push + j, lane] = value
         call(code[b, FIRST], record, 0, record, 0, WIDTH)
@@ -172,9 +172,9 @@ def add_cuts(
 
     A row has two measures of softness: the margin that it aims at, and the barrier's size.
     """
-    _, barriers, limits, pushes, _ = tables
+    _, barriers, limits, vertices, _ = tables
     inputs, _, margins = work
-    m, d = len(origin), pushes.shape[1]
+    m, d = len(origin), vertices.shape[1]
     for i in range(barriers.shape[1]):
         if not every and margins[i, 0] >= barriers[CLEARANCE, i]:
             continue

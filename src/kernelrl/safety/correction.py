@@ -10,7 +10,7 @@ import numpy as np
 from kernelrl.checks import Array, Floats
 from kernelrl.compute.jit import compiled
 from kernelrl.models.symbolic.native import WIDTH
-from kernelrl.safety.judging import (
+from kernelrl.safety.backup_barrier import (
     ENDS,
     FULL,
     SIZE,
@@ -123,7 +123,7 @@ def correct_one(
     code: Array,
     barriers: Floats,
     limits: Floats,
-    pushes: Floats,
+    vertices: Floats,
     region: Floats,
     shapes: Floats,
     state: Floats,
@@ -131,7 +131,7 @@ def correct_one(
     control: Floats,
 ) -> tuple[float, int]:
     """Fill `control`; return the margin and 1 if it is safe, 0 if not, or -1 for bad input."""
-    m, d = len(control), pushes.shape[1]
+    m, d = len(control), vertices.shape[1]
     if len(state) != d or len(nominal) != m:
         return 0.0, -1
     states, nominals, out = np.empty((1, d)), np.empty((1, m)), np.empty((1, m + 3))
@@ -142,7 +142,7 @@ def correct_one(
         nominals[0, j], zero = nominal[j], zero + 0 * nominal[j]
     if zero != 0:
         return 0.0, -1
-    tables = code, barriers, limits, pushes, region
+    tables = code, barriers, limits, vertices, region
     correct(np.int64(0), np.int64(1), tables, states, nominals, shapes, out)
     for j in range(m):
         control[j] = out[0, j]

@@ -16,9 +16,9 @@ from kernelrl.errors import ConvergenceWarning, InputError, suggestion
 from kernelrl.laws.step import Step
 from kernelrl.models.symbolic.native import WIDTH
 from kernelrl.models.symbolic.system import System, as_plain_system
+from kernelrl.safety.backup_barrier import CLEARANCE, FULL, ROOMS, SIZE, TINY, Tables
 from kernelrl.safety.backups import Backup, Law
 from kernelrl.safety.correction import correct_many, correct_one
-from kernelrl.safety.judging import CLEARANCE, FULL, ROOMS, SIZE, TINY, Tables
 from kernelrl.safety.rollouts import BackupRollouts
 from kernelrl.safety.selection import Selection, allowed_states
 from kernelrl.safety.tightening import backup_limits, tightened
@@ -95,7 +95,7 @@ class SafetyFilter:
             np.array(code, np.int64).reshape(-1, 5),
             np.vstack([barriers, *(backup.room for backup in backups)]),
             np.array([system.control_low, system.control_high]),
-            self.rollouts.pushes if backups else np.zeros((1, len(bounds))),
+            self.rollouts.vertices if backups else np.zeros((1, len(bounds))),
             np.array([system.low - beyond, system.high + beyond]),
         )
         self._shapes = np.diag(system.control_span)[None]
@@ -146,7 +146,7 @@ class SafetyFilter:
         least = barriers[CLEARANCE] - TINY * barriers[SIZE] + rounding
         for backup in self.backups:
             left = np.flatnonzero(~certified)
-            for push in self.tables.pushes:
+            for push in self.tables.vertices:
                 controls = self.rollouts.law(backup.law)(rows[left])
                 margins, ended = self.rollouts.margins(backup, rows[left], controls, push)
                 left = left[ended & (margins >= least).all(axis=1)]

@@ -68,7 +68,7 @@ def level_sets(
 ) -> list[TerminalSet]:
     """Return new terminal sets, about the equilibria that Newton's method finds from points."""
     system, found = bounds.system, list[TerminalSet]()
-    pushes = bounds.disturbance * system.sample_time / system.span
+    generators = bounds.disturbance * system.sample_time / system.span
     points = _polished(bounds, law, points)
     points = points[(bounds.barriers(np.array([points, points])) > -FAR).all(axis=1)]
     rates, open_loop, gains = _linearised(bounds, law, points)
@@ -83,7 +83,7 @@ def level_sets(
         if any((kinds == old).all() and close[kinds == CONFINED].all() for (old, _), close in same):
             continue
         seen.append((kinds, point))
-        shapes = _lyapunov(J, K, kinds == CONFINED, pushes)
+        shapes = _lyapunov(J, K, kinds == CONFINED, generators)
         tries = [kinds, np.where(kinds == RESTING, DRIFTING, kinds)][: 1 + (RESTING in kinds)]
         claims = (_Claim(law, *parts) for parts in product(tries, shapes))
         found += islice(filter(None, (_largest(bounds, claim, point) for claim in claims)), 1)
@@ -122,7 +122,7 @@ def _polished(bounds: Bounds, law: Law, points: Floats) -> Floats:
     return np.where(np.abs(points) < _STILL * system.span, 0.0, points)
 
 
-def _lyapunov(J: Floats, K: Floats, confined: Array, pushes: Floats) -> list[Floats]:
+def _lyapunov(J: Floats, K: Floats, confined: Array, generators: Floats) -> list[Floats]:
     """Return matrices T worth trying, each with a longest radius of 1; none if z is not stable.
 
     One makes the level fall quickly. Under a disturbance, others take the shape of what it can
@@ -139,14 +139,14 @@ def _lyapunov(J: Floats, K: Floats, confined: Array, pushes: Floats) -> list[Flo
         return []
 
     def reached(share: float, ridge: float) -> Floats:
-        W = np.diag(pushes[confined] ** 2) + ridge * pushes[confined].max() ** 2 * eye
+        W = np.diag(generators[confined] ** 2) + ridge * generators[confined].max() ** 2 * eye
         return solve_discrete_lyapunov(loop / (slowest + share * (1 - slowest)), W / (1 - share))
 
     def demand(Q: Floats) -> float:
         return (K[:, confined] @ Q @ K[:, confined].T).diagonal().max()
 
     spreads = [np.linalg.pinv(solve_discrete_lyapunov(loop.T / (0.7 * slowest + 0.3), eye))]
-    for ridge in (0.1, 1e-3) if pushes[confined].any() else ():
+    for ridge in (0.1, 1e-3) if generators[confined].any() else ():
         spreads.insert(0, min((reached(share, ridge) for share in (0.1, 0.3, 0.5)), key=demand))
     shapes = []
     for Q in spreads:
@@ -217,13 +217,13 @@ def _prove(bounds: Bounds, claim: _Claim, sizes: Floats, cells: Floats) -> _Proo
         if (enclosed := ((moved := per_level + core) <= pad).all(axis=1)).all():
             break
     step, spread = _exponentials(C)[0], widest - _exponentials(M)[0]
-    doubt = _times(np.abs(spread[:, :d]), inputs) + _times(np.abs(step[:, :d, d:]), unsure)
+    delta = _times(np.abs(spread[:, :d]), inputs) + _times(np.abs(step[:, :d, d:]), unsure)
     nominal = np.nan_to_num(shape @ _closed(step, gain) @ axes, nan=FAR).clip(-FAR, FAR)
-    doubt = np.linalg.norm(doubt @ np.abs(shape.T), axis=1) / sizes
-    rho = np.linalg.norm(nominal, 2, axis=(1, 2)) + doubt
+    delta = np.linalg.norm(delta @ np.abs(shape.T), axis=1) / sizes
+    rho = np.linalg.norm(nominal, 2, axis=(1, 2)) + delta
     floor, fit = np.full(n, np.inf), enclosed & (rho < 1 - _ROUNDING)
-    pushes = shape * (core / sizes[:, None])[:, None]
-    floor[fit] = _floor(nominal[fit], rho[fit], doubt[fit], pushes[fit])
+    generators = shape * (core / sizes[:, None])[:, None]
+    floor[fit] = _floor(nominal[fit], rho[fit], delta[fit], generators[fit])
     resting = kinds == RESTING
     creep = (core + per_level * floor[:, None])[:, resting]
     holds = (floor < _HIGHEST_FLOOR) & (creep < 1e-3 * _STILL).all(axis=1)
@@ -231,23 +231,23 @@ def _prove(bounds: Bounds, claim: _Claim, sizes: Floats, cells: Floats) -> _Proo
     return _Proof(holds, floor, reach, core * ~resting, u.controls)
 
 
-def _floor(F: Floats, rho: Floats, doubt: Floats, pushes: Floats) -> Floats:
-    """Return a radius from which on every ball is invariant under e⁺ = F e + Σ ±gⱼ + a doubt |e|.
+def _floor(F: Floats, rho: Floats, delta: Floats, generators: Floats) -> Floats:
+    """Return a radius from which on every ball is invariant under e⁺ = F e + Σ ±gⱼ + delta |e|.
 
-    The gⱼ are the columns of `pushes`, and their sum lies in the ellipsoid W = Σ|gⱼ| Σ gⱼgⱼᵀ/|gⱼ|.
-    Radius r will do if r² ((1 - doubt)² I - F Fᵀ / α) ⪰ W / (1 - α) for some α between 0 and 1.
+    The gⱼ are the columns of `generators`. Their sum lies in the ellipsoid W = Σ|gⱼ| Σ gⱼgⱼᵀ/|gⱼ|.
+    Radius r will do if r² ((1 - delta)² I - F Fᵀ / α) ⪰ W / (1 - α) for some α between 0 and 1.
     """
-    lengths = np.linalg.norm(pushes, axis=1, keepdims=True)
+    lengths = np.linalg.norm(generators, axis=1, keepdims=True)
     total = lengths.sum(axis=(1, 2))
     floor = total / (1 - rho)
     if floor.max(initial=0) < 1e-3:
         return floor
     squares, turn = np.linalg.eigh(F @ F.mT)
-    root = turn.mT @ pushes * np.sqrt(total[:, None, None] / (lengths + 1e-300))
-    least = ((rho - doubt) / (1 - doubt)) ** 2
+    root = turn.mT @ generators * np.sqrt(total[:, None, None] / (lengths + 1e-300))
+    least = ((rho - delta) / (1 - delta)) ** 2
     for share in 1e-3, 0.03, 0.1, 0.3:
         alpha = least + share * (1 - least)
-        left = ((1 - doubt[:, None]) ** 2 - squares / alpha[:, None]) * (1 - alpha[:, None])
+        left = ((1 - delta[:, None]) ** 2 - squares / alpha[:, None]) * (1 - alpha[:, None])
         scaled = np.nan_to_num(root / np.sqrt(left)[:, :, None], nan=FAR).clip(-FAR, FAR)
         floor = np.minimum(floor, np.linalg.norm(scaled, 2, axis=(1, 2)))
     return floor

@@ -73,7 +73,7 @@ class BackupRollouts:
 
     Attributes:
         sizes: how much each barrier varies over the ranges.
-        pushes: the corners of the box of disturbances, or one row of zeros.
+        vertices: the corners of the box of disturbances, or one row of zeros.
         exact: whether one Runge-Kutta step of a whole sample makes no error.
         steps: how many a sample usually takes.
     """
@@ -81,7 +81,7 @@ class BackupRollouts:
     def __init__(self, system: System, limits: Floats, disturbance: Floats) -> None:
         self.system, self.limits, self.disturbance = system, limits, disturbance
         e, d, count = system.equations, len(system.low), len(system.constraints)
-        self.pushes = np.array(list(product(*([-b, b] if b else [0.0] for b in disturbance))))
+        self.vertices = np.array(list(product(*([-b, b] if b else [0.0] for b in disturbance))))
         self.sizes, self.charts = _barrier_sizes(system), charts(system, disturbance)
         self.law, self.loop, self._arrival = cache(self._law), cache(self._loop), cache(self._test)
         push = [

@@ -17,7 +17,7 @@ import numpy as np
 from kernelrl.checks import Floats
 from kernelrl.compute.jit import compiled, scalar
 from kernelrl.models.symbolic.native import WIDTH
-from kernelrl.safety.judging import (
+from kernelrl.safety.backup_barrier import (
     ENDS,
     FULL,
     HOPELESS,

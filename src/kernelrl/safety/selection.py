@@ -55,12 +55,12 @@ class _Trial:
 
     def restart(self, terminals: list[TerminalSet] | None) -> None:
         """Go back to the start, with the sets that have been proved, if that has been tried."""
-        pushes, n = self.rollouts.pushes, len(self.states)
-        self.terminals, self.samples, shape = terminals, 0, (len(pushes), n)
+        vertices, n = self.rollouts.vertices, len(self.states)
+        self.terminals, self.samples, shape = terminals, 0, (len(vertices), n)
         self.failed, self.lengths = np.zeros(shape, bool), np.full(shape, _FIRST_RUN)
         self.endings = np.full(shape, -1)  # the terminal set that each has reached
-        self.running, starts = np.arange(self.failed.size), np.tile(self.states, (len(pushes), 1))
-        self.record = self.rollouts.start(starts, push=pushes.repeat(n, axis=0), lowest=np.inf)
+        self.running, starts = np.arange(self.failed.size), np.tile(self.states, (len(vertices), 1))
+        self.record = self.rollouts.start(starts, push=vertices.repeat(n, axis=0), lowest=np.inf)
 
     @property
     def hope(self) -> Array:

@@ -10,8 +10,8 @@ import numpy as np
 from kernelrl.checks import Array, Floats
 from kernelrl.models.symbolic.plant import Plant
 from kernelrl.models.symbolic.system import System
+from kernelrl.safety.backup_barrier import TINY
 from kernelrl.safety.backups import Backup
-from kernelrl.safety.judging import TINY
 from kernelrl.safety.rollouts import BackupRollouts
 from kernelrl.safety.selection import allowed_states
 
@@ -53,15 +53,15 @@ def _losses(
     rollouts: BackupRollouts, backup: Backup, states: Floats, rng: np.random.Generator
 ) -> Floats:
     """Return the sum of the losses."""
-    system, law, pushes = rollouts.system, rollouts.law(backup.law), rollouts.pushes
+    system, law, vertices = rollouts.system, rollouts.law(backup.law), rollouts.vertices
     total = np.zeros(len(rollouts.sizes))
-    count = np.clip(_WORK // (backup.horizon * rollouts.steps * len(pushes)), 32, _BRINKS)
+    count = np.clip(_WORK // (backup.horizon * rollouts.steps * len(vertices)), 32, _BRINKS)
     states, near = _brinks(rollouts, backup, states, int(count), rng), _NEAR * rollouts.sizes
     if not len(states):
         return total
 
     def margins(x: Floats) -> Floats:
-        starts = (rollouts.hold(x, law(x), push) for push in pushes)
+        starts = (rollouts.hold(x, law(x), push) for push in vertices)
         ends = [rollouts.finish(backup, start, near).lowest for start in starts]
         return np.minimum(np.min(ends, axis=0), near)
 
@@ -72,21 +72,21 @@ def _losses(
         return np.maximum(usual, np.minimum(lost.max(axis=0), _OUTLIER * rollouts.sizes))
 
     before = margins(states)
-    for push in pushes:  # in a terminal set, a step's bounds may be wider than the set's own
+    for push in vertices:  # in a terminal set, a step's bounds may be wider than the set's own
         onward = rollouts.hold(states, law(states), push)
         onward = rollouts.continued(backup.law, onward, max(backup.horizon // 2, _LONG))
         total = np.maximum(total, loss(before, onward.lowest))
     if not rollouts.exact:
         x, error = _errors(rollouts, backup, states, rng)
         total += loss(margins(x), np.minimum(margins(x + error), margins(x - error)))
-    if system.noisy or len(pushes) > 1:
+    if system.noisy or len(vertices) > 1:
         plant, x, lowest = Plant(system, stops=False), states, near
-        samples = _NOISY_SAMPLES if len(pushes) == 1 else min(backup.horizon, _LONG)
+        samples = _NOISY_SAMPLES if len(vertices) == 1 else min(backup.horizon, _LONG)
         turns, push = rng.geometric(2 / max(samples, 4), len(states)), np.zeros_like(states)
         worst = np.zeros_like(total)
         for sample in range(samples):
             due = sample % turns == 0
-            push[due] = rng.choice(pushes, due.sum())
+            push[due] = rng.choice(vertices, due.sum())
             noise = rng if system.noisy and sample < _NOISY_SAMPLES else None
             x, _, dips = plant(x, law(x), noise, push)
             lowest = np.minimum(lowest, dips)
@@ -102,7 +102,7 @@ def _errors(
     """Return the ends of rollouts' first samples and of those that meet a jump, with errors."""
     law, found, last = rollouts.law(backup.law), [], np.full(len(states), -1.0)
     for _ in range(min(backup.horizon // 2, _LONG) if rollouts.roughness.any() else 1):
-        record = rollouts.hold(states, law(states), rollouts.pushes[0])
+        record = rollouts.hold(states, law(states), rollouts.vertices[0])
         states, error = record.x, (record.radius / rollouts.system.span).max(axis=1)
         found.append(np.hstack([states, record.radius])[error > _JUMP * last])
         last = np.maximum(error, 1e-7)
@@ -117,7 +117,7 @@ def _brinks(
     system, law = rollouts.system, rollouts.law(backup.law)
 
     def saves(x: Floats) -> Array:
-        ends = [rollouts.margins(backup, x, law(x), push) for push in rollouts.pushes]
+        ends = [rollouts.margins(backup, x, law(x), push) for push in rollouts.vertices]
         safe = [ended & (margins >= 0).all(axis=1) for margins, ended in ends]
         return np.all(safe, axis=0) & system.allows(x)
 

@@ -5,7 +5,7 @@ import numpy as np
 from kernelrl.checks import Floats
 from kernelrl.compute.jit import compiled
 from kernelrl.models.symbolic.native import WIDTH
-from kernelrl.safety.judging import (
+from kernelrl.safety.backup_barrier import (
     Tables,
     add_cuts,
     add_limits,
@@ -24,14 +24,14 @@ def feasible_widths(start: int, stop: int, tables: Tables, states: Floats, out: 
 
     They are its barriers, linearised at its own control and with each control at either limit.
     """
-    code, barriers, limits, pushes, _ = tables
+    code, barriers, limits, vertices, _ = tables
     m, work = limits.shape[1], workspace(tables)
     rows, shape = np.empty((2 * m + (2 * m + 1) * barriers.shape[1], m + 3)), np.zeros((m, m))
     z, origin, u = np.empty(m), np.empty(m), np.empty(m)
     for j in range(m):
         shape[j, j] = (limits[1, j] - limits[0, j]) / 2
     for i in range(start, stop):
-        for j in range(pushes.shape[1]):
+        for j in range(vertices.shape[1]):
             for lane in range(WIDTH):
                 work[0][j, lane] = states[i, j]
         for b in range(len(code)):

@@ -203,7 +203,7 @@ class Fit:
     def jackknife(self) -> tuple[Floats, float]:
         """The point's change when each block is left out, and the blocks' predictive deviance.
 
-        That is -2 log p(block | the other rows), summed. It allows for the doubt in the point, so
+        That is -2 log p(block | the other rows), summed. It allows for the point's error, so
         a block unlike the rest costs little. One Gauss-Newton step stands in for each refit.
         """
         whole, k, steps, total = self.whole, self.structure.count, [], self.misfit
@@ -220,11 +220,11 @@ class Fit:
             total = np.inf
         return np.reshape(steps, (len(steps), len(self.point))), float(np.fmin(total, np.inf))
 
-    def response(self, state: int, pushes: Floats) -> Floats:
+    def response(self, state: int, disturbances: Floats) -> Floats:
         """Return the scaled change of the predictions if each column were added to a rate."""
         effect = self.track.transitions[:, :, self.structure.order + state]
-        first = np.zeros((self.structure.unknowns.stop, pushes.shape[1]))
-        return self._response(self.track, effect[..., None] * pushes[:, None], first)
+        first = np.zeros((self.structure.unknowns.stop, disturbances.shape[1]))
+        return self._response(self.track, effect[..., None] * disturbances[:, None], first)
 
     def _response(self, track: Track, forcing: Floats, first: Floats) -> Floats:
         out = np.empty((*track.predictions.shape, first.shape[1]))

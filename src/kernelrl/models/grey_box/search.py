@@ -117,10 +117,12 @@ def _begun(structure: Structure, records: Records, point: Floats, loads: Array) 
     jitter = np.diff(readings, 2, axis=0).std(axis=0) / 6**0.5 + _LEAST * spreads
     declared = [unknown for unknown, flag in zip(e.unknowns, loads, strict=True) if flag]
     unloaded = [not any(depends([rate], declared)) for rate in e.rates]
-    pushes = _WANDER * system.span / structure.wiring.step * unloaded
+    disturbances = _WANDER * system.span / structure.wiring.step * unloaded
     widths = np.diff(e.unknown_ranges)[:, 0] * loads
-    first = np.r_[_FIRST * system.span, 10 * pushes * (count > 1), _FIRST * widths * (count > 1)]
-    process = np.r_[_PROCESS * system.span, pushes, _PROCESS * widths]
+    first = np.r_[
+        _FIRST * system.span, 10 * disturbances * (count > 1), _FIRST * widths * (count > 1)
+    ]
+    process = np.r_[_PROCESS * system.span, disturbances, _PROCESS * widths]
     tuned = np.arange(len(first)) >= structure.order
     noise = Noise(first**2, process**2, jitter**2)
     floor = Noise(*((_LEAST * part) ** 2 for part in (first * tuned, process, spreads)))

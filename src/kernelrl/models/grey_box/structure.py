@@ -30,7 +30,7 @@ _DECADE = 10.0  # a positive range that is wider than this ratio is searched on 
 
 @dataclass(frozen=True, eq=False)
 class Structure:
-    """The filter's vector is z = (x, pushes, θ, w), and all but w have a covariance.
+    """The filter's vector is z = (x, disturbances, θ, w), and all but w have a covariance.
 
     A push is added to each rate. It starts at 0 and may wander, as a load that the file does not
     declare. θ are the unknowns, and w the corrections' weights. A `point` holds θ and w as they
@@ -165,14 +165,14 @@ class Structure:
 
     @cached_property
     def _natives(self) -> tuple[Native, Native]:
-        pushes, weights = variables(self.order), variables(len(self.basis))
+        disturbances, weights = variables(self.order), variables(len(self.basis))
         e = self.corrected(weights)
         length: Any = variables(1)[0]
         if self._sticking:
-            moved = advance_with_friction(System.of(e), length, self._sticking, pushes)[0]
+            moved = advance_with_friction(System.of(e), length, self._sticking, disturbances)[0]
         else:
-            moved = advance(System.of(e), e.x, e.u, length, push=pushes)[0]
-        constants = [*pushes, *e.unknowns, *weights]
+            moved = advance(System.of(e), e.x, e.u, length, push=disturbances)[0]
+        constants = [*disturbances, *e.unknowns, *weights]
         z, (dx, others) = [*e.x, *constants], map(variables, (len(e.x), len(constants)))
         inputs = [*e.x, *dx, e.time, length, *constants, *others, *e.u, *e.signals]
         return (

@@ -69,7 +69,7 @@ class Unknowns:
         inflation = np.fmax(1, np.linalg.norm(steps, axis=0) / formal)
         self.deviations = np.fmax(formal * inflation, held).clip(0, 12**-0.5)
         self.vague = np.sqrt(self.covariance.diagonal()) > _VAGUE
-        # The controller gets the weights as they are, so their doubt does not widen a range.
+        # The controller gets the weights as they are, so their variance does not widen a range.
         self.reach = _SIGMAS * held * inflation
         scores = np.array([block.total[:k, -1] for block in fit.blocks[1:]])
         curvatures = np.array([block.total.diagonal()[:k] for block in fit.blocks[1:]]) + _VAGUE**-2

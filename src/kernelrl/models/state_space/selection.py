@@ -211,7 +211,7 @@ def _committee(search: Search, fits: list[Fit]) -> list[Fit]:
     """
     best = fits[0]
     memory = correlation_time(best.errors)
-    doubt = max((best.held_out - best.loss) / 2, 3 * np.sqrt((memory - 1) / len(best.errors)))
-    limit = search.merit(best) + search.problem.evidence * doubt
+    error = max((best.held_out - best.loss) / 2, 3 * np.sqrt((memory - 1) / len(best.errors)))
+    limit = search.merit(best) + search.problem.evidence * error
     kept = [fit for fit in fits if search.merit(fit) <= limit]
     return [fit for fit in kept if best.model.rank or not fit.model.rank][:_MOST_MEMBERS]

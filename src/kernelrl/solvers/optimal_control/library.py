@@ -4,7 +4,7 @@ import numpy as np
 
 from kernelrl.checks import Array, Floats
 from kernelrl.compute.placement import one_per_cell
-from kernelrl.safety.judging import SIZE
+from kernelrl.safety.backup_barrier import SIZE
 from kernelrl.solvers.optimal_control.cost import rounded_cost
 from kernelrl.solvers.optimal_control.equilibrium import states_that_matter
 from kernelrl.solvers.optimal_control.ilqr import ILQR, Plans

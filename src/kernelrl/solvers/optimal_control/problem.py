@@ -10,8 +10,8 @@ from kernelrl.checks import Floats
 from kernelrl.models.symbolic.stepping import time_scale
 from kernelrl.models.symbolic.system import System
 from kernelrl.models.symbolic.terms import Term, apply, as_term
+from kernelrl.safety.backup_barrier import CLEARANCE, SIZE
 from kernelrl.safety.filter import SafetyFilter
-from kernelrl.safety.judging import CLEARANCE, SIZE
 from kernelrl.safety.selection import allowed_states
 from kernelrl.solvers.optimal_control.equilibrium import GOAL_BACK_OFF, destination, goal_depths
 from kernelrl.solvers.optimal_control.laws import LocalLaws

@@ -15,7 +15,7 @@ import numpy as np
 
 from kernelrl.checks import Floats
 from kernelrl.models.symbolic.simulation import Simulation, simulate
-from kernelrl.safety.judging import SIZE
+from kernelrl.safety.backup_barrier import SIZE
 from kernelrl.solvers.optimal_control.ilqr import ILQR, Feedback, Plans
 from kernelrl.solvers.optimal_control.terminal import free_end
 

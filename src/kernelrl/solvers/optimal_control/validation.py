@@ -7,7 +7,7 @@ import numpy as np
 
 from kernelrl.checks import Array, Floats
 from kernelrl.models.symbolic.simulation import Simulation, mean_rates, simulate
-from kernelrl.safety.judging import SIZE
+from kernelrl.safety.backup_barrier import SIZE
 from kernelrl.safety.selection import allowed_states
 from kernelrl.solvers.optimal_control.filtered import FilteredLaw
 from kernelrl.solvers.optimal_control.ilqr import Feedback

@@ -76,7 +76,7 @@ def estimator(system: System, at: Operating, pace: float) -> Estimator:
     hidden = np.r_[_UNKNOWN_DRIFT / root * halves, np.full(count, load_drift)]
     flat = [entry for row in jacobian(at.rates, e.unknowns) for entry in row]
     effects = np.c_[np.median(np.abs(sampled(e, flat)), axis=0).reshape(n, k), loads]
-    pushes = np.maximum(np.linalg.norm(effects * hidden, axis=1), 0.1 * load_drift * speeds)
+    disturbances = np.maximum(np.linalg.norm(effects * hidden, axis=1), 0.1 * load_drift * speeds)
     noise = np.zeros((k + count + n,) * 2)
     if system.noisy:
         factors = sampled(e, [entry for row in e.noise for entry in row]).reshape(
@@ -94,7 +94,7 @@ def estimator(system: System, at: Operating, pace: float) -> Estimator:
         prior=np.r_[e.unknown_ranges.mean(axis=1), np.zeros(count), start],
         prior_covariance=prior,
         noise=noise,
-        drift=np.r_[hidden, _LAG * late * e.sample_time * pushes] ** 2,
+        drift=np.r_[hidden, _LAG * late * e.sample_time * disturbances] ** 2,
         frictions=np.r_[frictions, np.zeros(n)],
         most_boost=max(_FASTEST_DRIFT / late**3 / load_drift, 1.0) ** 2,
         bridge=max(math.ceil(pace), _LEAST_BRIDGE),
@@ -138,9 +138,9 @@ def _loads(system: System, at: Operating, speeds: Floats) -> Floats:
 
     for column in columns(e.unknowns, np.diff(e.unknown_ranges).ravel() / 2):
         basis = _basis(np.vstack([basis, column])) if novelty(column) > _TELLING else basis
-    pushes = columns(e.u, system.control_span / 2)
-    pushes /= np.maximum(np.abs(pushes).max(axis=1, keepdims=True), 1.0)
-    for candidates, least in (pushes, _TELLING), (np.eye(n, len(terms)), 1e-6):
+    disturbances = columns(e.u, system.control_span / 2)
+    disturbances /= np.maximum(np.abs(disturbances).max(axis=1, keepdims=True), 1.0)
+    for candidates, least in (disturbances, _TELLING), (np.eye(n, len(terms)), 1e-6):
         while len(chosen) < n and novelty(candidates).max() > least:
             chosen.append(candidates[novelty(candidates).argmax()])
             basis = _basis(np.vstack([basis, chosen[-1]]))

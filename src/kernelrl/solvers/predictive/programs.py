@@ -57,9 +57,9 @@ class Formulas:
 
     def __init__(self, e: Equations, loads: Floats, scales: Scales) -> None:
         self.e, n, m = e, len(e.x), len(e.u)
-        pushes = variables(loads.shape[1])
+        disturbances = variables(loads.shape[1])
         self.rows = {
-            "hidden": [*e.unknowns, *pushes],
+            "hidden": [*e.unknowns, *disturbances],
             "x": e.x,
             "paid": variables(1),
             "lowest": variables(len(e.barriers)),
@@ -74,7 +74,7 @@ class Formulas:
         self._step = self._row("stride") * e.sample_time
         pairs = zip(smooth_rates(e, self._step), loads.tolist(), strict=True)
         held = e.sample_time if e.discrete else 1.0
-        self._rates = [rate + held * dot(row, pushes) for rate, row in pairs]
+        self._rates = [rate + held * dot(row, disturbances) for rate, row in pairs]
         self._barriers = [
             h * (1 / size) for h, size in zip(e.barriers, scales.barriers, strict=True)
         ]

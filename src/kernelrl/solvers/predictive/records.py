@@ -158,7 +158,7 @@ class Work(Record):
     last_exposure: Vector
     last_worst: Vector
     watched: Indices
-    doubts: Matrix  # (e, e), the errors of the estimate that the lanes try
+    sigma_points: Matrix  # (e, e), the errors of the estimate that the lanes try
     threats: Vector  # (b,), above 0 where the backup must be run
     leeway: Vector  # how much of the backup's worst case a margin leaves out
     worst_estimates: Matrix  # (b, e)

@@ -50,12 +50,12 @@ def compensate_delay(t: Tables, w: Work) -> int:
     for i in range(b):
         for c in range(count):
             w.lowest[i, c] = w.barriers[i, c]
-        # The plant starts within its limits, however little is known of it, so doubts count in
+        # The plant starts within its limits, however little is known of it, so its errors count in
         # full only once they have shrunk or a response time has passed.
-        room, doubt = max(w.lowest[i, 0], 0.0), _deviation(t, w, i, count)
-        w.trust[i] = max(w.trust[i], room / (2 * doubt) if room < 2 * doubt else 1.0)
+        room, sigma = max(w.lowest[i, 0], 0.0), _deviation(t, w, i, count)
+        w.trust[i] = max(w.trust[i], room / (2 * sigma) if room < 2 * sigma else 1.0)
         w.trust[i] = max(w.trust[i], min(w.samples / t.bridge, 1.0))
-        w.early_margins[i] = w.lowest[i, 0] - _ALERT * min(w.trust[i] * doubt, room)
+        w.early_margins[i] = w.lowest[i, 0] - _ALERT * min(w.trust[i] * sigma, room)
     run_delay(t, w, count)
     for i in range(n):
         w.start[i] = w.x[i, 0]
@@ -128,10 +128,10 @@ def _disturb_lanes(t: Tables, w: Work) -> int:
             # Towards the middle of the range, where the model holds.
             scale = scale if w.estimate[j] < t.prior[j] else -scale
             for i in range(j, e):
-                w.doubts[used, i] = scale * L[i, used]
+                w.sigma_points[used, i] = scale * L[i, used]
                 w.uncertain[i, 1 + used] += scale * L[i, used]
             for i in range(j):
-                w.doubts[used, i] = 0.0
+                w.sigma_points[used, i] = 0.0
             used += 1
     for i in range(len(t.jumping)):
         for end in range(2):
@@ -153,13 +153,13 @@ def _deviation(t: Tables, w: Work, i: int, count: int) -> float:
 def _expose(t: Tables, w: Work, k: int, half: int, i: int, count: int) -> None:
     """Weigh one barrier at one check, and stop watching it once the backup has turned it round."""
     lowest, turning = w.lowest[i], count - 2 * len(w.after)
-    doubt, jumps, recovery, swing = w.trust[i] * _deviation(t, w, i, count), 0.0, 0.0, 0.0
+    sigma, jumps, recovery, swing = w.trust[i] * _deviation(t, w, i, count), 0.0, 0.0, 0.0
     for c in range(turning - 2 * len(t.jumping), turning, 2):
         jumps += max(lowest[0] - min(lowest[c], lowest[c + 1]), 0.0)
     for c in range(turning, count, 2):
         recovery += max(max(lowest[c], lowest[c + 1]) - lowest[0], 0.0)
         swing += abs(lowest[c] - lowest[c + 1]) / 2
-    exposure, riding = doubt + jumps - _RELIED_ON * recovery, doubt + jumps - max(recovery, swing)
+    exposure, riding = sigma + jumps - _RELIED_ON * recovery, sigma + jumps - max(recovery, swing)
     if not abs(exposure) < FAR:
         w.watched[i] = 0
         return
@@ -167,11 +167,11 @@ def _expose(t: Tables, w: Work, k: int, half: int, i: int, count: int) -> None:
     w.riding[i] = min(riding, _MOST_BACKOFF) if grew else w.riding[i]
     # Until the sensors can have shown every state, a margin is the estimate's own.
     starting = w.samples + len(w.bias) <= len(w.x) and len(w.bias) < len(w.x)
-    eased = doubt if starting else (1 - _ALERT) * doubt
+    eased = sigma if starting else (1 - _ALERT) * sigma
     w.alerts[k, half * len(w.lowest) + i] = max(min(riding, w.riding[i]) - eased, 0.0)
     threat = w.riding[i] + t.suspicion * exposure - lowest[0]
     if exposure > w.riding[i] + t.clearances[i] and threat > w.threats[i]:
-        w.threats[i], w.leeway[i] = threat, FAR if starting else (_BACKED - _ALERT) * doubt
+        w.threats[i], w.leeway[i] = threat, FAR if starting else (_BACKED - _ALERT) * sigma
         _note_worst_case(t, w, i, count)
     if half:
         turned = exposure < 0 or (exposure <= w.last_exposure[i] and worst >= w.last_worst[i])
@@ -187,7 +187,7 @@ def _note_worst_case(t: Tables, w: Work, i: int, count: int) -> None:
     for r in range(len(w.estimate)):
         error = 0.0
         for c in range(1, jumping):
-            error += (lowest[0] - lowest[c]) * w.doubts[c - 1, r]
+            error += (lowest[0] - lowest[c]) * w.sigma_points[c - 1, r]
         w.worst_estimates[i, r] = w.estimate[r] + _BACKED * w.trust[i] * error / deviation
     for s in range(len(t.jumping)):
         end = 0 if lowest[jumping + 2 * s] < lowest[jumping + 2 * s + 1] else 1

@@ -57,7 +57,7 @@ def work_of(t: Tables, formulas: Formulas, widths: Floats, lanes: int) -> Work:
         ((2 * m + b + 1, n + m + 2), "target_rows"),
         ((lanes,), "nudges ends"),
         ((e,), "kalman_gain correction"),
-        ((e, e), "product doubts"),
+        ((e, e), "product sigma_points"),
         ((e + m, e), "transition"),
         ((max(e, z),), "sensitivity"),
         ((b,), "early_margins riding prices watched last_exposure last_worst threats leeway"),
