@@ -1,7 +1,7 @@
 """Time every feature at its usual size and at ten times that, for docs/performance.md.
 
     python benchmarks/performance.py               # every case; rewrites the page's tables
-    python benchmarks/performance.py KBSF read     # the cases with one of these in their name
+    python benchmarks/performance.py KBSF read     # only the rows with one of these in their name
 
 A case is (name, unit, usual size, prepare). `prepare(size, folder)` does the untimed set-up, and
 returns a function to call or the arguments of a `kernelrl` command. Each case has its own process,
@@ -27,7 +27,7 @@ PAGE = Path(__file__).parents[1] / "docs" / "performance.md"
 # Each has its cases in performance_NAME.py, and a place on the page.
 TABLES = "data", "plants", "control"
 HEADER = (
-    "| Case | Usual size | Seconds | Peak MB | Seconds at 10× | Peak MB | Growth |\n"
+    "| Case | Usual size | CPU seconds | Peak MB | At 10× | Peak MB | Growth |\n"
     "|---|--:|--:|--:|--:|--:|--:|"
 )
 # The peak that a parent is told of its child includes the parent's own, so the child reports it.
@@ -41,15 +41,14 @@ main()
 
 class Run(NamedTuple):
     seconds: float
-    cpu_seconds: float
     megabytes: float
     repeat: bool  # it compiled, or was the first call
 
 
-def clocks():
-    """Return the wall time, and the CPU time of this process and its children."""
+def cpu_seconds():
+    """Return the processor time of this process and its children."""
     children = resource.getrusage(resource.RUSAGE_CHILDREN)
-    return time.perf_counter(), time.process_time() + children.ru_utime + children.ru_stime
+    return time.process_time() + children.ru_utime + children.ru_stime
 
 
 def forget_peak():
@@ -72,7 +71,8 @@ def call(function):
 def command(arguments):
     """Return what `call` does, for a command in a process of its own."""
     line = [sys.executable, "-c", COMMAND, *map(str, arguments)]
-    cases = {"PYTHONPATH": str(Path(__file__).parent)}  # a command may name their environments
+    folders = str(Path(__file__).parent), *sys.path  # A command may name the cases' environments.
+    cases = {"PYTHONPATH": os.pathsep.join(folders)}
     done = subprocess.run(line, capture_output=True, text=True, env=os.environ | cases)
     if done.returncode > 1 or "Traceback" in done.stderr:  # 1 alone is a verdict of problems
         raise RuntimeError(f"kernelrl {arguments[0]} failed:\n{done.stderr}")
@@ -83,11 +83,11 @@ def timed(prepare, size, warm_up=False):
     with tempfile.TemporaryDirectory() as folder:
         job = prepare(size, Path(folder))
         forget_peak()
-        before = clocks()
+        before = cpu_seconds()
         status, compiled = call(job) if callable(job) else command(job)
-        seconds = [after - start for start, after in zip(before, clocks(), strict=True)]
+        seconds = cpu_seconds() - before
     peak = int(re.search(r"VmHWM:\s*(\d+)", status)[1]) / 1024
-    return Run(*seconds, peak, compiled or (warm_up and callable(job)))
+    return Run(seconds, peak, compiled or (warm_up and callable(job)))
 
 
 def measure(table, position):
@@ -97,28 +97,27 @@ def measure(table, position):
     return [timed(prepare, n) if run.repeat else run for n, run in firsts]
 
 
-def rows(table, words):
-    """Print each case's row with its CPU times, and yield the row."""
+def rows(table, words, old):
+    """Yield each case's row: measured and printed if the words choose it, or else as it was."""
     for position, (name, unit, size, _) in enumerate(import_module(f"performance_{table}").CASES):
         if words and not any(word in name for word in words):
+            yield from (row for row in old if row.startswith(f"| {name} |"))
             continue
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
             usual, large = process.submit(measure, table, position).result()
         cells = [f"{run.seconds:.3g} | {run.megabytes:,.0f}" for run in (usual, large)]
         growth = large.seconds / usual.seconds
-        row = f"| {name} | {size:,} {unit} | {' | '.join(cells)} | {growth:.1f} |"
-        print(row, f"CPU: {usual.cpu_seconds:.3g} s, {large.cpu_seconds:.3g} s", flush=True)
+        print(row := f"| {name} | {size:,} {unit} | {' | '.join(cells)} | {growth:.1f} |")
         yield row
 
 
 def main(words):
-    print(HEADER)
+    os.environ |= {"NUMBA_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1"}
     for table in TABLES:
-        lines = [HEADER, *rows(table, words)]
-        if not words:
-            mark = f"<!-- {table} -->\n"
-            before, _, after = PAGE.read_text().split(mark)
-            PAGE.write_text(mark.join([before, "\n" + "\n".join(lines) + "\n\n", after]))
+        mark = f"<!-- {table} -->\n"
+        before, old, after = PAGE.read_text().split(mark)
+        lines = [HEADER, *rows(table, words, old.splitlines())]
+        PAGE.write_text(mark.join([before, "\n" + "\n".join(lines) + "\n\n", after]))
 
 
 if __name__ == "__main__":

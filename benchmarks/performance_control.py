@@ -48,7 +48,8 @@ def samples(size, continuous, seed=0):
     return {"states": states, "costs": (states**2).sum(axis=1), **dynamics}
 
 
-def estimator_cases(name, size, **settings):
+def estimator_cases(name, size, whole=False, **settings):
+    """Yield the case of `fit`; with `whole` also the others, which estimators largely share."""
     label, continuous = f"`{name}`" + ", sparse" * bool(settings), name.startswith("CT")
 
     def fit(size, _):
@@ -63,8 +64,9 @@ def estimator_cases(name, size, **settings):
         return partial(fit(size, folder)().predict, samples(queries, continuous, 9)["states"])
 
     yield f"{label}: `fit`", "samples", size, fit
-    yield f"{label}: `partial_fit` in four", "samples", size, partial_fit
-    yield f"{label}: `predict`", "states", 20_000, predict
+    if whole:
+        yield f"{label}: `partial_fit` in four", "samples", size, partial_fit
+        yield f"{label}: `predict`", "states", 20_000, predict
 
 
 def read_system(terms, folder):
@@ -143,11 +145,11 @@ def export_command(make, size, folder):
 
 
 CASES = [
-    *estimator_cases("CTGP", 400),
+    *estimator_cases("CTGP", 400, whole=True),
     *estimator_cases("CTGP", 10_000, coherence=0.7),
     *estimator_cases("GPTD", 400),
     *estimator_cases("GPTD", 10_000, coherence=0.7),
-    *estimator_cases("CTKF", 10_000),
+    *estimator_cases("CTKF", 10_000, whole=True),
     *estimator_cases("DTKF", 10_000),
     *estimator_cases("ResidualGradient", 2000),
     *estimator_cases("EmbeddedMDP", 200),

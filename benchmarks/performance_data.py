@@ -1,4 +1,4 @@
-"""The cases of performance.py that start from samples: doors, estimators, readers and files.
+"""The cases of performance.py that start from samples: entry points, estimators, readers and files.
 
 All use one plant, on which nothing was tuned: four leaking tanks in a row, and a pump that is off
 or feeds the first or the third.

@@ -55,11 +55,11 @@ def system(folder):
     return folder / "dryer.toml"
 
 
-def log(rows, folder):
+def log(rows, folder, targets=(40, 70)):
     """Write a log under a slow PI controller whose set-point steps, and return its path."""
     rng, lines = np.random.default_rng(0), ["temp,heat"]
     coil, air, total, pipe = 50.0, 50.0, 30.0, [30.0] * DELAY
-    for target in rng.uniform(40, 70, rows // 150).repeat(150):
+    for target in rng.uniform(*targets, rows // 150).repeat(150):
         temp = air + rng.normal(0, 0.1)
         total += 0.02 * (target - temp)
         pipe.append(min(max(total + 0.6 * (target - temp), 0), 100))
