@@ -8,6 +8,7 @@ import subprocess
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
+from scipy.signal import lfilter
 from typer.testing import CliRunner
 
 import kernelrl as krl
@@ -149,6 +150,18 @@ def test_the_command_tracks_from_a_test_without_set_points_or_rewards(tmp_path):
     policy = krl.load(saved)
     assert policy.names == ("y", "y_setpoint")
     assert abs(run(policy.start(), np.full(300, 58.0), 0.85)["y"][-100:].mean() - 58) < NOISE
+
+
+def test_a_signal_that_acts_long_after_still_gives_a_controller():
+    rng = np.random.default_rng(0)
+    u, inlet = rng.uniform(0, 1, (2, 50)).repeat(10, axis=1)
+    y = lfilter([0, 0.2], [1, -0.8], u + np.append([inlet[0]] * 30, inlet[:-30]))
+    table = {"y": y + rng.normal(0, 0.01, 500), "u": u, "inlet": inlet}
+    policy = krl.fit(table, state="y", action="u", signal="inlet", track="y", verbose=False)
+    loop, y = policy.start(), 0.5
+    for _ in range(150):
+        y += 0.2 * (loop([y, 0.5, 1.2]) + 0.5 - y)
+    assert policy.info["model"]["delays"]["inlet"] == 30 and abs(y - 1.2) < 0.01
 
 
 def test_a_loop_whose_set_point_was_not_logged_can_be_tracked():

@@ -3,11 +3,10 @@
 import numpy as np
 
 from kernelrl.checks import Floats
-from kernelrl.errors import InputError
 from kernelrl.models.state_space.columns import Columns
 from kernelrl.models.state_space.estimation import Predictor
 from kernelrl.models.state_space.loops import Dynamics
-from kernelrl.models.symbolic.definition import MAX_STATES, Actuator, Equations, Sensor
+from kernelrl.models.symbolic.definition import Actuator, Equations, Sensor
 from kernelrl.models.symbolic.terms import Term, as_term, dot, variables
 
 __all__ = ["as_equations", "innovation_gain"]
@@ -32,12 +31,6 @@ def as_equations(predictor: Predictor, columns: Columns) -> Equations:
         lines += [(variable, j) for variable in line]
         moved += [given[j], *line][:-1]
         inputs.append(([given[j], *line][-1] - columns.inputs.centre[j]) / columns.inputs.spread[j])
-    if (count_of_states := len(hidden) + len(values) + len(lines)) > MAX_STATES:
-        raise InputError(
-            f"With its loads, its sensors and its signals' dead times, the model has "
-            f"{count_of_states} states, and equations may have {MAX_STATES}. Name fewer sensors or "
-            "signals, or resample the log."
-        )
     results = _row(model.dynamics, [*hidden, *inputs])
     centre, spread = columns.sensors
     outputs = [c + s * y for c, s, y in zip(centre, spread, results[model.size :], strict=True)]

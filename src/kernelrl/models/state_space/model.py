@@ -90,8 +90,16 @@ class StateSpaceModel(IdentifiedModel):
     def equations(self) -> "Equations":
         """Return the model as discrete-time equations with a sample time of 1 and no cost."""
         from kernelrl.models.state_space.equations import as_equations
+        from kernelrl.models.symbolic.definition import MAX_STATES
 
-        return as_equations(self.lead, self.columns)
+        equations = as_equations(self.lead, self.columns)
+        if len(equations.x) > MAX_STATES:
+            raise InputError(
+                f"With its loads, its sensors and its signals' dead times, the model has "
+                f"{len(equations.x)} states, and equations may have {MAX_STATES}. Name fewer "
+                "sensors or signals, or resample the log."
+            )
+        return equations
 
     def stored(self) -> tuple[dict[str, Any], dict[str, Array]]:
         groups = self.members, [self.lead], [self.baseline], [self.linear_member], self.plausible

@@ -36,7 +36,7 @@ from kernelrl.streaming.summaries import Progress, portion
 __all__ = ["Chooser", "Remembering"]
 
 _WORTH_MEMORY = 0.1  # the lead over a policy without it
-_DRIFT = 0.2  # the spread among the draws' step responses that bears out a test of drift
+_DRIFT = 0.2  # the spread among the draws' responses to an action that bears out a test of drift
 _MODEL_KEYS = "order", "delays", "rank", "noise", "held_out", "uncertainty", "response_time"
 
 
@@ -122,7 +122,7 @@ class Chooser:
             return None
         # In a short open-loop test, the plant's approach to its operating point looks like drift.
         drifts = evaluator.diagnosis.drifts and info["closed_loop"]
-        if drifts and max(info["uncertainty"].values()) > _DRIFT:
+        if drifts and any(info["uncertainty"][name] > _DRIFT for name in task.model.action_names):
             self.problems += Diagnosis(drifts=True).findings(task.model.action_names)
         estimate = None if self.problems else judge.estimate(outcome, self.log.episodes, True)
         self.problems += breaches

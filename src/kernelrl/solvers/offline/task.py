@@ -8,6 +8,7 @@ import numpy as np
 from kernelrl.checks import Floats
 from kernelrl.expressions import Expression
 from kernelrl.laws.actions import ActionSet
+from kernelrl.models.state_space.equations import as_equations
 from kernelrl.models.state_space.fitting import run_along
 from kernelrl.models.state_space.model import StateSpaceModel
 from kernelrl.models.symbolic.definition import MAX_STATES, Equations
@@ -19,6 +20,7 @@ __all__ = ["Task", "levels_of"]
 
 _SLOWEST_LOAD = 0.9  # a pole. What lasts longer is left to the observer's own loads.
 _LONGEST, _MOST_RUNS = 1000, 8  # of the stretches from which the states' spread is taken
+_MOST_LAGS = 4  # in place of a long delay line; more would slow the controller for little
 _USUAL, _FURTHEST = 5.0, 300.0  # standard deviations in half a state's range
 
 
@@ -77,7 +79,7 @@ class Task:
 
     @cached_property
     def _plant(self) -> Equations:
-        e = _with_fading_loads(self.model.equations(), self.model)
+        e = _with_fading_loads(as_equations(self.model.lead, self.model.columns), self.model)
         e = _observable_at_once(_with_short_delay_lines(e, self.model), self.model)
         return replace(e, cost=_cost(e, self.model, self.formula))
 
@@ -143,7 +145,7 @@ def _with_short_delay_lines(e: Equations, model: StateSpaceModel) -> Equations:
     if len(e.x) <= MAX_STATES or first + len(lengths) > MAX_STATES:
         return e
     rates, kept, ends = list(e.rates), list(range(first)), {}
-    most = (MAX_STATES - first) // len(lengths)
+    most = min((MAX_STATES - first) // len(lengths), _MOST_LAGS)
     for length in lengths:
         line = range(first, first + min(length, most))
         for i in line:
