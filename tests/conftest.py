@@ -1,10 +1,12 @@
-"""Fixtures for tests that need a process of their own."""
+"""Fixtures for tests that need a process of their own, or read many logs."""
 
 import os
 import subprocess
 import sys
+from functools import cache
 from textwrap import dedent
 
+import duckdb
 import pytest
 
 _PRELUDE = """
@@ -26,6 +28,17 @@ def refused(call, *words):
     assert time.process_time() - started < 1, f"Slow to say: {message}"
     assert all(word in message for word in words), message
 """
+
+
+@cache
+def _database(*settings, connect=duckdb.connect):
+    return connect(config=dict(settings))
+
+
+@pytest.fixture
+def one_database(monkeypatch):
+    """Connect to a database that is already open. Starting one is much of a small log's time."""
+    monkeypatch.setattr(duckdb, "connect", lambda config: _database(*config.items()).cursor())
 
 
 @pytest.fixture

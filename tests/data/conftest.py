@@ -14,7 +14,7 @@ LENGTHS, TERMINATES = (6, 3, 6, 4), (False, True, False, True)
 
 
 @pytest.fixture
-def read():
+def read(one_database):
     return partial(krl.read_transitions, verbose=False)
 
 

@@ -93,7 +93,7 @@ def assert_same(source, chunk_rows=11, scheduler=None, **options):
 
 
 @pytest.fixture
-def without_dask(monkeypatch):
+def without_dask(monkeypatch, one_database):
     """Run the workers' tasks in this process, so that many layouts can meet the seams."""
     monkeypatch.setattr(passes, "on_cluster", lambda _, work, tasks, __: map(work, tasks))
 
