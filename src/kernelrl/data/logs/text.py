@@ -188,8 +188,9 @@ class _DelimitedTable(_TextTable):
                 f"without a header with {option('columns')}, as in --columns time,heater,temp."
             )
         # Spaces split dates too, so a mark that splits the header and the rows alike beats them.
-        even = {d: 1 < len(h.names) == lines[-1].count(d) + 1 for d, h in headers.items()}
-        self.delimiter = max(headers, key=lambda d: headers[d].score + even[d] if d != " " else 1.5)
+        even = {d for d, h in headers.items() if 1 < len(h.names) == lines[-1].count(d) + 1}
+        rank = 0 if even - {" "} else 1.5  # of spaces, among the counts of columns of numbers
+        self.delimiter = max(headers, key=lambda d: headers[d].score if d != " " else rank)
         header, reader = headers[self.delimiter], readers[self.delimiter]()
         self.above = max((reader.line_num for _ in islice(reader, header.body)), default=0)
         spaces = {line.count(" ") for line in lines[header.at :] if line.strip()}
