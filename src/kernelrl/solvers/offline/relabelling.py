@@ -26,7 +26,7 @@ def relabelled(
 
     The rows are in sequence, and the `signals` are among their states.
     """
-    if not (signals and data.reward_formula):
+    if not (signals and data.reward_formula) or data.actions.dtype.kind == "U":
         return None
     formula, values, changes = data.reward_formula, values_of(data), dict[str, Floats]()
     logged, (now, following, _) = rewards_of(formula, values), values
