@@ -48,6 +48,7 @@ TUNED = {
     **gymnasium("Hopper-v5", 50_000, 2_000, episodes=10),
     **gymnasium("Swimmer-v5", 50_000, 300, episodes=5, discount=0.999),
     **gymnasium("Taxi-v4", 50_000, 7),
+    **gymnasium("HalfCheetah-v5", 20_000, 2_000, episodes=5),
     "CartPole-positions": Task(partial(seeing, "CartPole-v1", [0, 2]), 10_000, 475, episodes=20),
     "Pendulum-noisy": Task(partial(Noisy, "Pendulum-v1", 0.05), 5_000, -200),
     "Pendulum-delayed": Task(partial(Delayed, "Pendulum-v1", 2), 5_000, -250),

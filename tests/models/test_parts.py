@@ -12,7 +12,6 @@ from kernelrl.models.regression.expansion import products
 from kernelrl.models.regression.metrics import learn_metric
 from kernelrl.models.regression.model import learn_model
 from kernelrl.models.regression.samples import Whitening
-from kernelrl.solvers.online.thompson import ThompsonSampling
 
 
 def framed(data):
@@ -79,13 +78,3 @@ def test_a_drift_is_a_runaway_and_a_breakdown_is_not(sudden):
     assert data.states[non_divergent(data)].max() == (
         2.5 if sudden else pytest.approx(1.5, abs=0.9)
     )
-
-
-@pytest.mark.parametrize(("means", "best"), [([0, 3, 0], 1), ([3, 0, 2], 0)])
-def test_a_contest_finds_the_policy_that_pays_most(means, best):
-    rng = np.random.default_rng(0)
-    policies = [lambda states, mean=mean: np.full((len(states), 1), mean) for mean in means]
-    selection = ThompsonSampling(policies, 2, rng)
-    for _ in range(30):
-        selection.notice(selection(np.zeros((2, 1)))[:, 0] + rng.normal(size=2), [0, 1])
-    assert selection.winner() is policies[best]

@@ -10,6 +10,7 @@ import numpy as np
 
 from kernelrl.agents.policy import Policy, RecallingPolicy
 from kernelrl.api.constrained import Guard
+from kernelrl.api.contests import Contests
 from kernelrl.api.returns import episodes_of, reward_problems
 from kernelrl.api.trials import Trials
 from kernelrl.checks import Array, Floats
@@ -30,8 +31,8 @@ from kernelrl.solvers.online.counting import CountingExplorer
 from kernelrl.solvers.online.exploration import Behaviour, EarlyResets, Scores
 from kernelrl.solvers.online.learner import Learner
 from kernelrl.solvers.online.memoryless import memoryless
+from kernelrl.solvers.online.portfolio import Portfolio
 from kernelrl.solvers.online.representation import Representation
-from kernelrl.solvers.online.thompson import LEAST_EPISODES, ThompsonSampling
 from kernelrl.solvers.policy_search.planner import Planner
 from kernelrl.solvers.tabular import TablePlanner
 
@@ -39,6 +40,7 @@ __all__ = ["Round", "Run"]
 
 _FIRST_ROUND = 400
 _GROWTH = 1.45
+_STEPS_PER_UPDATE, _GROWTH_PER_UPDATE = 100, 0.01  # of the actor-critic
 _DRESS_REHEARSAL = 0.87  # of the steps: the last plans are tried out on the rest
 _AIMLESS, _SEARCHING, _SETTLED = 0.75, 0.45, 0.1  # the explorers' share of the episodes
 
@@ -89,13 +91,14 @@ class Run:
         self.learner = Learner(self.action_set, discount, effort, rng)
         self.view = Representation(self.action_set, len(simulator.names), simulator.count)
         self.trials, self.resets = Trials(simulator, self._episodes), EarlyResets(discount, rng)
+        self.portfolio = Portfolio(self.learner, effort)
+        self.contests = Contests(simulator, self.portfolio, self._restart, self._step)
         self.counter: CountingExplorer | None = None
         if simulator.tabular:
             self.counter = CountingExplorer(self.action_set, rng)
             simulator.watcher = self.counter.learn
         self._following = False
         self.known: list[Transitions] = []
-        self.selection: ThompsonSampling | None = None
         self.latest: Round | None = None
         self.planner: Planner | TablePlanner | None = None
         self.scores: Smoother | None = None
@@ -125,6 +128,7 @@ class Run:
     def complete(self, steps: int, callback: Callable[[Round], bool | None] | None) -> Policy:
         """Take the steps, and return the last policy."""
         done = self.earlier.info["steps"] if self.earlier else 0
+        self.portfolio.budget = done + steps
         try:
             marks = [mark - done for mark in _marks(done, done + steps)]
             if len(self.known) > bool(self.earlier) and not self.behaviour.has_policy:
@@ -158,7 +162,13 @@ class Run:
         if early and self.latest:
             self._try(self.latest.policy, mark, final=False)
             return self.plan(rounds_left)
+        before = simulator.taken
+        if isinstance(self.planner, Planner) and self.learner.best:
+            hold = self.contests.hold_final if rounds_left == 1 else self.contests.hold
+            hold(self.planner, mark - reserve)
         self.equip(rounds_left, mark - reserve)
+        if self.portfolio.practises and not self.contests.chosen:
+            self._practise(before, mark - reserve)
         self.gather(mark - reserve)
         if first and simulator.recorded:
             trials.baseline = episodes_of(simulator.transitions())
@@ -171,25 +181,14 @@ class Run:
 
     def gather(self, until: int, actor: Scores | None = None) -> None:
         """Act until `until` steps of this run are taken, or one more would pass it."""
-        simulator, behaviour = self.simulator, self.selection or self.behaviour
+        simulator = self.simulator
         while simulator.taken + simulator.count <= until:
-            if self.guard and self.guard.ends_episode:
-                simulator.restart()
-            states = self.view.states(simulator.states, simulator.lengths)
-            actions = self.action_set.decode((actor or behaviour)(states))
-            actions = self.guard(actions) if self.guard else actions
-            self.view.remember(states, actions)
-            try:
-                ended = simulator.step(actions)
-                if not (actor or self.selection) and self.resets.due(simulator.lengths[0]):
-                    simulator.restart()
-                    ended = [0]
-            except Exception as error:
-                raise self._failure(error) from error
+            ended = self._step(actor or self.behaviour)
             if actor is None:
-                behaviour.notice(simulator.rewards, ended)
-            if simulator.taken % 128 < simulator.count:
-                self.report()
+                if self.resets.due(simulator.lengths[0]):
+                    self._restart()
+                    ended = [0]
+                self.behaviour.notice(simulator.rewards, ended)
 
     def plan(self, rounds_left: int) -> Round | None:
         """Model the data so far. Nothing is planned while they give nothing to aim for."""
@@ -202,15 +201,15 @@ class Run:
                 table = TablePlanner(model)
                 self.planner, self.scores = table, table.cautious()
                 self.view.adopt(History())
-                self.learner.forget(len(data.names))
+                self._forget(len(data.names))
                 self.latest = self._round(data, partial(table.policy, self.scores))
             else:
                 self._plan_on_models(data, rounds_left)
         return self.latest if self.scores else None
 
     def equip(self, rounds_left: int, until: int) -> None:
-        """Give the behaviour the last plan and explorers, or at the end start Thompson sampling."""
-        planner, count, past = self.planner, self.simulator.count, self.learner.past
+        """Give the behaviour the last plan and explorers."""
+        planner, count = self.planner, self.simulator.count
         if planner is None or (self._following and self.scores is None):
             return
         if counter := self.counter:
@@ -218,16 +217,13 @@ class Run:
             self.behaviour.adopt(self.scores, lambda: [counter], share)
             return
         counting = isinstance(planner, TablePlanner)  # It knows nothing of the untried.
-        lengths = [length for *_, length in self.simulator.finished[-LEAST_EPISODES:]]
-        room = len(lengths) == LEAST_EPISODES and sum(lengths) <= until - self.simulator.taken
-        if rounds_left == 1 and room and len(past) > 1 and not counting:
-            self.selection = ThompsonSampling(past, count, self.rng)
-            return
         # Until something has ended an episode, a goal may still be out there.
         searching = rounds_left > 2 and (counting or not planner.data.terminated.any())
+        searching &= not self.portfolio.practises
         share = _AIMLESS if self.scores is None else _SEARCHING if searching else _SETTLED
-        limit = getattr(self.simulator.env.spec, "max_episode_steps", None)
-        self.resets.consider(planner.data, limit, possible=count == 1 and not counting)
+        self.resets.consider(
+            planner.data, self.simulator.time_limit, possible=count == 1 and not counting
+        )
 
         @cache  # A short round may well need none.
         def explorers() -> Sequence[Scores]:
@@ -235,8 +231,44 @@ class Run:
                 return planner.explorers()
 
         with serial_blas():
-            policy = self.scores if counting else self.learner.behaviour()
+            policy = self.scores if counting else self.portfolio.behaviour()
         self.behaviour.adopt(policy, explorers, share, lowest_decent_reward(planner.data))
+
+    def _practise(self, learnt: int, until: int) -> None:
+        """Act and update the actor-critic in turn. It has had its updates for `learnt` steps."""
+        simulator = self.simulator
+        while learnt < simulator.taken or learnt + simulator.count <= until:
+            with serial_blas():
+                self.portfolio.practise(self.view.of(self._experience()), simulator.taken - learnt)
+            learnt = simulator.taken
+            stride = max(_STEPS_PER_UPDATE, int(_GROWTH_PER_UPDATE * learnt), simulator.count)
+            self.gather(min(until, learnt + stride))
+
+    def _step(self, actor: Scores) -> list[int]:
+        """Take one step in each copy, and return those whose episodes it ended."""
+        simulator = self.simulator
+        states = self.view.states(simulator.states, simulator.lengths)
+        actions = self.action_set.decode(actor(states))
+        actions = self.guard(actions) if self.guard else actions
+        self.view.remember(states, actions)
+        try:
+            ended = simulator.step(actions)
+        except Exception as error:
+            raise self._failure(error) from error
+        if simulator.taken % 128 < simulator.count:
+            self.report()
+        if self.guard and self.guard.ends_episode:
+            self._restart()
+            return [0]
+        return ended
+
+    def _restart(self, seed: int | None = None) -> Floats:
+        """Reset every copy, and return their states."""
+        try:
+            self.simulator.restart(seed)
+        except Exception as error:
+            raise self._failure(error) from error
+        return self.view.states(self.simulator.states, self.simulator.lengths)
 
     def _resume(self, earlier: Policy) -> None:
         same_actions = np.array_equal(earlier.action_set.table, self.action_set.table)
@@ -258,11 +290,8 @@ class Run:
         simulator, before = self.simulator, self.simulator.recorded
         if simulator.taken + simulator.count > until:
             return []
-        try:
-            if any(simulator.lengths):
-                simulator.restart()
-        except Exception as error:
-            raise self._failure(error) from error
+        if any(simulator.lengths):
+            self._restart()
         self.gather(until, actor)
         fresh = simulator.recorded > before
         return episodes_of(simulator.transitions()[before:]) if fresh else []
@@ -284,14 +313,19 @@ class Run:
         learner, view = self.learner, self.view
         # The last round only mends the plan that was tried, so its states stay as they are.
         if (rounds_left > 1 or not learner.past) and view.revise(data, self.rng):
-            learner.forget(view.history.width(len(data.names), self.action_set))
-        chosen = self.selection.winner() if self.selection else None
-        planner = self.planner = learner.learn(view.of(data), rounds_left, chosen)
+            self._forget(view.history.width(len(data.names), self.action_set))
+        planner = self.planner = self.portfolio.learn(
+            view.of(data), rounds_left, self.contests.chosen
+        )
         self.scores = learner.past[0] if learner.best else None
         if learner.best:
             d, filtered = len(data.names), bool(self.guard)
             make = partial(_law_of, planner, learner.best, view.history, d, filtered)
             self.latest = self._round(data, make)
+
+    def _forget(self, width: int) -> None:
+        self.learner.forget(width)
+        self.portfolio.forget()
 
     def _round(self, data: Transitions, make: Callable[..., KernelLaw]) -> Round:
         """Return the round whose policy `make` builds, with a record of the run so far."""

@@ -68,7 +68,7 @@ class _MethodRun(Run):
         effort = judging_effort(len(data))._replace(draws=0)
         with serial_blas():
             if self.view.revise(data, self.rng):
-                self.learner.forget(len(data.names))
+                self._forget(len(data.names))
             task = self.view.of(data), self.action_set, self.discount, _PESSIMISM, effort, self.rng
             self.planner = Planner(*task, time_limit=limit, barriers=self.learner.barriers)
             self.latest = self._round(data, self._learn(self.planner, late=rounds_left <= 2))

@@ -134,6 +134,8 @@ class Trajectories(NamedTuple):
         seeds: blocks with one seed meet the same noise and the same model.
         lags: the stages of the model's delay line.
         nudges: for each of the first steps, what is added to the actor's action (k).
+        replayed: for each of the first steps, what is added to the actor's scores (k), and the
+            residuals of the increment (d) and the reward, which replace the model's noise.
         tape: for each of the first steps, room for the `Taped` numbers and the reward's inputs.
     """
 
@@ -148,6 +150,7 @@ class Trajectories(NamedTuple):
     seeds: Array
     lags: Array
     nudges: Array
+    replayed: Array
     tape: Array
 
 
@@ -217,6 +220,7 @@ def advance(
         gains, lags = trajectories.gains[block], trajectories.lags[block]
         holds = row(trajectories.holds, block)
         nudges, tape = trajectories.nudges[block], trajectories.tape[block]
+        replayed = trajectories.replayed[block]
         for j in range(lag_count):
             first = row(lags, j) if steps[0] else _level(delay_line.resting, j % (d + k), x)
             set_row(x, first_lag + j, first)
@@ -227,6 +231,9 @@ def advance(
             _override(out, held, holds - step, barred, gains, x, d)
             for j in range(k if step < len(nudges) else 0):
                 set_row(out, j, lesser(greater(row(out, j), -1.0), 1.0) + row(nudges, step * k + j))
+            replays, first_residual = step < len(replayed), step * (k + d + 1) + k
+            for j in range(k if replays else 0):
+                set_row(out, j, row(out, j) + row(replayed, first_residual - k + j))
             _choose(out, spans, x, d)
 
             draw = seed + step * 7919
@@ -251,6 +258,8 @@ def advance(
             markdown = penalties.markdown_slope * greater(
                 reward_spread - penalties.usual_reward_spread, ZERO
             )
+            if replays:
+                markdown -= row(replayed, first_residual + d)
             reward = _within(row(out, 0) - markdown, limits.reward, 0)
             record = step * tape.shape[1] // LANES32
             for i in range(first_increment + d if step < len(tape) else 0):
@@ -260,7 +269,11 @@ def advance(
                 pole = delay_line.poles[j // (d + k)]
                 set_row(x, first_lag + j, lagged(pole, row(x, first_lag + j), newer))
             for i in range(d):
-                moved = row(x, i) + row(x, first_increment + i) + spread * _noise(noise, i, draw)
+                moved = row(x, i) + row(x, first_increment + i)
+                if replays:
+                    moved += row(replayed, first_residual + i)
+                else:
+                    moved += spread * _noise(noise, i, draw)
                 set_row(x, i, _within(moved, limits.states, i))
             _settle_switches(switches, x)
             outside = _meet_bounds(model.bounds, x)

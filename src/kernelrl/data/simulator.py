@@ -95,6 +95,7 @@ class Simulator:
         self.structure = None if len(self.layout.get("shape", ())) == 1 else self.layout
         self.tabular = is_tabular(observations)
         self.names = tuple(names_in(self.layout))
+        self.time_limit: int | None = getattr(env.spec, "max_episode_steps", None)
         self._mode = _autoreset_mode(env) if self.vectorised else None
         self.taken = self.recorded = self._started = 0
         self.finished: list[tuple[int, int, float, int]] = []

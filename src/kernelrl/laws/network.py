@@ -40,6 +40,11 @@ class Network:
     def times(self, factor: float) -> "Network":
         return Network(self.first, self.second, factor * self.readout)
 
+    def plus(self, constant: float) -> "Network":
+        readout = self.readout.copy()
+        readout[0] += constant
+        return Network(self.first, self.second, readout)
+
     def after(self, offset: Floats, matrix: Floats) -> "Network":
         """Return the network whose value at x is this one's at (x - offset) @ matrix."""
         affine = np.block([[1, -offset @ matrix], [np.zeros((len(matrix), 1)), matrix]])

@@ -33,7 +33,7 @@ class Pass(NamedTuple):
 class Descent:
     """`steps` steps from a network, whose length falls from `rate` to nothing."""
 
-    def __init__(self, start: Network, steps: int, rate: float, decay: float = 0.0) -> None:
+    def __init__(self, start: Network, steps: float, rate: float, decay: float = 0.0) -> None:
         self._layers = [_Layer(w) for w in (start.first, start.second, start.readout)]
         self._steps, self._rate, self._decay, self._taken = steps, rate, decay, 0
 
@@ -65,6 +65,11 @@ class Descent:
                 gradients = gradients @ layer.weights[-slopes.shape[1] :].T * slopes
             layer.weights -= rate * (layer.direction(gradient, taken) + self._decay * layer.weights)
 
+    def follow(self, other: "Descent", share: float) -> None:
+        """Move the weights this share of the way to another's."""
+        for layer, leader in zip(self._layers, other._layers, strict=True):
+            layer.weights += share * (leader.weights - layer.weights)
+
     def slopes(self, points: Array) -> tuple[Array, Array]:
         """Return the first output (n,) and its gradient (n, d)."""
         first, second, readout = (layer.weights for layer in self._layers)
@@ -72,12 +77,15 @@ class Descent:
         hidden = (batch.slopes[1] * units) @ second[1:].T * batch.slopes[0]
         return batch.outputs[:, 0], linear[1:] + hidden @ first[1:].T
 
-    def regress(self, points: Array, targets: Array) -> None:
-        """Take a step on the sum of the misses' lengths, which a few wild ones cannot dominate."""
+    def regress(self, points: Array, targets: Array, knee: float = 0.0) -> None:
+        """Take a step on the sum of the misses' lengths, which a few wild ones cannot dominate.
+
+        With a `knee`, the loss is instead each output's square up to there, and linear beyond.
+        """
         batch = self.forward(points)
         misses = batch.outputs - targets
-        squares = np.einsum("nc,nc->n", misses, misses)[:, None]
-        self.step(batch, misses / np.sqrt(squares + _SMALL_MISS**2))
+        squares = misses**2 if knee else np.einsum("nc,nc->n", misses, misses)[:, None]
+        self.step(batch, misses / np.sqrt(squares + (knee or _SMALL_MISS) ** 2))
 
 
 def random_network(inputs: int, width: int, outputs: int, rng: np.random.Generator) -> Network:
@@ -90,14 +98,19 @@ def random_network(inputs: int, width: int, outputs: int, rng: np.random.Generat
 
 
 def fit_network(
-    points: Array, targets: Array, width: int, steps: int, rng: np.random.Generator
+    points: Array,
+    targets: Array,
+    width: int,
+    steps: int,
+    rng: np.random.Generator,
+    knee: float = 0.0,
 ) -> Network:
     """Regress targets (n, c) on points (n, d) whose spread is about 1."""
     unit = float(np.sqrt((targets**2).mean())) or 1.0
     start = random_network(points.shape[1], width, targets.shape[1], rng)
     descent, standard = Descent(start, steps, _RATE, _DECAY), (targets / unit).astype(np.float32)
     for rows in rng.integers(len(points), size=(steps, _BATCH)):
-        descent.regress(points[rows], standard[rows])
+        descent.regress(points[rows], standard[rows], knee)
     return descent.network.times(unit)
 
 

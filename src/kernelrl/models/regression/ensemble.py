@@ -120,6 +120,18 @@ class Ensemble:
         other.models, other.arrays = [self.models[i]], [self.arrays[i]]
         return other
 
+    def trusting(self, model: RegressionModel) -> "Ensemble":
+        """Return another model of the task, alone and with no pessimism."""
+        other = copy(self)
+        other.models = [model]
+        return other.with_pessimism(Pessimism(0.0))
+
+    def undiscounted(self) -> "Ensemble":
+        """Return the models whose returns are plain sums, with no pessimism."""
+        other = self.with_pessimism(Pessimism(0.0))
+        other.discount = 1.0
+        return other
+
     def without_noise(self) -> "Ensemble":
         other = copy(self)
         other.arrays = [arrays._replace(noise=0 * arrays.noise) for arrays in self.arrays]
@@ -190,6 +202,7 @@ class Rollouts:
         linear: Array | None = None,
         seed: int | None = None,
         nudged: int = 0,
+        replayed: int = 0,
         taped: int = 0,
     ) -> None:
         self._ensemble, self._size, self.step = ensemble, len(starts), 0
@@ -205,6 +218,9 @@ class Rollouts:
         def zeros(columns: int) -> Array:
             return np.zeros((self._branches * blocks, columns * LANES32), np.float32)
 
+        def each_step(steps: int, columns: int) -> Array:
+            return aligned((self._branches * blocks, steps, columns * LANES32), np.float32)
+
         recorded = Taped.INPUTS + len(ensemble.models[0].reward_model.offset)
         self._arrays = Trajectories(
             states=each_branch(starts),
@@ -217,8 +233,9 @@ class Rollouts:
             gains=zeros(0) if linear is None else each_branch(linear),
             seeds=np.tile(seeds, self._branches),
             lags=zeros(ensemble.samples.lags.shape[1]),
-            nudges=np.zeros((self._branches * blocks, nudged, k * LANES32), np.float32),
-            tape=aligned((self._branches * blocks, taped, recorded * LANES32), np.float32),
+            nudges=each_step(nudged, k),
+            replayed=each_step(replayed, k + starts.shape[1] + 1),
+            tape=each_step(taped, recorded),
         )
 
     @property
@@ -237,10 +254,14 @@ class Rollouts:
     def lost(self) -> Array:
         return self._unpack(self._arrays.lost)[..., 0]
 
-    def restart(self, starts: Array, nudges: Array) -> "Rollouts":
-        """Begin again in one branch, adding nudges (blocks, steps, k, 64) to the actions."""
+    def restart(
+        self, starts: Array, nudges: Array | None = None, replayed: Array | None = None
+    ) -> "Rollouts":
+        """Begin again in one branch, with `Trajectories`' arrays as (blocks, steps, ..., 64)."""
         arrays, self.step = self._arrays, 0
-        arrays.states[:], arrays.nudges[:] = to_blocks(starts), nudges.reshape(arrays.nudges.shape)
+        for room, given in (arrays.nudges, nudges), (arrays.replayed, replayed):
+            room[:] = 0 if given is None else given.reshape(room.shape)
+        arrays.states[:], arrays.tape[:] = to_blocks(starts), 0
         arrays.earned[:], arrays.lost[:], arrays.weight[:] = 0, 0, 1
         return self
 

@@ -56,8 +56,8 @@ class Learner:
         self.past: list[Smoother] = []
         self.lessons: deque[tuple[Floats, Floats]] = deque(maxlen=_LESSONS)
 
-    def learn(self, data: Transitions, rounds_left: int, chosen: Smoother | None = None) -> Planner:
-        """Model the data, and find the best actor unless one is `chosen`."""
+    def model(self, data: Transitions, rounds_left: int) -> Planner:
+        """Model the data. There is no best actor until one is planned or adopted."""
         late, smooth = rounds_left <= 2, bool(self._action_set.ranged.all())
         limit = np.bincount(data.episodes).max() if data.truncated.any() else np.inf
         effort = Effort.for_round(len(data), late, not self.past, smooth, self._effort)
@@ -65,14 +65,18 @@ class Learner:
         task = data, self._action_set, self._discount, _PESSIMISM, effort, self._rng
         planner = Planner(*task, time_limit=limit, dynamics=self._dynamics, barriers=self.barriers)
         self.planner, self.best = planner, None
-        if chosen:
-            self.best = self._assess(planner, chosen)
-        elif late or has_aim(planner.ensemble.samples):
-            self.best = self._best(planner, rounds_left)
-        if self.best:
-            scores = as_scores(self.best.actor, planner.whitening)
-            self.past = [scores, *self.past[: _REMEMBERED - 1]]
         return planner
+
+    def plan(self, rounds_left: int, locally: bool) -> Smoother:
+        """Find the best actor on the models, or if `locally`, only improve the latest one."""
+        assert self.planner is not None
+        self.best = self._best(self.planner, rounds_left, locally)
+        return self._remembered(as_scores(self.best.actor, self.planner.whitening))
+
+    def adopt(self, scores: Smoother) -> None:
+        """Take a policy for the best, whatever the models say."""
+        assert self.planner is not None
+        self.best = self._assess(self.planner, self._remembered(scores))
 
     def teach(self, states: Floats, scores: Floats) -> None:
         """Take in choices that are worth imitating."""
@@ -90,6 +94,10 @@ class Learner:
             return None
         return self._look_ahead(self.planner, self.best) if self._has_room else self.past[0]
 
+    def _remembered(self, scores: Smoother) -> Smoother:
+        self.past = [scores, *(each for each in self.past if each is not scores)][:_REMEMBERED]
+        return scores
+
     def _look_ahead(self, planner: Planner, known: Assessment) -> LookAhead:
         return LookAhead(planner.ensemble, planner.whitening.projection, known, self.teach)
 
@@ -100,16 +108,16 @@ class Learner:
     def _assess(self, planner: Planner, scores: Smoother) -> Assessment:
         return planner.ensemble.assess(as_actor(scores, planner.whitening))
 
-    def _best(self, planner: Planner, rounds_left: int) -> Assessment:
+    def _best(self, planner: Planner, rounds_left: int, locally: bool) -> Assessment:
         """Improve the best of the past plans and, unless this is the last round, of fresh ones."""
-        known = [self._assess(planner, scores) for scores in self.past]
+        known = [self._assess(planner, scores) for scores in self.past[: 1 if locally else None]]
         if self.lessons and not known:
             examples = self._examples(planner)
             blank = planner.ensemble.blank(planner.effort.centres)
             known = [planner.ensemble.assess(fit_actor(blank, self._action_set.table, examples, 4))]
         ranked = sorted(known, key=lambda each: -each.score)
         search = rounds_left % 2 == 0 or not self.past
-        if search or (rounds_left > 1 and not ranked[0].actor.layers):
+        if not locally and (search or (rounds_left > 1 and not ranked[0].actor.layers)):
             ranked = planner.proposals(known, search)
         best = ranked[0]
         if not best.actor.layers:

@@ -27,10 +27,12 @@ _STEPS_PER_ASSESSMENT = 40
 _UNCLIPPED = 0.75  # the share of the trajectories whose gradients count in full
 
 
-def imitation(points: Array, scores: Array, rng: np.random.Generator) -> Expansion:
+def imitation(
+    points: Array, scores: Array, rng: np.random.Generator, width: int = _WIDTH
+) -> Expansion:
     """Return a network actor that gives about these scores."""
     targets = scores.clip(-SATURATION, SATURATION)
-    return Expansion.of(fit_network(points, targets, _WIDTH, _IMITATING_STEPS, rng))
+    return Expansion.of(fit_network(points, targets, width, _IMITATING_STEPS, rng))
 
 
 def critic_of(assessment: Assessment, rng: np.random.Generator) -> Network:
