@@ -59,19 +59,19 @@ class Learner:
     def model(self, data: Transitions, rounds_left: int) -> Planner:
         """Model the data. There is no best actor until one is planned or adopted."""
         late, smooth = rounds_left <= 2, bool(self._action_set.ranged.all())
-        limit = np.bincount(data.episodes).max() if data.truncated.any() else np.inf
         effort = Effort.for_round(len(data), late, not self.past, smooth, self._effort)
         self._dynamics.prepare(effort.width, effort.descents)
-        task = data, self._action_set, self._discount, _PESSIMISM, effort, self._rng
-        planner = Planner(*task, time_limit=limit, dynamics=self._dynamics, barriers=self.barriers)
-        self.planner, self.best = planner, None
-        return planner
+        self.planner, self.best = self._planner(data, effort), None
+        return self.planner
 
     def plan(self, rounds_left: int, locally: bool) -> Smoother:
         """Find the best actor on the models, or if `locally`, only improve the latest one."""
         assert self.planner is not None
         self.best = self._best(self.planner, rounds_left, locally)
-        return self._remembered(as_scores(self.best.actor, self.planner.whitening))
+        scores = as_scores(self.best.actor, self.planner.whitening)
+        if rounds_left == 1 and self.past and not self._confirms(self.planner, scores):
+            self.adopt(scores := self.past[0])
+        return self._remembered(scores)
 
     def adopt(self, scores: Smoother) -> None:
         """Take a policy for the best, whatever the models say."""
@@ -93,6 +93,19 @@ class Learner:
         if not (self.planner and self.best):
             return None
         return self._look_ahead(self.planner, self.best) if self._has_room else self.past[0]
+
+    def _planner(self, data: Transitions, effort: Effort) -> Planner:
+        limit = np.bincount(data.episodes).max() if data.truncated.any() else np.inf
+        task = data, self._action_set, self._discount, _PESSIMISM, effort, self._rng
+        return Planner(*task, time_limit=limit, dynamics=self._dynamics, barriers=self.barriers)
+
+    def _confirms(self, planner: Planner, scores: Smoother) -> bool:
+        """Return whether a plan also beats the one before on a model that neither was made on.
+
+        No real steps will try the last plan, and its gain may come from its own models' errors.
+        """
+        judge = self._planner(planner.data, planner.effort)
+        return self._assess(judge, scores).score > self._assess(judge, self.past[0]).score
 
     def _remembered(self, scores: Smoother) -> Smoother:
         self.past = [scores, *(each for each in self.past if each is not scores)][:_REMEMBERED]
