@@ -30,10 +30,6 @@ RULES = {  # what to replace, and the tasks with their steps
         },
         {"Reacher-v5": 5_000, "Pendulum-v1": 1_500, "Reservoir-v0": 10_000},
     ),
-    "tilts": (
-        {"solvers.policy_search.effort._SAMPLES_TO_TILT": np.inf},
-        {"Acrobot-v1": 50_000, "kernelrl/HIV-v0": 60_000, "LunarLander-v3": 50_000},
-    ),
 }
 
 

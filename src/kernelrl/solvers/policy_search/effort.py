@@ -11,7 +11,6 @@ __all__ = ["Effort"]
 _HASTY_SAMPLES = 3000
 _SAMPLES_PER_ITERATION = 3000
 _SMALL_LOG = 25_000
-_SAMPLES_TO_TILT = 8000
 _SAMPLES_TO_DEEPEN = 12_000  # under discrete actions, whose plans need less precision
 _DESCENTS, _ASCENTS, _LATE = 18, 4, 1.5  # the first two are times the root of the samples
 _WIDTH = 64
@@ -28,7 +27,6 @@ class Effort(NamedTuple):
         look: how far a trial runs, in units of 1 / (1 - discount).
         search: multiplies the work of the search for a linear policy.
         iterations: of policy iteration.
-        tilts: the most times that a search for an added linear policy follows those.
         anchors: states at which the policy's values are worked out.
         draws: from each member's posterior, which stand in for it; or 0.
         width, descents: of a network for the dynamics, and its steps of descent; or 0.
@@ -42,7 +40,6 @@ class Effort(NamedTuple):
     look: float
     search: float
     iterations: int
-    tilts: int
     anchors: int = 1024
     draws: int = 0
     width: int = 0
@@ -91,7 +88,6 @@ class Effort(NamedTuple):
             look=np.inf,
             search=max(1.0, states / 2000),
             iterations=iterations,
-            tilts=min(1 + iterations // 15, 3) if samples > _SAMPLES_TO_TILT else 0,
         )
 
 

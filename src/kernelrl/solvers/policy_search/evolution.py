@@ -6,37 +6,24 @@ A linear policy is a matrix of gains (k, d + 1), whose scores are gains @ (point
 import numpy as np
 
 from kernelrl.checks import Array, Floats
-from kernelrl.models.regression.ensemble import Assessment, Ensemble, Rollouts
+from kernelrl.models.regression.ensemble import Ensemble, Rollouts
 from kernelrl.models.regression.expansion import Expansion, draw
 from kernelrl.models.regression.model import Pessimism
 from kernelrl.solvers.policy_search.regulators import regulators
 
-__all__ = ["explorers", "linear_actor", "tilted", "with_gains"]
+__all__ = ["explorers", "linear_actor", "with_gains"]
 
 _POPULATION, _EXPLORERS = 64, 16
 _STARTS = 8
 _GENERATIONS = 6
-_TILT, _TILTING_EFFORT = 0.2, 2.0  # the first is against the spread of the actor's scores
 _EXPLORING_PESSIMISM = Pessimism(5e-4)
 
 
 def linear_actor(ensemble: Ensemble, centres: int, effort: float) -> Expansion:
     """Refine the best of the regulators and some random policies."""
     first = np.vstack([regulators(ensemble), _random(ensemble, _POPULATION)])[:_POPULATION]
-    gains = first[_returns(ensemble, ensemble.idle, first, round(2 * _STARTS * effort)).argmax()]
-    gains = _evolved(ensemble, ensemble.idle, gains, 0.4 * np.sqrt((gains**2).mean()), effort)
-    return with_gains(ensemble.blank(centres), gains)
-
-
-def tilted(ensemble: Ensemble, known: Assessment) -> Expansion:
-    """Add to an actor the linear policy that raises its return most.
-
-    This moves all its choices at once, which leaves optima that changing one at a time cannot.
-    """
-    actor, points = known.actor, draw(known.visited, 512, ensemble.rng, known.chances)
-    gains = np.zeros((ensemble.action_set.width, points.shape[1] + 1))
-    spread = _TILT * float(actor(points).std(axis=0).mean())
-    return with_gains(actor, _evolved(ensemble, actor, gains, spread, _TILTING_EFFORT))
+    gains = first[_returns(ensemble, first, round(2 * _STARTS * effort)).argmax()]
+    return with_gains(ensemble.blank(centres), _evolved(ensemble, gains, effort))
 
 
 def explorers(ensemble: Ensemble) -> Floats:
@@ -52,15 +39,14 @@ def explorers(ensemble: Ensemble) -> Floats:
     return population[np.argsort(-lost, kind="stable")[:_EXPLORERS]]
 
 
-def _evolved(
-    ensemble: Ensemble, actor: Expansion, gains: Floats, spread: float, effort: float
-) -> Floats:
-    """Improve the gains that are added to an actor, by natural evolution strategies.
+def _evolved(ensemble: Ensemble, gains: Floats, effort: float) -> Floats:
+    """Improve a linear policy's gains by natural evolution strategies.
 
     The search distribution is a Gaussian with a full covariance (Glasmachers et al. 2010).
     `effort` multiplies both the generations and the starts from which each policy is tried.
     """
     rng, means, size = ensemble.rng, [gains], gains.size
+    spread = 0.4 * np.sqrt((gains**2).mean())
     # Among very many gains, a few dozen samples can only search a subspace.
     factor = spread * (rng.standard_normal((size, 256)) / 16 if size > 256 else np.eye(size))
     utilities = np.maximum(np.log((_POPULATION / 2 + 1) / np.arange(1, _POPULATION + 1)), 0)
@@ -69,13 +55,13 @@ def _evolved(
         half = rng.standard_normal((_POPULATION // 2, factor.shape[1]))
         draws = np.vstack([half, -half])
         population = means[-1] + (draws @ factor.T).reshape(-1, *gains.shape)
-        returns = _returns(ensemble, actor, population, round(_STARTS * effort))
+        returns = _returns(ensemble, population, round(_STARTS * effort))
         ranked = draws[np.argsort(-returns, kind="stable")]
         means.append(means[-1] + (factor @ (utilities @ ranked)).reshape(gains.shape))
         values, vectors = np.linalg.eigh((ranked.T * utilities) @ ranked)
         stretches = 0.9 ** (1 / effort) * np.exp(values * min(0.5, 7.5 / size))
         factor = factor @ (vectors * stretches) @ vectors.T
-    return means[_returns(ensemble, actor, np.array(means), 8 * _STARTS).argmax()]
+    return means[_returns(ensemble, np.array(means), 8 * _STARTS).argmax()]
 
 
 def with_gains(actor: Expansion, gains: Floats) -> Expansion:
@@ -96,10 +82,11 @@ def _rollouts(ensemble: Ensemble, population: Floats, starts: Floats) -> Rollout
     return Rollouts(ensemble, np.repeat(starts, len(population), axis=0), linear=linear)
 
 
-def _returns(ensemble: Ensemble, actor: Expansion, population: Floats, count: int) -> Array:
-    """Return each member's mean return from the same `count` starts, when added to the actor."""
+def _returns(ensemble: Ensemble, population: Floats, count: int) -> Array:
+    """Return each member's mean return from the same `count` starts."""
     firsts, others = np.split(ensemble.trials, 2)
     rng = ensemble.rng
     starts = np.vstack([draw(firsts, count - count // 4, rng), draw(others, count // 4, rng)])
-    returns = _rollouts(ensemble, population, starts).finish(actor, int(0.8 * ensemble.span))
+    rollouts = _rollouts(ensemble, population, starts)
+    returns = rollouts.finish(ensemble.idle, int(0.8 * ensemble.span))
     return returns.reshape(count, -1).mean(axis=0)

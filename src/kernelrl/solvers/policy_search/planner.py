@@ -28,7 +28,7 @@ from kernelrl.models.regression.model import Pessimism, RegressionModel, learn_m
 from kernelrl.models.regression.relevance import without_noise
 from kernelrl.models.regression.samples import Samples, Whitening, at_most
 from kernelrl.solvers.policy_search.effort import Effort
-from kernelrl.solvers.policy_search.evolution import explorers, linear_actor, tilted
+from kernelrl.solvers.policy_search.evolution import explorers, linear_actor
 from kernelrl.solvers.policy_search.policy_iteration import improve
 from kernelrl.solvers.policy_search.value_iteration import kbsf_actor
 
@@ -110,15 +110,7 @@ class Planner:
         ensemble, sizes = self.ensemble, (self.effort.states, self.effort.centres)
         if len(starts) > 1:
             starts = [improve(ensemble, start, _HEATS, *sizes) for start in starts]
-        best = improve(ensemble, max(starts, key=_score), self.effort.iterations, *sizes)
-        for turn in range(self.effort.tilts):
-            if turn:
-                best = improve(ensemble, best, 2 * _HEATS, *sizes)
-            trial = ensemble.assess(tilted(ensemble, best))
-            if trial.score <= best.score:
-                break
-            best = trial
-        return best
+        return improve(ensemble, max(starts, key=_score), self.effort.iterations, *sizes)
 
     def explorers(self) -> list[Callable[[Floats], Floats]]:
         """Return policies that should reach new states. Half of the list is one planned actor."""
