@@ -59,7 +59,7 @@ class Estimate:
             return f"No estimate of the policy's value: {self.reason}\n{logged}"
         return (
             f"The policy's value is about {self.value:.4g} (90% interval {self.interval[0]:.4g} "
-            f"to {self.interval[1]:.4g}).\n{logged}\n"
+            f"to {self.interval[1]:z.4g}).\n{logged}\n"
             f"The log covers {self.coverage:.0%} of the policy's behaviour."
         )
 
