@@ -27,8 +27,9 @@ def memoryless(planner: Planner, best: Assessment, d: int) -> Smoother | None:
     choices = ensemble.action_set.picked(best.actor(points))
     pupil = imitation(projection(readings(points)), choices, rng)
     scores = Smoother.of_network(projection, pupil.network)
+    judge = planner.judge(rng)
     with_history, without = (
-        Rollouts(ensemble, ensemble.trials, seed=0).finish(actor, ensemble.span)[0]
+        Rollouts(judge, judge.trials, seed=0).finish(actor, judge.span)[0]
         for actor in (best.actor, lambda points: scores(readings(points)))
     )
     loss = np.average(with_history - without, weights=ensemble.shares)

@@ -1,6 +1,7 @@
 """One look at the data: learn models, find the best actor on them, and make it a policy."""
 
 from collections.abc import Callable, Sequence
+from copy import copy
 from dataclasses import replace
 from functools import partial
 from operator import attrgetter
@@ -71,7 +72,7 @@ class Planner:
     ) -> None:
         data = data if learn else data[non_divergent(data)]
         whitening = Whitening.of(data, action_set)  # With lags, a direction may matter only later.
-        self.data = data
+        self.data, self._pessimism, self._dynamics = data, pessimism, copy(dynamics)
         self.whitening = whitening if depth else without_noise(whitening, data, rng)
         self.forbid = positions_of(data.forbid, action_set)
         rules = Rules(self.forbid, data.names, action_set.width)
@@ -96,6 +97,11 @@ class Planner:
         self.ensemble = Ensemble(
             models, samples, action_set, discount, pessimism, rng, barred, span, effort.trials
         )
+
+    def judge(self, rng: np.random.Generator) -> Ensemble:
+        """Return a model fitted afresh, without barriers. No plan has sought out its errors."""
+        model = learn_model(self.ensemble.samples, rng, learn=copy(self._dynamics))
+        return self.ensemble.trusting(model).with_pessimism(self._pessimism)
 
     def proposals(self, known: Sequence[Assessment], search: bool = True) -> list[Assessment]:
         """Return the known actors, a smoothed one and perhaps a linear one, the best first."""
