@@ -102,6 +102,15 @@ def test_a_complete_state_gets_no_memory_and_no_angle(task):
     assert not find_periods(data, action_set, data.periods, rng).any()
 
 
+def test_hidden_velocities_are_found_where_not_all_lags_fit():
+    def angles(state):
+        return np.r_[np.cos(state[:2]), np.sin(state[:2])]
+
+    data = krl.collect(showing("Acrobot-v1", angles, 4), steps=1200)
+    action_set = ActionSet.from_log(data.actions)
+    assert find_history(data, action_set, History(), np.random.default_rng(0)).readings > 0
+
+
 @pytest.mark.parametrize(
     ("show", "period"),
     [(lambda angle: angle, 2 * np.pi), (lambda angle: np.degrees(angle) % 360, 360)],

@@ -4,6 +4,9 @@ Lags help to predict any smooth motion that a model fits badly. So they count on
 a network without lags on its own training steps, which no hidden state would let it fit.
 """
 
+from itertools import permutations
+from operator import attrgetter
+
 import numpy as np
 
 from kernelrl.checks import Array, Floats
@@ -59,8 +62,12 @@ def find_history(
     plain = errors(known)
     if plain.max() < 2 * _NEGLIGIBLE:
         return known
-    widest = max(longer, key=lambda history: (history.width(d, action_set), history.readings))
-    if not (suspects := plain > _CLEARLY * (best := errors(widest))).any():
+    # Not all lags may fit at once. The most readings show a hidden state, and actions a dead time.
+    longest = dict.fromkeys(
+        max(longer, key=attrgetter(*order)) for order in permutations(["readings", "actions"])
+    )
+    best = min(map(errors, longest), key=lambda each: (each / plain).min())
+    if not (suspects := plain > _CLEARLY * best).any():
         return known
     points = inputs(known)
     fitted = _typical(fit_network(points, steps, _WIDTH, _STEPS, rng)(points) - steps)
