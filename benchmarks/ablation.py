@@ -1,6 +1,6 @@
 """What `train` scores without each of its special rules.
 
-    python benchmarks/ablation.py [RULE ...] [--seeds 3]
+    python benchmarks/ablation.py [RULE ...] [--seeds 3] [--first-seed 0]
 
 Each rule is switched off by a patch, on the tasks that it can affect. Needs what suite.py does.
 """
@@ -19,10 +19,13 @@ import kernelrl as krl
 
 RULES = {  # what to replace, and the tasks with their steps
     "thresholds": (
-        {"models.regression.thresholds._EXPLAINED": np.inf},
+        {"models.regression.thresholds._EXPLAINED": 2.0},
         {"CartPole-v1": 1_000, "MountainCar-v0": 10_000, "InvertedDoublePendulum-v5": 5_000},
     ),
-    "endings": ({"models.regression.termination._APART": np.inf}, {"LunarLander-v3": 50_000}),
+    "endings": (
+        {"models.regression.termination._APART": np.inf},
+        {"LunarLander-v3": 50_000, "LunarLanderContinuous-v3": 50_000},
+    ),
     "runaways": (
         {
             "solvers.policy_search.planner.non_divergent": lambda data: np.arange(len(data)),
@@ -43,17 +46,19 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("rules", nargs="*")
     parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--first-seed", type=int, default=0)
     options, usual = parser.parse_args(), cache(score)
+    seeds = range(options.first_seed, options.first_seed + options.seeds)
     warnings.simplefilter("ignore", krl.ProblemWarning)
     print("| Rule | Task | Steps | With | Without |\n|---|---|--:|---|---|")
     for rule in options.rules or RULES:
         patches, tasks = RULES[rule]
         for task, steps in tasks.items():
-            rows = [[usual(task, steps, seed) for seed in range(options.seeds)]]
+            rows = [[usual(task, steps, seed) for seed in seeds]]
             with ExitStack() as stack:
                 for name, value in patches.items():
                     stack.enter_context(mock.patch(f"kernelrl.{name}", value))
-                rows.append([score(task, steps, seed) for seed in range(options.seeds)])
+                rows.append([score(task, steps, seed) for seed in seeds])
             cells = (", ".join(f"{each:.4g}" for each in row) for row in rows)
             print(f"| {rule} | {task} | {steps:,} |", " | ".join(cells), "|", flush=True)
 

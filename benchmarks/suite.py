@@ -2,7 +2,7 @@
 
     python benchmarks/suite.py [TASK ...] [--set-aside] [--seeds 5] [--first-seed 10]
 
-Nothing was tuned on the tasks that are set aside, whose targets are this project's own.
+No default was tuned on the tasks that are set aside, whose targets are this project's own.
 A score is the mean return of fresh episodes. The seconds are CPU time without the simulator's.
 Needs dm_control, mujoco and box2d.
 """
