@@ -95,8 +95,8 @@ class _Decision:
         self.known: dict[str, Field] = {}
         if "decimal" not in options:
             roles = "state", "action", "signal", *FORMULAS
-            texts = [str(options.get(role, "")) for role in roles]
-            used = [c for c in table.columns if any(key(c) in key(text) for text in texts)]
+            texts = [key(str(options.get(role, ""))) for role in roles]
+            used = [c for c in table.columns if any(key(c) in text for text in texts)]
             unique = [column for column in used if table.columns.count(column) == 1]
             options["decimal"] = cells.decimal_mark(c for u in unique for c in table.sample(u))
 
