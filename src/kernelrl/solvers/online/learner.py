@@ -69,9 +69,10 @@ class Learner:
         assert self.planner is not None
         self.best = self._best(self.planner, rounds_left, locally)
         scores = as_scores(self.best.actor, self.planner.whitening)
-        if rounds_left == 1 and self.past and not self._confirms(self.planner, scores):
-            self.adopt(scores := self.past[0])
-        return self._remembered(scores)
+        kept = self._last_word(self.planner, scores) if rounds_left == 1 and self.past else scores
+        if kept is not scores:
+            self.adopt(kept)
+        return self._remembered(kept)
 
     def adopt(self, scores: Smoother) -> None:
         """Take a policy for the best, whatever the models say."""
@@ -99,13 +100,16 @@ class Learner:
         task = data, self._action_set, self._discount, _PESSIMISM, effort, self._rng
         return Planner(*task, time_limit=limit, dynamics=self._dynamics, barriers=self.barriers)
 
-    def _confirms(self, planner: Planner, scores: Smoother) -> bool:
-        """Return whether a plan also beats the one before on a model that neither was made on.
+    def _last_word(self, planner: Planner, scores: Smoother) -> Smoother:
+        """Return the last plan, if it beats the best earlier one on models that made neither.
 
         No real steps will try the last plan, and its gain may come from its own models' errors.
+        Those can judge the earlier plans, though, of which the latest may have just failed.
         """
         judge = self._planner(planner.data, planner.effort)
-        return self._assess(judge, scores).score > self._assess(judge, self.past[0]).score
+        last, *earlier = (self._assess(judge, each).score for each in [scores, *self.past])
+        best = np.argmax(np.add(earlier, [self._assess(planner, each).score for each in self.past]))
+        return scores if last > earlier[best] else self.past[best]
 
     def _remembered(self, scores: Smoother) -> Smoother:
         self.past = [scores, *(each for each in self.past if each is not scores)][:_REMEMBERED]
