@@ -19,7 +19,7 @@ import numpy as np
 
 from kernelrl.errors import InputError, suggestion
 
-__all__ = ["CONSTANTS", "FUNCTIONS", "NUMPY", "Expression", "Node"]
+__all__ = ["CONSTANTS", "FUNCTIONS", "NUMPY", "Expression", "Node", "check_length"]
 
 MAX_LENGTH = 20_000
 MAX_DEPTH = 200
@@ -93,6 +93,14 @@ class Node:
             yield from argument.walk()
 
 
+def check_length(text: str, place: str) -> None:
+    if len(text) > MAX_LENGTH:
+        raise InputError(
+            f"{place}: an expression may have at most {MAX_LENGTH:,} characters. Give its "
+            "parts names, as parameters of a system or columns of a log."
+        )
+
+
 class Expression:
     """A checked expression. `place` says where the text came from, and starts every message.
 
@@ -101,11 +109,7 @@ class Expression:
 
     def __init__(self, text: str, place: str = "expression") -> None:
         self.text, self.place = text, place
-        if len(text) > MAX_LENGTH:
-            raise InputError(
-                f"{place}: an expression may have at most {MAX_LENGTH:,} characters. Give its "
-                "parts names, as parameters of a system or columns of a log."
-            )
+        check_length(text, place)
         self._quoted: dict[str, str] = {}
         source = _TOKEN.sub(self._for_python, text)
         try:

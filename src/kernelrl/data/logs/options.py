@@ -9,7 +9,7 @@ import numpy as np
 
 from kernelrl.checks import as_count, as_positive
 from kernelrl.errors import InputError, suggestion
-from kernelrl.expressions import Expression
+from kernelrl.expressions import Expression, check_length
 
 __all__ = ["FLAGS", "STORED", "LogOptions", "Names", "Options", "normalise", "option", "pairs"]
 
@@ -80,6 +80,7 @@ def _plain(name: str, value: Any) -> Any:
     if name == "reward" or name in FLAGS:
         if not isinstance(value, str | Real):
             raise InputError(f"{name} must be a column's name or an expression, not {value!r}.")
+        check_length(str(value), name)
         return value.strip() if isinstance(value, str) else f"{float(value):.17g}"
     match name:
         case "periodic":
