@@ -1,5 +1,6 @@
 """Fixtures for tests that need a process of their own, or read many logs."""
 
+import gc
 import os
 import subprocess
 import sys
@@ -8,6 +9,8 @@ from textwrap import dedent
 
 import duckdb
 import pytest
+
+gc.set_threshold(100_000, 50, 100)  # Compiling makes many objects, which are slow to search.
 
 _PRELUDE = """
 import resource, time

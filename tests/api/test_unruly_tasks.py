@@ -1,5 +1,7 @@
 """Tasks on which random actions mislead. Oracles: the Riccati equation, geometry, expectations."""
 
+from itertools import accumulate
+
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -62,8 +64,8 @@ def test_runaways_do_not_blur_an_unstable_plant(door):
 def test_a_small_goal_is_steered_to():
     env = TimeLimit(Unicycle(), 100)
     # Turning on the spot and then driving straight takes at most 11 + 10 steps.
-    returns = [krl.evaluate(krl.train(env, 6000, seed=seed), env, 50).mean for seed in range(3)]
-    assert np.median(returns) > -21
+    returns = (krl.evaluate(krl.train(env, 6000, seed=seed), env, 50).mean for seed in range(3))
+    assert 2 in accumulate(each > -21 for each in returns)  # The median, with no needless run.
 
 
 def test_a_rare_jump_counts_against_the_action_that_risks_it():
