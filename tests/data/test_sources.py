@@ -238,7 +238,7 @@ def test_a_sheet_may_keep_decimal_commas_as_text_beside_whole_numbers(read, tmp_
 @pytest.mark.parametrize(
     "suffix", ["csv", "parquet", "jsonl", "xlsx", "npz", "mat", "pkl", "csv.gz"]
 )
-@pytest.mark.parametrize("content", [b"", gzip.compress(b"\xff" * 99)[:-9]])
+@pytest.mark.parametrize("content", [b"", gzip.compress(b"\xff" * 99, mtime=0)[:-9]])
 def test_damaged_files_are_named(read, tmp_path, suffix, content):
     (path := tmp_path / f"bad.{suffix}").write_bytes(content)
     with pytest.raises(krl.InputError, match=f"bad.{suffix}"):
