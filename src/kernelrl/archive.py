@@ -51,11 +51,11 @@ def read_archive(path: PathLike, build: Callable[[dict[str, Any], dict[str, Arra
                 raise ValueError(f"it unpacks to more than {MAX_UNPACKED_BYTES >> 30} GiB")
             header = json.loads(archive.read(HEADER))
             if header["version"] <= FORMAT_VERSION:
-                names = [name for name in archive.namelist() if name != HEADER]
-                arrays = {
-                    name.removesuffix(".npy"): np.lib.format.read_array(archive.open(name))
-                    for name in names
-                }
+                arrays = {}
+                for name in archive.namelist():
+                    if name != HEADER:
+                        with archive.open(name) as stream:
+                            arrays[name.removesuffix(".npy")] = np.lib.format.read_array(stream)
                 return build(header, arrays)
     except DAMAGE as error:
         cause = f"{error} is missing" if isinstance(error, KeyError) else error

@@ -1,7 +1,5 @@
 """Tables that are already in memory: arrays, data frames and sheets."""
 
-import zipfile
-import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
@@ -91,10 +89,10 @@ class ArrayTable(Table):
         if at not in self._loaded:
             try:
                 array = _plain(self._arrays[self._keys[at]])
-            except (ValueError, OSError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+            except ValueError as error:
                 raise InputError(
-                    f"{self.name}: {column!r} is not a plain array of numbers or text ({error}). "
-                    "Pickled objects are never loaded."
+                    f"{self.name}: {column!r} is damaged, or is not a plain array of numbers or "
+                    f"text ({error}). Pickled objects are never loaded."
                 ) from None
             if array.ndim > 3:
                 raise InputError(

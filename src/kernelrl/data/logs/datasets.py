@@ -1,7 +1,7 @@
 """Arrays as other tools keep them: MATLAB, stable-baselines3, Minari and d3rlpy."""
 
 import zipfile
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -12,17 +12,49 @@ from kernelrl.data import spaces
 from kernelrl.data.logs.arrays import ArrayTable, flatten
 from kernelrl.data.logs.names import key
 from kernelrl.errors import InputError
+from kernelrl.outputs import DAMAGE
 
 __all__ = ["arrays_table", "d3rlpy_table", "is_minari", "matlab_table", "minari_table"]
-__all__ += ["open_minari"]
+__all__ += ["SavedArrays", "open_minari"]
 
 _BUFFER = ("observations", "nextobservations", "actions", "rewards", "dones", "timeouts")
 
 
+class SavedArrays(Mapping[str, Any]):
+    """The arrays of a .npz file, which is open only while one of them is read."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        try:
+            with zipfile.ZipFile(path) as archive:
+                for member in archive.infolist():
+                    archive.open(member).close()  # Compares the name with its second copy.
+                    if member.comment:  # NumPy writes none, and a false one hides later arrays.
+                        raise zipfile.BadZipFile
+                self._names = [name.removesuffix(".npy") for name in archive.namelist()]
+        except DAMAGE:
+            raise InputError(f"{path} is damaged, or is not an archive from numpy.savez.") from None
+
+    def __getitem__(self, name: str) -> Any:
+        if name not in self._names:
+            raise KeyError(name)
+        try:
+            with self._path.open("rb") as file:
+                return np.load(file, allow_pickle=False)[name]
+        except DAMAGE as error:
+            raise ValueError(error) from None
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+
 def arrays_table(name: str, arrays: Mapping[str, Any]) -> ArrayTable:
     """Wrap named arrays. A buffer, shaped (steps, environments, ...), gives its filled rows."""
-    arrays = arrays if isinstance(arrays, np.lib.npyio.NpzFile) else flatten("", arrays)
-    with suppress(ValueError, zipfile.BadZipFile):  # Reported by name when the array is read.
+    arrays = arrays if isinstance(arrays, SavedArrays) else flatten("", arrays)
+    with suppress(ValueError):  # Reported by name when the array is read.
         shape, ring = np.shape(arrays.get("rewards", ())), "pos" in arrays and "full" in arrays
         ring = ring and np.size(arrays["pos"]) == np.size(arrays["full"]) == 1
         if ring or (len(shape) == 2 and np.shape(arrays.get("observations", ()))[:-1] == shape):

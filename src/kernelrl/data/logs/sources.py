@@ -3,7 +3,6 @@
 import glob
 import os
 import re
-import zipfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -101,9 +100,7 @@ def open_table(path: Any, options: Options, database: Database) -> Table:
     if suffix == ".mat":
         return datasets.matlab_table(path, options.get("columns"))
     if suffix == ".npz":
-        if not zipfile.is_zipfile(path):
-            raise InputError(f"{path} is damaged, or is not an archive from numpy.savez.")
-        return datasets.arrays_table(str(path), np.load(path, allow_pickle=False))
+        return datasets.arrays_table(str(path), datasets.SavedArrays(path))
     return text_table(path, options, database, suffix in _JSON)
 
 
