@@ -6,7 +6,7 @@ Both sides get one thread and are timed by the CPU time that they use. A run end
 greedy mean of 20 episodes first passes the threshold. Time in the simulator and in those checks is
 subtracted; compiling and imports are not timed. The peer is its fastest algorithm on each task. A
 run that never passes counts as infinite. Figures are medians of five seeds. It needs sb3-contrib
-and box2d.
+and gymnasium[box2d].
 """
 
 import contextlib

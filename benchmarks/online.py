@@ -5,7 +5,7 @@
 A row is named by its task, or by task:steps. Each score is the mean of 100 fresh episodes, or the
 task's own protocol for the papers' tasks. A disguise multiplies the observation by a random, badly
 scaled matrix, or adds three dimensions of pure noise, and doubles the steps. LunarLander needs
-box2d, and the inverted pendulums need mujoco.
+gymnasium[box2d], and the inverted pendulums need mujoco.
 """
 
 import argparse

@@ -4,7 +4,7 @@
 
 No default was tuned on the tasks that are set aside, whose targets are this project's own.
 A score is the mean return of fresh episodes. The seconds are CPU time without the simulator's.
-Needs dm_control, mujoco and box2d.
+Needs dm_control, mujoco and gymnasium[box2d].
 """
 
 import argparse
