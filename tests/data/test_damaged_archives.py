@@ -27,3 +27,14 @@ def test_no_changed_byte_changes_the_log(save, tmp_path, one_database):
             assert_array_equal(np.c_[log.states, log.rewards], np.c_[states, rewards])
             assert_array_equal(log.next_states, after)
     assert refused > len(places) / 2
+
+
+def test_an_archive_that_the_caller_opened_is_read_on_demand(tmp_path):
+    path, states = tmp_path / "log.npz", np.random.default_rng(0).normal(size=(6, 2))
+    arrays = {"observations": states, "actions": np.arange(6) % 2, "rewards": np.arange(6.0)}
+    np.savez(path, **arrays, next_observations=states + 1, infos=np.array([{}] * 6))
+    with np.load(path) as archive:
+        assert_array_equal(krl.read_transitions(archive).states, states)
+    path.write_bytes(path.read_bytes().replace(states[0, 0].tobytes(), b"damaged!"))
+    with np.load(path) as archive, pytest.raises(krl.InputError, match="'observations' is damaged"):
+        krl.read_transitions(archive)

@@ -1,7 +1,7 @@
 """Arrays as other tools keep them: MATLAB, stable-baselines3, Minari and d3rlpy."""
 
 import zipfile
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -15,34 +15,27 @@ from kernelrl.errors import InputError
 from kernelrl.outputs import DAMAGE
 
 __all__ = ["arrays_table", "d3rlpy_table", "is_minari", "matlab_table", "minari_table"]
-__all__ += ["SavedArrays", "open_minari"]
+__all__ += ["npz_table", "open_minari"]
 
 _BUFFER = ("observations", "nextobservations", "actions", "rewards", "dones", "timeouts")
 
 
-class SavedArrays(Mapping[str, Any]):
-    """The arrays of a .npz file, which is open only while one of them is read."""
+class _SavedArrays(Mapping[str, Any]):
+    """The arrays of a .npz file, each read on demand. Any damage raises a ValueError."""
 
-    def __init__(self, path: Path) -> None:
-        self._path = path
-        try:
-            with zipfile.ZipFile(path) as archive:
-                for member in archive.infolist():
-                    archive.open(member).close()  # Compares the name with its second copy.
-                    if member.comment:  # NumPy writes none, and a false one hides later arrays.
-                        raise zipfile.BadZipFile
-                self._names = [name.removesuffix(".npy") for name in archive.namelist()]
-        except DAMAGE:
-            raise InputError(f"{path} is damaged, or is not an archive from numpy.savez.") from None
+    def __init__(self, names: list[str], read: Callable[[str], Any]) -> None:
+        self._names, self._read = names, read
 
     def __getitem__(self, name: str) -> Any:
-        if name not in self._names:
+        if name not in self:
             raise KeyError(name)
         try:
-            with self._path.open("rb") as file:
-                return np.load(file, allow_pickle=False)[name]
+            return self._read(name)
         except DAMAGE as error:
             raise ValueError(error) from None
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._names  # Mapping's own would read the array.
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._names)
@@ -51,9 +44,31 @@ class SavedArrays(Mapping[str, Any]):
         return len(self._names)
 
 
+def npz_table(path: Path) -> ArrayTable:
+    """Open a .npz file's arrays. The file is open only while one of them is read."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            for member in archive.infolist():
+                archive.open(member).close()  # Compares the name with its second copy.
+                if member.comment:  # NumPy writes none, and a false one hides later arrays.
+                    raise zipfile.BadZipFile
+            names = [name.removesuffix(".npy") for name in archive.namelist()]
+    except DAMAGE:
+        raise InputError(f"{path} is damaged, or is not an archive from numpy.savez.") from None
+
+    def read(name: str) -> Any:
+        with path.open("rb") as file:
+            return np.load(file, allow_pickle=False)[name]
+
+    return arrays_table(str(path), _SavedArrays(names, read))
+
+
 def arrays_table(name: str, arrays: Mapping[str, Any]) -> ArrayTable:
     """Wrap named arrays. A buffer, shaped (steps, environments, ...), gives its filled rows."""
-    arrays = arrays if isinstance(arrays, SavedArrays) else flatten("", arrays)
+    if isinstance(arrays, np.lib.npyio.NpzFile):
+        arrays = _SavedArrays(arrays.files, arrays.__getitem__)
+    elif not isinstance(arrays, _SavedArrays):
+        arrays = flatten("", arrays)
     with suppress(ValueError):  # Reported by name when the array is read.
         shape, ring = np.shape(arrays.get("rewards", ())), "pos" in arrays and "full" in arrays
         ring = ring and np.size(arrays["pos"]) == np.size(arrays["full"]) == 1

@@ -100,7 +100,7 @@ def open_table(path: Any, options: Options, database: Database) -> Table:
     if suffix == ".mat":
         return datasets.matlab_table(path, options.get("columns"))
     if suffix == ".npz":
-        return datasets.arrays_table(str(path), datasets.SavedArrays(path))
+        return datasets.npz_table(path)
     return text_table(path, options, database, suffix in _JSON)
 
 
