@@ -38,3 +38,13 @@ def test_an_archive_that_the_caller_opened_is_read_on_demand(tmp_path):
     path.write_bytes(path.read_bytes().replace(states[0, 0].tobytes(), b"damaged!"))
     with np.load(path) as archive, pytest.raises(krl.InputError, match="'observations' is damaged"):
         krl.read_transitions(archive)
+
+
+def test_a_buffer_with_a_damaged_position_does_not_give_its_unfilled_rows(tmp_path):
+    path, states = tmp_path / "buffer.npz", np.random.default_rng(0).normal(size=(400, 1, 2))
+    arrays = {"observations": states, "next_observations": states / 2, "rewards": states[..., 0]}
+    np.savez(path, **arrays, actions=states[..., :1], pos=np.int64(301), full=False)
+    assert_array_equal(krl.read_transitions(path).states, states[:301, 0])
+    path.write_bytes(path.read_bytes().replace(np.int64(301).tobytes(), b"damaged!"))
+    with pytest.raises(krl.InputError, match=r"filled rows.*pos\.npy"):
+        krl.read_transitions(path)

@@ -2,7 +2,6 @@
 
 import zipfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -69,9 +68,10 @@ def arrays_table(name: str, arrays: Mapping[str, Any]) -> ArrayTable:
         arrays = _SavedArrays(arrays.files, arrays.__getitem__)
     elif not isinstance(arrays, _SavedArrays):
         arrays = flatten("", arrays)
-    with suppress(ValueError):  # Reported by name when the array is read.
-        shape, ring = np.shape(arrays.get("rewards", ())), "pos" in arrays and "full" in arrays
+    ring = "pos" in arrays and "full" in arrays
+    try:
         ring = ring and np.size(arrays["pos"]) == np.size(arrays["full"]) == 1
+        shape = np.shape(arrays.get("rewards", ()))
         if ring or (len(shape) == 2 and np.shape(arrays.get("observations", ()))[:-1] == shape):
             steps = np.arange(shape[0])
             if ring:
@@ -85,6 +85,11 @@ def arrays_table(name: str, arrays: Mapping[str, Any]) -> ArrayTable:
             flat = {k: a.reshape(-1, *a.shape[len(shape) :]) for k, a in grids.items()}
             flat["env_index"] = np.tile(np.arange(np.prod(shape[1:], dtype=int)), len(steps))
             return ArrayTable(name, flat, flat)
+    except ValueError as error:  # In any other log, it is reported by name when the array is read.
+        if ring:
+            raise InputError(
+                f"{name}: the buffer's filled rows cannot be read ({error})."
+            ) from None
     return ArrayTable(name, arrays, arrays)
 
 
